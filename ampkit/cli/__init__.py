@@ -1,0 +1,1 @@
+"""The commands. Private: only their names and documented keys are supported."""

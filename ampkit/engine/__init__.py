@@ -1,0 +1,1 @@
+"""The trainer: loop, validation and run folder. Private, apart from `ampkit.Recipe`."""

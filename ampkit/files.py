@@ -1,0 +1,78 @@
+"""Reading text, and writing files so that a crash never leaves half of one."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import chardet
+
+from ampkit.errors import BadFile
+
+log = logging.getLogger(__name__)
+
+# Detection among all encodings misreads about a tenth of short files, so it is given only those
+# in which labels and question files are found.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp932")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BadFile(path, f"cannot be read ({error.strerror})", "Check the path") from error
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Decode a user's text file. This is the only decoder; `encoding` replaces detection."""
+    raw = read_bytes(path)
+    name = (
+        encoding
+        or chardet.detect(
+            raw, include_encodings=_ENCODINGS, no_match_encoding="cp932", max_bytes=len(raw) + 1
+        )["encoding"]
+    )
+    remedy = "Save it as UTF-8, or name its encoding with data.encoding"
+    if name is None:
+        raise BadFile(path, "is not text in a known encoding", remedy)
+    try:
+        text = raw.decode(name)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise BadFile(path, f"is not valid {name}", remedy, line) from error
+    if not encoding and not name.lower().startswith("utf") and not raw.isascii():
+        log.info("%s: read as %s.", path, name)
+    return text.removeprefix("\ufeff")
+
+
+def content_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield (line number, stripped line), passing over blank lines and `#` comments."""
+    for number, line in enumerate(text.splitlines(), start=1):
+        if (stripped := line.strip()) and not stripped.startswith("#"):
+            yield number, stripped
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        cause = f"cannot be written ({error.strerror})"
+        raise BadFile(path, cause, "Check the folder, its permissions and free space") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())

@@ -1,0 +1,1 @@
+"""The guarded step. Private, apart from `ampkit.StepGuard`."""

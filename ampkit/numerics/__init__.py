@@ -1,0 +1,25 @@
+"""Kernels that stay exact under autocast. They need nothing but torch.
+
+Each takes any float dtype, computes in fp32 (float64 stays float64) and does not reduce.
+"""
+
+from ampkit.numerics._bernoulli import bernoulli_kl
+from ampkit.numerics._cholesky import stable_cholesky
+from ampkit.numerics._gaussian import full_gaussian_kl, gaussian_kl, lowrank_gaussian_kl
+from ampkit.numerics._islands import fp32_island
+from ampkit.numerics._mdn import MDNHead, mdn_nll
+from ampkit.numerics._norm import MaskedBatchNorm1d, StableLayerNorm, masked_moments
+
+__all__ = [
+    "MDNHead",
+    "MaskedBatchNorm1d",
+    "StableLayerNorm",
+    "bernoulli_kl",
+    "fp32_island",
+    "full_gaussian_kl",
+    "gaussian_kl",
+    "lowrank_gaussian_kl",
+    "masked_moments",
+    "mdn_nll",
+    "stable_cholesky",
+]

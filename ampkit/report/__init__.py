@@ -1,0 +1,1 @@
+"""Console, figures and TensorBoard. Private, apart from `ampkit.TensorBoardLogger`."""

@@ -1,0 +1,1 @@
+"""Singing corpora: scores, labels, questions and their repair. Private."""
