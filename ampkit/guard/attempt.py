@@ -1,0 +1,137 @@
+"""One forward and backward pass over a step's micro-batches, and what came of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampkit.guard.exceptions import is_numerical, summarise
+from ampkit.guard.undo import Snapshot
+from ampkit.guard.verdict import Fault
+from ampkit.loss import Loss
+from ampkit.numerics._islands import autocast_off, widen
+from ampkit.numerics._nested import map_tensors
+from ampkit.precision.emulation import emulated_half
+from ampkit.precision.hardware import DTYPES, Precision
+
+Closure = Callable[[], Tensor | Loss]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    fault: Fault | None
+    reason: str | None
+    loss: float = math.nan
+    grad_norm: float = math.nan
+    terms: dict[str, float] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)
+    frames: int = 0
+
+
+class _Accumulator:
+    """Keeps the gradients and the loss terms equal to their frame-weighted means so far.
+
+    Weighting each loss by its frame count instead would use up most of fp16's range.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], scale: float) -> None:
+        self._parameters, self._scale = parameters, scale
+        self.frames: int | Tensor = 0
+        self.loss: Tensor | None = None
+        self.terms: dict[str, Tensor] = {}
+        self.outputs: dict[str, Any] = {}
+
+    def add(self, value: Tensor | Loss) -> Tensor:
+        """Take in one micro-batch, and return the tensor to back-propagate."""
+        if not isinstance(value, Tensor | Loss):
+            raise TypeError(f"The closure must return a tensor or a Loss, not {type(value)}.")
+        loss = value if isinstance(value, Loss) else Loss({"loss": value}, 1)
+        terms = {name: widen(term).reshape(()) for name, term in loss.terms.items()}
+        total = torch.stack(list(terms.values())).sum()
+        self.frames = self.frames + loss.frames
+        share = loss.frames / (self.frames + 1e-30)  # A micro-batch may have no frames.
+        if self.loss is not None and (gradients := _gradients(self._parameters)):
+            torch._foreach_mul_(gradients, 1 - share)
+
+        def blend(mean: Tensor | None, new: Tensor | None) -> Tensor:
+            kept = 0 if mean is None else mean * (1 - share)
+            return torch.as_tensor(kept + (0 if new is None else new.detach() * share))
+
+        self.loss = blend(self.loss, total)
+        if isinstance(value, Loss):
+            self.terms = {n: blend(self.terms.get(n), terms.get(n)) for n in self.terms | terms}
+            self.outputs = map_tensors(Tensor.detach, dict(loss.outputs))
+        return total * (share * self._scale)
+
+
+def run_attempt(
+    closures: Sequence[Closure],
+    parameters: Sequence[Tensor],
+    snapshot: Snapshot,
+    precision: Precision,
+    scale: float,
+    *,
+    can_retry: bool,
+) -> Attempt:
+    """Leave unscaled gradients on `parameters`, and report on them with one host sync."""
+    device, half = parameters[0].device, precision.name != "fp32"
+    for parameter in parameters:
+        parameter.grad = None
+    sums = _Accumulator(parameters, scale)
+    in_backward = False
+    try:
+        # The caller may be inside an autocast block, which must not reach the backward pass.
+        with autocast_off(), emulated_half() if precision.emulated else nullcontext():
+            for closure in closures:
+                in_backward = False
+                with torch.autocast(device.type, DTYPES[precision.name]) if half else nullcontext():
+                    value = closure()
+                scaled = sums.add(value)
+                in_backward = True
+                scaled.backward()
+    except (torch.OutOfMemoryError, MemoryError):
+        raise  # fp32 needs more memory still.
+    except Exception as error:
+        if not (can_retry or is_numerical(error)):
+            raise
+        sound_forward = in_backward and sums.loss is not None and bool(sums.loss.isfinite())
+        return Attempt(Fault.BACKWARD if sound_forward else Fault.FORWARD, summarise(error))
+    finally:
+        torch.clear_autocast_cache()  # An enclosing block would keep serving the old weights.
+    return _inspect(sums, _unscaled_norm(parameters, scale), snapshot)
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def _unscaled_norm(parameters: Sequence[Tensor], scale: float) -> Tensor:
+    gradients = _gradients(parameters)
+    if gradients and scale != 1:
+        torch._foreach_mul_(gradients, 1 / scale)
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    # The norm overflows for finite gradients above 1.8e19. That counts as a fault on purpose:
+    # clipping would zero them all, and Adam's second moment would become inf for good.
+    return torch.nn.utils.get_total_norm(dense).to(parameters[0].device)
+
+
+def _inspect(sums: _Accumulator, norm: Tensor, snapshot: Snapshot) -> Attempt:
+    assert sums.loss is not None
+    frames = sums.frames if isinstance(sums.frames, Tensor) else norm.new_full((), sums.frames)
+    facts = [sums.loss, norm, snapshot.any_poisoned(), frames.reshape(()), *sums.terms.values()]
+    loss, grad_norm, poisoned, count, *values = torch.stack([x.to(norm) for x in facts]).tolist()
+    terms = dict(zip(sums.terms, values, strict=True))
+    fault, reason = None, None
+    if not math.isfinite(loss):
+        bad = [f"loss term {name} is {x}" for name, x in terms.items() if not math.isfinite(x)]
+        fault, reason = Fault.FORWARD, ", ".join(bad) or f"the loss is {loss}"
+    elif poisoned:
+        names = ", ".join(snapshot.poisoned_names()[:3])
+        fault, reason = Fault.FORWARD, f"buffer {names} became non-finite"
+    elif not math.isfinite(grad_norm):
+        fault, reason = Fault.BACKWARD, f"the gradient norm is {grad_norm}"
+    return Attempt(fault, reason, loss, grad_norm, terms, sums.outputs, round(count))

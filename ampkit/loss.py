@@ -1,0 +1,33 @@
+"""What a loss function hands to the harness."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Named scalars whose sum is minimised, and the number of real frames they average over.
+
+    `frames` weights this loss against the other micro-batches of a step. `outputs` holds any
+    extras, such as predictions to plot; they come back detached.
+    """
+
+    terms: Mapping[str, Tensor]
+    frames: int | Tensor
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.terms:
+            raise ValueError("A Loss needs at least one term.")
+        for name, term in self.terms.items():
+            if not isinstance(term, Tensor):
+                raise TypeError(f"Loss term {name!r} is a {type(term).__name__}, not a tensor.")
+            if term.numel() != 1:
+                raise ValueError(
+                    f"Loss term {name!r} has shape {tuple(term.shape)}. Average it to a scalar."
+                )
+        if not isinstance(self.frames, Tensor) and self.frames < 0:
+            raise ValueError(f"A Loss cannot average over {self.frames} frames.")

@@ -1,0 +1,102 @@
+"""Choosing a device, and the fastest precision that is safe on it."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+
+import torch
+
+from ampkit.errors import UsageError, suggest
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_FLAGS = {"bf16": ("avx512_bf16", "amx_bf16"), "fp16": ("avx512_fp16", "amx_fp16")}
+_AMPERE = (8, 0)
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str  # A key of DTYPES.
+    reason: str
+    emulated: bool = False
+
+
+def choose_device(requested: str) -> torch.device:
+    """Resolve `auto` to a CUDA GPU if there is one, and check that any other choice exists."""
+    if requested == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        if shutil.which("nvidia-smi"):
+            log.warning(
+                "This machine has NVIDIA's driver, but torch %s cannot use a GPU, so the CPU is "
+                "used. Install a CUDA build of torch: https://pytorch.org/get-started/locally/",
+                torch.__version__,
+            )
+        return torch.device("cpu")
+    known = ["auto", "cpu"]
+    if torch.cuda.is_available():
+        known += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        known.append("mps")
+    if requested not in known:
+        raise UsageError(
+            f"device={requested}: torch {torch.__version__} finds no such device here. "
+            f"Choose from {', '.join(known)}."
+        )
+    return torch.device(requested)
+
+
+def choose_precision(requested: str, device: torch.device) -> Precision:
+    """Resolve `auto`, and say whether the result has to be emulated."""
+    if requested == "auto":
+        return _fastest(device)
+    if requested not in DTYPES:
+        raise ValueError(f"Unknown precision {requested!r}. {suggest(requested, ['auto', *DTYPES])}")
+    if requested != "fp32" and device.type == "cpu" and not _cpu_has(requested):
+        reason = (
+            f"emulated, because this CPU has no {requested} hardware: tensors are real "
+            f"{requested} and overflow as such, but matmuls and convolutions go through fp32"
+        )
+        return Precision(requested, reason, emulated=True)
+    if requested == "bf16" and device.type == "cuda" and not _gpu_has_bf16(device):
+        return Precision(requested, "as requested, but this GPU lacks bf16 and is faster in fp16")
+    return Precision(requested, "as requested")
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Set TF32 for the whole process: backward runs after an island has been left."""
+    # The older switches, because mixing them with `fp32_precision` makes torch raise.
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
+def _fastest(device: torch.device) -> Precision:
+    if device.type == "cpu":
+        if _cpu_has("bf16"):
+            return Precision("bf16", "this CPU has bf16 hardware")
+        return Precision("fp32", "this CPU has no bf16 hardware, so half precision is slower")
+    if device.type != "cuda":
+        return Precision("fp32", f"half precision is untested on {device.type}")
+    name = torch.cuda.get_device_name(device)
+    if _gpu_has_bf16(device):
+        return Precision("bf16", f"{name} has bf16 tensor cores, which need no loss scale")
+    # The GTX 16 series has the compute capability of a T4, but no tensor cores.
+    if torch.cuda.get_device_capability(device) >= (7, 0) and "GTX 16" not in name:
+        return Precision("fp16", f"{name} has tensor cores for fp16 but not for bf16")
+    return Precision("fp32", f"{name} has no tensor cores, so half precision gains little")
+
+
+def _gpu_has_bf16(device: torch.device) -> bool:
+    # torch.cuda.is_bf16_supported() says yes on a T4 as well, which emulates it slowly.
+    return torch.cuda.get_device_capability(device) >= _AMPERE
+
+
+def _cpu_has(name: str) -> bool:
+    flags = torch.cpu.get_capabilities()
+    if not any(flags.get(flag) for flag in _CPU_FLAGS[name]):
+        return False
+    # The fast kernels are oneDNN's, which may be missing or held back by ONEDNN_MAX_CPU_ISA.
+    return torch.backends.mkldnn.is_available() and bool(
+        getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    )
