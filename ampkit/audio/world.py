@@ -1,0 +1,118 @@
+"""WORLD analysis and synthesis, with spectra in WORLD's own coding as nnsvs uses it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyworld
+from numpy.typing import NDArray
+
+FRAMES_PER_SECOND = 200
+MGC_SIZE = 60
+MIN_SAMPLE_RATE = 16_000  # Below this, WORLD has no aperiodicity band and misjudges voicing.
+
+_FRAME_MS = 1000 / FRAMES_PER_SECOND
+# Harvest's memory grows by gigabytes over a whole song, so audio is analysed in blocks.
+_BLOCK_SECONDS = 20
+_MARGIN_SECONDS = 1
+# 10 dB under 16-bit noise. Digital silence would otherwise lie 50 dB from every other frame.
+_POWER_FLOOR = 1e-11
+
+Array = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class WorldSettings:
+    sample_rate: int
+    f0_floor: float
+    f0_ceil: float
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Per frame: `mgc` (T, 60); `f0` (T,) in Hz, 0 where unvoiced; `bap` (T, bands) in dB."""
+
+    mgc: Array
+    f0: Array
+    bap: Array
+
+    def packed(self) -> NDArray[np.float32]:
+        return np.column_stack([self.mgc, self.f0, self.bap]).astype(np.float32)
+
+    @classmethod
+    def unpack(cls, table: NDArray[np.floating]) -> "Streams":
+        wide = np.asarray(table, dtype=np.float64)
+        return cls(wide[:, :MGC_SIZE], wide[:, MGC_SIZE], wide[:, MGC_SIZE + 1 :])
+
+    @property
+    def silent(self) -> NDArray[np.bool_]:
+        """Frames of digital silence. The first coefficient is the mean log power."""
+        return self.mgc[:, 0] < np.log(_POWER_FLOOR) + 0.01
+
+
+@dataclass(frozen=True)
+class Analysis:
+    streams: Streams
+    repaired_frames: int  # Frames for which WORLD gave NaN, filled in from their neighbours.
+    bandwidth: float  # The highest frequency that holds sound, in Hz.
+
+
+def analyse(samples: Array, settings: WorldSettings) -> Analysis:
+    """Analyse mono audio. Frame t is centred on t / FRAMES_PER_SECOND seconds."""
+    rate = settings.sample_rate
+    tables, powers = [], []
+    for start in range(0, -(-len(samples) // rate), _BLOCK_SECONDS):
+        first, last = max(0, start - _MARGIN_SECONDS), start + _BLOCK_SECONDS + _MARGIN_SECONDS
+        table, power = _analyse_block(samples[first * rate : last * rate], settings)
+        skip = (start - first) * FRAMES_PER_SECOND
+        tables.append(table[skip : skip + _BLOCK_SECONDS * FRAMES_PER_SECOND])
+        powers.append(power)
+    table = np.concatenate(tables)
+    sound = np.isfinite(table).all(axis=1)
+    raw = Streams.unpack(table)
+    f0 = np.where(sound, raw.f0, 0.0)
+    # Unvoiced frames are pure noise, which the voicing flag already says; a step to 0 dB in
+    # their aperiodicity would only blur the voiced frames beside them.
+    streams = Streams(interpolate(raw.mgc, sound), f0, interpolate(raw.bap, f0 > 0))
+    return Analysis(streams, int((~sound).sum()), _bandwidth(np.max(powers, axis=0), rate))
+
+
+def synthesise(streams: Streams, sample_rate: int) -> Array:
+    bap = np.ascontiguousarray(np.clip(streams.bap, -60.0, 0.0))
+    envelope = spectral_envelope(streams.mgc, sample_rate)
+    aperiodicity = pyworld.decode_aperiodicity(bap, sample_rate, 2 * (envelope.shape[1] - 1))
+    aperiodicity[streams.f0 == 0] = 1.0
+    f0 = np.ascontiguousarray(streams.f0)
+    return pyworld.synthesize(f0, envelope, aperiodicity, sample_rate, _FRAME_MS)
+
+
+def spectral_envelope(mgc: Array, sample_rate: int) -> Array:
+    """Decode (T, 60) coefficients to (T, bins) power, from 0 Hz to half the sample rate."""
+    fft_size = pyworld.get_cheaptrick_fft_size(sample_rate)
+    return pyworld.decode_spectral_envelope(np.ascontiguousarray(mgc), sample_rate, fft_size)
+
+
+def interpolate(table: Array, known: NDArray[np.bool_]) -> Array:
+    """Fill the rows of (T, D) that are not `known` linearly; with none known, give zeros."""
+    if not known.any():
+        return np.zeros_like(table)
+    rows = np.arange(len(table))
+    return np.column_stack([np.interp(rows, rows[known], column[known]) for column in table.T])
+
+
+def _analyse_block(samples: Array, settings: WorldSettings) -> tuple[Array, Array]:
+    """Return the packed streams, and the mean power in each frequency bin."""
+    rate = settings.sample_rate
+    f0, times = pyworld.harvest(samples, rate, settings.f0_floor, settings.f0_ceil, _FRAME_MS)
+    envelope = np.maximum(pyworld.cheaptrick(samples, f0, times, rate), _POWER_FLOOR)
+    aperiodicity = pyworld.d4c(samples, f0, times, rate, threshold=0.15)
+    # Harvest finds a pitch in nearly anything; D4C marks the frames that are really noise.
+    f0 = np.where(aperiodicity[:, 0] < 0.5, f0, 0.0)
+    mgc = pyworld.code_spectral_envelope(envelope, rate, MGC_SIZE)
+    table = np.column_stack([mgc, f0, pyworld.code_aperiodicity(aperiodicity, rate)])
+    return table, np.nan_to_num(envelope, nan=0.0, posinf=0.0).mean(axis=0)
+
+
+def _bandwidth(power: Array, sample_rate: int) -> float:
+    # Sound is whatever is within 80 dB of the peak and 6 dB above 16-bit noise.
+    (bins,) = np.nonzero(power > max(power.max() * 1e-8, 3e-10))
+    return float(bins.max(initial=0) / (len(power) - 1) * sample_rate / 2)

@@ -1,0 +1,35 @@
+"""A folder of results named by the content and settings that they were computed from."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from ampkit.files import read_bytes, write_text
+
+
+def cache_root(configured: str | None) -> Path:
+    return Path(configured) if configured else platformdirs.user_cache_path("ampkit")
+
+
+def entry_path(root: Path, kind: str, settings: Mapping[str, Any], files: Iterable[Path]) -> Path:
+    """Name the JSON record for `files`. `kind` carries a version, raised when results change."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for file in files:
+        digest.update(hashlib.sha256(read_bytes(file)).digest())
+    return root / kind / f"{digest.hexdigest()[:32]}.json"
+
+
+def load_entry(path: Path) -> Any | None:
+    """Return a stored record, or None if it has to be computed (again)."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def store_entry(path: Path, record: Any) -> None:
+    write_text(path, json.dumps(record))

@@ -1,0 +1,63 @@
+"""Cached WORLD features of whole recordings. Worker processes import this, so it avoids torch."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ampkit.audio.io import read_audio
+from ampkit.audio.world import Streams, WorldSettings, analyse
+from ampkit.data.cache import entry_path, load_entry, store_entry
+from ampkit.errors import BadFile, Problem
+from ampkit.files import atomic_write
+
+_KIND = "world-1"
+
+
+@dataclass(frozen=True)
+class Acoustics:
+    """A recording's features, which stay on disk until frames are asked for."""
+
+    table: Path
+    frames: int
+    repaired_frames: int
+    bandwidth: float
+
+    def read(self, start: int, end: int) -> Streams:
+        """Return frames [start, end). Past the end of the audio, the last frame is repeated."""
+        rows = np.minimum(np.arange(start, end), self.frames - 1)
+        return Streams.unpack(np.load(self.table, mmap_mode="r")[rows])
+
+
+def acoustics_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:
+    return entry_path(cache, _KIND, asdict(settings), [audio])
+
+
+def load_acoustics(entry: Path) -> Acoustics | None:
+    """Return the features stored under `entry`, or None if they are absent or cut short."""
+    record, table = load_entry(entry), entry.with_suffix(".npy")
+    if record is None or not table.is_file() or table.stat().st_size != record.pop("bytes"):
+        return None
+    return Acoustics(table, **record)
+
+
+def extract_acoustics(entry: Path, audio: Path, settings: WorldSettings) -> Problem | None:
+    """Analyse `audio` into the cache, or return what is wrong with it."""
+    try:
+        samples = read_audio(audio, settings.sample_rate)
+    except BadFile as error:
+        return error.problem
+    if not samples.any():
+        return Problem(audio, "is digital silence throughout", "Export the recording again")
+    analysis = analyse(samples, settings)
+    table = entry.with_suffix(".npy")
+    with atomic_write(table) as file:
+        np.save(file, analysis.streams.packed())
+    record = {
+        "bytes": table.stat().st_size,
+        "frames": len(analysis.streams.f0),
+        "repaired_frames": analysis.repaired_frames,
+        "bandwidth": analysis.bandwidth,
+    }
+    store_entry(entry, record)
+    return None
