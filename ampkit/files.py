@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import chardet
 
-from ampkit.errors import BadFile
+from ampkit.errors import BadFile, UsageError
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +69,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        cause = f"cannot be written ({error.strerror})"
-        raise BadFile(path, cause, "Check the folder, its permissions and free space") from error
+        raise unwritable(path, error) from error
+
+
+def unwritable(path: Path, error: OSError) -> UsageError:
+    # Not a BadFile: readers take that for a flaw in one recording, and carry on without it.
+    return UsageError(
+        f"{path}: cannot be written ({error.strerror}). "
+        "Check the folder, its permissions and free space."
+    )
 
 
 def write_text(path: Path, text: str) -> None:

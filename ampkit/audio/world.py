@@ -80,9 +80,14 @@ def synthesise(streams: Streams, sample_rate: int) -> Array:
     bap = np.ascontiguousarray(np.clip(streams.bap, -60.0, 0.0))
     envelope = spectral_envelope(streams.mgc, sample_rate)
     aperiodicity = pyworld.decode_aperiodicity(bap, sample_rate, 2 * (envelope.shape[1] - 1))
-    aperiodicity[streams.f0 == 0] = 1.0
-    f0 = np.ascontiguousarray(streams.f0)
-    return pyworld.synthesize(f0, envelope, aperiodicity, sample_rate, _FRAME_MS)
+    return synthesise_spectra(streams.f0, envelope, aperiodicity, sample_rate)
+
+
+def synthesise_spectra(f0: Array, envelope: Array, aperiodicity: Array, sample_rate: int) -> Array:
+    """Synthesise from (T, bins) power and aperiodicity. Frames with no F0 are noise."""
+    aperiodicity = np.where(f0[:, None] > 0, aperiodicity, 1.0)
+    arrays = map(np.ascontiguousarray, (f0, envelope, aperiodicity))
+    return pyworld.synthesize(*arrays, sample_rate, _FRAME_MS)
 
 
 def spectral_envelope(mgc: Array, sample_rate: int) -> Array:

@@ -1,0 +1,81 @@
+"""Batches by frame budget, in an order that depends only on the seed and a position."""
+
+import functools
+import hashlib
+import itertools
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from ampkit.data.clips import Batch, Clips, Item
+from ampkit.numerics._nested import map_tensors
+
+Collate = Callable[[Sequence[Item]], Batch]
+
+
+class NamedBatch(NamedTuple):
+    ids: list[str]
+    batch: Batch
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+def shuffled(count: int, seed: int, position: int) -> Iterator[int]:
+    """Yield indices for ever, shuffled anew each epoch, leaving out the first `position`."""
+    first_epoch, skip = divmod(position, count)
+    for epoch in itertools.count(first_epoch):
+        generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
+        yield from torch.randperm(count, generator=generator).tolist()[skip:]
+        skip = 0
+
+
+def by_budget(indices: Iterable[int], clips: Clips, frames: int) -> Iterator[list[int]]:
+    """Group indices into batches of at most `frames`, or of one item, with no item twice.
+
+    Batches run on across epochs, so there is no small one at each epoch's end.
+    """
+    batch: list[int] = []
+    for index in indices:
+        lengths = [clips.lengths[i] for i in (*batch, index)]
+        cost = max(lengths) * len(lengths) if clips.padded else sum(lengths)
+        if batch and (cost > frames or index in batch):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def load_batches(
+    clips: Clips,
+    plan: Iterable[list[int]],
+    collate: Collate,
+    device: torch.device,
+    workers: int = 0,
+) -> Iterator[NamedBatch]:
+    dataset: Any = clips
+    loader = DataLoader(
+        dataset,
+        batch_sampler=plan,
+        collate_fn=functools.partial(_collate_named, collate),
+        num_workers=workers,
+        multiprocessing_context="spawn" if workers else None,
+        worker_init_fn=_ignore_ctrl_c,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # Otherwise the loader draws from the model's stream.
+    )
+    for named in loader:
+        yield map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), named)
+
+
+def _collate_named(collate: Collate, items: Sequence[Item]) -> NamedBatch:
+    return NamedBatch([str(item["id"]) for item in items], collate(items))
+
+
+def _ignore_ctrl_c(worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer finishes its step first.

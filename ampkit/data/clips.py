@@ -1,0 +1,59 @@
+"""A dataset together with what the trainer must know about it, and default collation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+Item = Mapping[str, Any]
+Batch = dict[str, Any]
+
+
+class Items(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Item: ...
+
+
+@dataclass(frozen=True)
+class Clips:
+    items: Items
+    lengths: Sequence[int]  # In frames.
+    recordings: int  # A recording may have been cut into several items.
+    excluded: int = 0  # Recordings of the whole corpus that could not be used.
+    padded: bool = True  # Whether a batch costs its longest item times its size, or their sum.
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int, /) -> Item:
+        return self.items[index]
+
+    @classmethod
+    def of(cls, items: Items) -> "Clips":
+        """Describe a plain dataset, taking an item's longest tensor for its length."""
+        if isinstance(items, Clips):
+            return items
+        lengths = [
+            max((len(x) for x in items[i].values() if isinstance(x, Tensor) and x.dim()), default=1)
+            for i in range(len(items))
+        ]
+        return cls(items, lengths, len(items))
+
+
+def pad_collate(items: Sequence[Item]) -> Batch:
+    """Pad each tensor with zeros along its first dimension, and add `<key>_lengths`."""
+    batch: Batch = {}
+    for key, first in items[0].items():
+        values = [item[key] for item in items]
+        if not isinstance(first, Tensor):
+            batch[key] = values
+        elif first.dim() == 0:
+            batch[key] = torch.stack(values)
+        else:
+            batch[key] = pad_sequence(values, batch_first=True)
+            batch[f"{key}_lengths"] = torch.tensor([len(value) for value in values])
+    return batch

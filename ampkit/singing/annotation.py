@@ -1,0 +1,112 @@
+"""A song's full-context labels: read as they are, or made from phoneme labels and a score."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import astuple
+from pathlib import Path
+
+import numpy as np
+
+from ampkit.data.cache import entry_path, load_entry, store_entry
+from ampkit.errors import BadFile, Problem
+from ampkit.singing.contexts import full_context_labels
+from ampkit.singing.labels import TICKS_PER_SECOND, Label, read_labels
+from ampkit.singing.lyrics import lyric_phonemes
+from ampkit.singing.matching import Match, match_labels
+from ampkit.singing.pairing import SongFiles
+from ampkit.singing.score import read_musicxml
+from ampkit.singing.syllables import plain, sung_syllables
+
+_KIND = "contexts-1"
+_NOTABLE_LAG = 0.25  # Seconds. Singers stay well inside this.
+_MOST_WRONG_VOWELS = 0.35
+_LISTED = 3
+
+
+def annotate(
+    files: SongFiles, cache: Path, encoding: str | None
+) -> tuple[list[Label], list[Problem]]:
+    """Return labels with sung times and full contexts, and the repairs that they needed."""
+    labels = read_labels(files.labels, encoding)
+    if not sung_syllables(labels):
+        raise BadFile(files.labels, "has nothing but rests", "Label the sung phonemes")
+    if labels[0].is_full_context:
+        if all(label.pitch is None for label in labels):
+            cause = "has no pitch in any /E: field"
+            raise BadFile(files.labels, cause, "Use labels made for singing, not for speech")
+        return labels, []
+    if files.score is None:
+        remedy = f"Put {files.labels.stem}.musicxml beside it, or use full-context labels"
+        raise BadFile(files.labels, "has plain phonemes but no score", remedy)
+    sources = [files.labels, files.score]
+    entry = entry_path(cache, _KIND, {"encoding": encoding}, sources)
+    if (record := load_entry(entry)) is None:
+        labels, problems = _from_score(labels, files.labels, files.score, encoding)
+        record = {
+            "labels": [astuple(label) for label in labels],
+            # By index, since the same content may be found again under another path.
+            "problems": [(sources.index(p.file), p.cause, p.remedy, p.line) for p in problems],
+        }
+        store_entry(entry, record)
+    problems = [Problem(sources[index], *rest) for index, *rest in record["problems"]]
+    return [Label(*row) for row in record["labels"]], problems
+
+
+def _from_score(
+    labels: Sequence[Label], path: Path, score: Path, encoding: str | None
+) -> tuple[list[Label], list[Problem]]:
+    notes, problems = read_musicxml(score, encoding)
+    match = match_labels(labels, notes)
+    if match.wrong_vowels > _MOST_WRONG_VOWELS:
+        cause = (
+            f"{match.wrong_vowels:.0%} of its vowels are not those of the lyrics in {score.name}"
+        )
+        raise BadFile(path, cause, "Check that both are of one song")
+    if np.abs(match.lags).max() > _NOTABLE_LAG:
+        problems.append(Problem(path, _describe_lag(match), "Matched to the notes anyway"))
+    known = {label.phoneme for label in labels}
+    if differences := _differences(match, known):
+        cause = "; ".join(text for _, _, text in differences[:_LISTED])
+        if len(differences) > _LISTED:
+            cause += f"; and {len(differences) - _LISTED} more"
+        problems.append(Problem(path, cause, "The labels are followed", differences[0][1]))
+    pitched = [note for note in notes if note.pitch is not None]
+    if unread := [note for note in pitched if lyric_phonemes(note.lyric, known) is None]:
+        cause = (
+            f"{len(unread)} of {len(pitched)} lyrics are neither kana nor the labels' phonemes, "
+            f"such as {unread[0].lyric!r} in bar {unread[0].bar.number}"
+        )
+        problems.append(Problem(score, cause, "Those notes are matched by their timing"))
+    return full_context_labels(match.notes), problems
+
+
+def _describe_lag(match: Match) -> str:
+    low, high = match.lags.min(), match.lags.max()
+    if high - low > _NOTABLE_LAG:
+        return f"is sung from {low:+.1f} s to {high:+.1f} s behind its score"
+    lag = np.median(match.lags)
+    return f"is sung {abs(lag):.1f} s {'later' if lag > 0 else 'earlier'} than its score"
+
+
+def _differences(match: Match, known: set[str]) -> list[tuple[float, int | None, str]]:
+    """List (time, line, description) wherever the labels and the lyrics disagree."""
+    found: list[tuple[float, int | None, str]] = [
+        (time, None, f"at {time:.2f} s nothing is labelled for the note in bar {note.bar.number}")
+        for time, note in match.unsung
+    ]
+    for sung in match.notes:
+        labels = [label for syllable in sung.syllables for label in syllable]
+        written = _without_repeats(lyric_phonemes(sung.note.lyric, known) or [])
+        heard = _without_repeats([label.phoneme for label in labels])
+        if written and heard != written and not (sung.slurred and heard[:1] == written):
+            time = labels[0].start / TICKS_PER_SECOND
+            text = (
+                f"at {time:.2f} s the label has `{' '.join(heard)}`, but the lyric in bar "
+                f"{sung.note.bar.number} is `{' '.join(written)}`"
+            )
+            found.append((time, labels[0].line, text))
+    return sorted(found, key=lambda difference: difference[0])
+
+
+def _without_repeats(phonemes: Sequence[str]) -> list[str]:
+    return [phoneme for phoneme, _ in itertools.groupby(plain(phonemes))]

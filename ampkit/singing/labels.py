@@ -1,0 +1,124 @@
+"""HTS label files, with one phoneme or one full context on each line."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ampkit.audio.world import FRAMES_PER_SECOND
+from ampkit.errors import BadFile
+from ampkit.files import content_lines, read_text
+from ampkit.singing.phonemes import REST
+
+TICKS_PER_SECOND = 10_000_000
+TICKS_PER_FRAME = TICKS_PER_SECOND // FRAMES_PER_SECOND
+
+_SLACK = 4 * TICKS_PER_FRAME  # Gaps and overlaps up to this are a labelling tool's rounding.
+_STEPS = ("C", "Db", "D", "Eb", "E", "F", "Gb", "G", "Ab", "A", "Bb", "B")
+_PHONEME = re.compile(r"[^-]*-([^+]+)\+")
+_PITCH_FIELD = re.compile(r"(?<=/[DEF]:)[A-G][#b]?\d+")
+_OWN_PITCH = re.compile(r"/E:([A-G][#b]?\d+)")
+_RESERVED = re.compile(r"[-+*,{}/\"]")
+
+
+@dataclass(frozen=True)
+class Label:
+    start: int  # In units of 100 ns.
+    end: int
+    text: str
+    line: int
+
+    @property
+    def is_full_context(self) -> bool:
+        return "/E:" in self.text
+
+    @property
+    def phoneme(self) -> str:
+        match = _PHONEME.match(self.text) if self.is_full_context else None
+        return match[1] if match else self.text
+
+    @property
+    def pitch(self) -> int | None:
+        """The MIDI number of the note on which this phoneme is sung."""
+        match = _OWN_PITCH.search(self.text)
+        return note_number(match[1]) if match else None
+
+    @property
+    def start_frame(self) -> int:
+        return self.start // TICKS_PER_FRAME
+
+    @property
+    def end_frame(self) -> int:
+        return self.end // TICKS_PER_FRAME
+
+
+def note_number(name: str) -> int:
+    step, accidental = _STEPS.index(name[0]), name.count("#") - name.count("b")
+    return 12 * (int(name[1:].lstrip("#b")) + 1) + step + accidental
+
+
+def note_name(number: int) -> str:
+    """Spell a pitch with flats, the only way that question files can read."""
+    return f"{_STEPS[number % 12]}{number // 12 - 1}"
+
+
+def transpose(label: Label, semitones: int) -> Label:
+    """Move the previous, current and next pitch of a full-context label."""
+    text = _PITCH_FIELD.sub(lambda m: note_name(note_number(m[0]) + semitones), label.text)
+    return replace(label, text=text)
+
+
+def read_labels(path: Path, encoding: str | None = None) -> list[Label]:
+    """Read sung times into labels that follow one another with no gap.
+
+    Times are in units of 100 ns, or in seconds if any has a decimal point.
+    """
+    rows = [(number, line.split()) for number, line in content_lines(read_text(path, encoding))]
+    if not rows:
+        raise BadFile(path, "holds no labels", "Label the recording, or remove the file")
+    in_seconds = any("." in field for _, fields in rows for field in fields[:2])
+    labels: list[Label] = []
+    for number, fields in rows:
+        label = _parse_row(path, number, fields, TICKS_PER_SECOND if in_seconds else 1)
+        labels[-1:] = _join(path, labels[-1], label) if labels else [label]
+    return labels
+
+
+def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
+    try:
+        *times, text = fields
+        start, end = (float(time) * unit for time in times)
+    except ValueError:
+        start = end = math.nan
+    if not (math.isfinite(start + end) and start >= 0):
+        cause = f"{' '.join(fields)[:40]!r} is not a start time, an end time and a phoneme"
+        raise BadFile(path, cause, "Write each line like `0 4500000 pau`", line)
+    if end < start:
+        cause = f"ends at {end / TICKS_PER_SECOND:.3f} s, before it starts"
+        raise BadFile(path, cause, "Correct its times", line)
+    label = transpose(Label(round(start), round(end), text, line), 0)
+    if _RESERVED.search(label.phoneme):
+        cause = f"{label.phoneme[:40]!r} is neither a phoneme nor a singing context"
+        raise BadFile(path, cause, 'Name phonemes without any of - + * , { } / "', line)
+    return label
+
+
+def _join(path: Path, previous: Label, label: Label) -> list[Label]:
+    """Return `previous` and `label` made to meet."""
+    gap = label.start - previous.end
+    if previous.is_full_context != label.is_full_context:
+        cause = "mixes plain phonemes with full contexts"
+        raise BadFile(path, cause, "Use one kind throughout", label.line)
+    if abs(gap) <= _SLACK and label.start >= previous.start:
+        return [replace(previous, end=label.start), label]
+    if gap > 0 and not label.is_full_context:
+        # Audacity's users leave rests unlabelled.
+        return [previous, Label(previous.end, label.start, REST, label.line), label]
+    if (label.start, label.end) == (previous.start, previous.end):
+        cause = "has the same times as the line before, as labels made from a score do"
+        raise BadFile(path, cause, "Use labels that are aligned to the recording", label.line)
+    cause = (
+        f"starts at {label.start / TICKS_PER_SECOND:.3f} s, but the line before ends at "
+        f"{previous.end / TICKS_PER_SECOND:.3f} s"
+    )
+    raise BadFile(path, cause, "Make each label start where the last one ends", label.line)

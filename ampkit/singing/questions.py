@@ -1,0 +1,103 @@
+"""HTS question files, which turn a full-context label into numbers as nnmnkwii does."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampkit.errors import BadFile
+from ampkit.files import content_lines
+from ampkit.singing.labels import note_number
+from ampkit.singing.phonemes import REST, SILENCES
+
+_LINE = re.compile(r"(C?QS)\s+(\S+?|\"[^\"]*\")\s*\{([^}]*)\}")
+_NOTE = r"([A-Z][b]?[0-9]+)"
+_SIGNED = r"([-\d]+)"
+_CAPTURES = {
+    r"(\NOTE)": _NOTE,
+    **{capture: capture for capture in (_NOTE, _SIGNED, r"(\d+)", r"([\d\.]+)", r"([pm]\d+)")},
+}
+_TOKEN = re.compile(f"({'|'.join(map(re.escape, [*_CAPTURES, '*']))})")
+
+# Only fields that ENUNU's labels fill too. nnsvs expects the three pitches first.
+_DEFAULT_NUMBERS = {
+    "d1": r"/D:(\NOTE)!",
+    "e1": r"/E:(\NOTE)]",
+    "f1": r"/F:(\NOTE)#",
+    "p12": r"-(\d+)!",
+    "p13": r"!(\d+)[",
+    "b1": r"/B:(\d+)_",
+    "e7": r"@(\d+)#",
+    "e57": r"~([pm]\d+)+",
+    "e58": r"+([pm]\d+)!",
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    name: str
+    pattern: re.Pattern[str]
+    numeric: bool
+
+    @property
+    def is_pitch(self) -> bool:
+        return _NOTE in self.pattern.pattern
+
+    def answer(self, context: str) -> float:
+        match = self.pattern.search(context)
+        if not self.numeric:
+            return float(match is not None)
+        if match is None:
+            return -50.0 if _SIGNED in self.pattern.pattern else -1.0
+        if self.is_pitch:
+            return note_number(match[1])
+        return float(match[1].replace("p", "+").replace("m", "-"))
+
+
+def parse_questions(text: str, source: Path) -> list[Question]:
+    """Return the questions in column order: all QS, then all CQS."""
+    questions = []
+    for number, line in content_lines(text):
+        if not (match := _LINE.match(line)):
+            remedy = 'Write it like `QS "name" {*-a+*,*-i+*}`, or start it with #'
+            raise BadFile(source, f"{line[:40]!r} is not a question", remedy, number)
+        name, numeric = match[2].strip("\"'"), match[1] == "CQS"
+        patterns = [pattern.strip() for pattern in match[3].split(",")]
+        # nnmnkwii anchors questions about the phoneme before last, which speech labels open with.
+        anchor = "^" if "LL-" in name and not numeric else ""
+        regex = re.compile("|".join(anchor + _to_regex(pattern, numeric) for pattern in patterns))
+        if numeric and (len(patterns) != 1 or regex.groups == 0):
+            remedy = f"Give it one pattern that holds one of {' '.join(_CAPTURES)}"
+            raise BadFile(source, f"CQS {name} captures no single number", remedy, number)
+        questions.append(Question(name, regex, numeric))
+    if not questions:
+        raise BadFile(source, "holds no questions", "Name a .hed file, or unset features.questions")
+    return sorted(questions, key=lambda question: question.numeric)
+
+
+def default_questions(phonemes: Iterable[str]) -> str:
+    """Write a question file for a corpus's own phonemes. nnsvs expects the rest flag first."""
+    names = sorted({*phonemes, REST})
+    rests = ",".join(f"*-{name}+*" for name in names if name in SILENCES)
+    lines = [f'QS "C-Rest" {{{rests}}}', 'QS "C-Vowel" {v@*}']
+    lines += [f'QS "C-Phone_{name}" {{*-{name}+*}}' for name in names]
+    lines += [f'CQS "{name}" {{{pattern}}}' for name, pattern in _DEFAULT_NUMBERS.items()]
+    return "\n".join(lines) + "\n"
+
+
+def answer_all(questions: Sequence[Question], contexts: Iterable[str]) -> NDArray[np.float32]:
+    """Return (labels, questions)."""
+    return np.array([[q.answer(text) for q in questions] for text in contexts], dtype=np.float32)
+
+
+def _to_regex(pattern: str, numeric: bool) -> str:
+    special = {"*": ".*", **(_CAPTURES if numeric else {})}
+    tokens = _TOKEN.split(pattern.strip("*"))
+    body = "".join(special.get(token, re.escape(token)) for token in tokens)
+    # With no wildcard at all, a pattern may match anywhere.
+    start = r"\A" if "*" in pattern and not pattern.startswith("*") else ""
+    end = r"\Z" if "*" in pattern and not pattern.endswith("*") else ""
+    return f"{start}{body}{end}"

@@ -1,0 +1,134 @@
+"""Holding labels against their recording: start, length and pitch."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampkit.errors import BadFile, Problem
+from ampkit.singing.labels import TICKS_PER_FRAME, TICKS_PER_SECOND, Label, transpose
+from ampkit.singing.pairing import SongFiles
+from ampkit.singing.phonemes import BREAKS, SILENCES, is_vowel
+from ampkit.singing.pitch import hz_to_midi
+
+_MOST_PADDING = TICKS_PER_SECOND // 10
+_NOTABLE_OVERHANG = TICKS_PER_SECOND // 10
+_FEWEST_VOICED_FRAMES = 10  # For a phoneme's pitch to be trusted.
+_FEWEST_NOTES = 4  # For a phrase to be given an octave of its own.
+_IN_TUNE = 1.5  # Semitones.
+# Of a correlation between 0 and 1. On PJS, well-placed labels gain at most 0.06 from any shift.
+_CONVINCING_GAIN = 0.25
+
+
+def fit_start(
+    files: SongFiles, labels: list[Label], f0: NDArray[np.float64]
+) -> tuple[list[Label], list[Problem]]:
+    """Shift labels whose melody is heard at another time, as after trimming the audio."""
+
+    def phasor(midi: NDArray[np.float64] | float) -> NDArray[np.complex128]:
+        # A period that divides the octave, and a magnitude, make octave and key irrelevant.
+        return np.exp(2j * np.pi * np.asarray(midi) / 6)
+
+    size = len(f0) + labels[-1].end_frame
+    if labels[-1].end_frame > 10 * len(f0):  # Wrong units, for fit_length to report.
+        return labels, []
+    heard = np.where(f0 > 0, phasor(hz_to_midi(np.maximum(f0, 1.0))), 0)
+    written = np.zeros(size, dtype=complex)
+    sung = [label for label in labels if label.pitch and is_vowel(label.phoneme)]
+    for label in sung:
+        written[label.start_frame : label.end_frame] = phasor(label.pitch or 0)
+    spectrum = np.fft.fft(heard, size) * np.fft.fft(written).conj()
+    agreement = np.abs(np.fft.ifft(spectrum)) / max(np.count_nonzero(written), 1)
+    best = int(agreement.argmax())
+    shift = (best if best < len(f0) else best - size) * TICKS_PER_FRAME
+    if agreement[best] < max(0.6, agreement[0] + _CONVINCING_GAIN) or sung[0].start + shift < 0:
+        return labels, []
+    moved = [
+        replace(label, start=max(label.start + shift, 0), end=label.end + shift)
+        for label in labels
+        if label.end + shift > 0
+    ]
+    when = f"{abs(shift) / TICKS_PER_SECOND:.2f} s {'earlier' if shift > 0 else 'later'}"
+    cause = f"has the melody {when} than it is heard in {files.audio.name}"
+    return moved, [Problem(files.labels, cause, "The labels are shifted to match")]
+
+
+def fit_length(
+    files: SongFiles, labels: list[Label], seconds: float
+) -> tuple[list[Label], list[Problem]]:
+    """Trim a final rest that outlasts the audio, and allow a little more to be padded."""
+    audio_end = round(seconds * TICKS_PER_SECOND)
+
+    def mismatch(label: Label, remedy: str) -> Problem:
+        cause = (
+            f"ends at {label.end / TICKS_PER_SECOND:.2f} s, "
+            f"but {files.audio.name} lasts {seconds:.2f} s"
+        )
+        return Problem(files.labels, cause, remedy, label.line)
+
+    last_sung = next(x for x in reversed(labels) if x.phoneme not in SILENCES | BREAKS)
+    if last_sung.end > audio_end + _MOST_PADDING:
+        problem = mismatch(last_sung, "Check that both come from one take")
+        raise BadFile(problem.file, problem.cause, problem.remedy, problem.line)
+    end = max(audio_end, last_sung.end)
+    kept = [replace(label, end=min(label.end, end)) for label in labels if label.start < end]
+    if last_sung.end > audio_end:
+        return kept, [mismatch(last_sung, "The audio is padded")]
+    if labels[-1].end > audio_end + _NOTABLE_OVERHANG:
+        return kept, [mismatch(labels[-1], "The final rest is trimmed")]
+    # After a rest, more silence is nothing to speak of.
+    if labels[-1] is last_sung and last_sung.end < audio_end - _NOTABLE_OVERHANG:
+        return kept, [mismatch(last_sung, "The unlabelled end is left out")]
+    return kept, []
+
+
+def fit_pitch(
+    files: SongFiles, labels: list[Label], f0: NDArray[np.float64]
+) -> tuple[list[Label], list[Problem]]:
+    """Move the score to the key in which the song was sung, and each phrase to its octave."""
+    source = files.labels if files.score is None else files.score
+    phrases = [list(run) for _, run in itertools.groupby(labels, lambda x: x.pitch is None)]
+    errors = [_pitch_errors(phrase, f0) for phrase in phrases]
+    if not any(map(len, errors)):
+        cause = "has no pitch where its notes are labelled"
+        raise BadFile(files.audio, cause, "Check the recording, and features.f0_floor and f0_ceil")
+    overall = float(np.median(np.concatenate(errors)))
+    # Half a semitone flat is singing, not another key.
+    key = round(overall) if abs(overall) > 0.75 else 0
+    shifts = [key + _octaves_off(error - key) for error in errors]
+    left = np.concatenate([error - shift for error, shift in zip(errors, shifts, strict=True)])
+    if (in_tune := np.mean(np.abs(left) < _IN_TUNE)) < 0.6:
+        cause = f"only {in_tune:.0%} of its notes are sung near their pitch in {files.audio.name}"
+        raise BadFile(source, cause, "Check that audio, labels and score are of one take")
+    moved, problems = [], []
+    pairs = zip(phrases, shifts, strict=True)
+    for shift, group in itertools.groupby(pairs, lambda pair: pair[1]):
+        stretch = [label for phrase, _ in group for label in phrase]
+        moved += [transpose(label, shift) for label in stretch]
+        if shift and any(label.pitch for label in stretch):
+            start, end = stretch[0].start / TICKS_PER_SECOND, stretch[-1].end / TICKS_PER_SECOND
+            where = "" if len(stretch) == len(labels) else f" from {start:.1f} s to {end:.1f} s"
+            amount = "an octave" if abs(shift) == 12 else f"{abs(shift)} semitones"
+            cause = f"is sung {amount} {'above' if shift > 0 else 'below'} its score{where}"
+            problems.append(Problem(source, cause, "The score is transposed to match"))
+    return moved, problems
+
+
+def _pitch_errors(labels: Sequence[Label], f0: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return sung minus written pitch, in semitones, for each phoneme with a clear pitch."""
+    errors = []
+    for label in labels:
+        frames = f0[label.start_frame : label.end_frame]
+        voiced = frames[frames > 0]
+        if label.pitch is not None and len(voiced) >= _FEWEST_VOICED_FRAMES:
+            errors.append(np.median(hz_to_midi(voiced)) - label.pitch)
+    return np.array(errors)
+
+
+def _octaves_off(errors: NDArray[np.float64]) -> int:
+    if len(errors) < _FEWEST_NOTES:
+        return 0
+    shift = 12 * round(np.median(errors) / 12)
+    return shift if np.mean(np.abs(errors - shift) < _IN_TUNE) >= 0.6 else 0
