@@ -1,0 +1,97 @@
+"""What the user sees in the terminal. Users' text is never read as markup."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+T = TypeVar("T")
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+_QUIET_SECONDS = 30  # Between lines of progress where no bar can be drawn, as in a log file.
+
+
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            console.print(message)
+        elif message not in self._warned:
+            self._warned.add(message)
+            console.print(message, style="yellow")
+
+
+@contextmanager
+def showing_messages() -> Iterator[None]:
+    """Print what ampkit logs, each warning once."""
+    logger, handler = logging.getLogger("ampkit"), _Handler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Bar:
+    """A progress bar with the time remaining."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._progress = Progress(
+            TextColumn(title, markup=False),
+            BarColumn(bar_width=20),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            disable=not console.is_interactive,
+            refresh_per_second=2,
+        )
+        self._task = self._progress.add_task("", total=1.0)
+        self._printed = time.monotonic()
+
+    def __enter__(self) -> "Bar":
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def update(self, done: float, seconds_left: float, status: str) -> None:
+        """`done` runs from 0 to 1."""
+        text = f"{status}, {clock(seconds_left)} left"
+        self._progress.update(self._task, completed=done, description=text)
+        if self._progress.disable and time.monotonic() - self._printed > _QUIET_SECONDS:
+            self._printed = time.monotonic()
+            console.print(f"{self._title}: {done:.0%}, {text}")
+
+
+def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+    """Show a bar while `items` are used. The first, which pays for imports, sets no pace."""
+    with Bar(title) as bar:
+        for done, item in enumerate(items):
+            yield item
+            if done == 0:
+                start = time.monotonic()
+                continue
+            left = (time.monotonic() - start) / done * (total - done - 1)
+            bar.update((done + 1) / total, left, f"{done + 1} of {total}")

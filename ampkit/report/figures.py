@@ -1,0 +1,92 @@
+"""Figures that take any dtype, and show NaN and inf where they are. pyplot is not used."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+from numpy.typing import NDArray
+
+NAN_COLOUR = (1.0, 0.0, 0.0, 1.0)
+INF_COLOUR = (1.0, 0.0, 1.0, 1.0)
+_WIDTH = 9.0  # Inches.
+_MARKED_CELLS = 200  # Up to this many also get a marker: one cell can be less than a pixel wide.
+
+
+def as_array(value: Any) -> NDArray[np.float64]:
+    """Convert without going through fp16, as TensorBoard does for bf16."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().double().numpy()
+    if isinstance(value, list | tuple):
+        return np.array([as_array(element) for element in value], dtype=np.float64)
+    return np.asarray(value, dtype=np.float64)
+
+
+def heatmaps(
+    panels: Mapping[str, Any],
+    *,
+    xlabel: str,
+    ylabel: str,
+    extent: tuple[float, float, float, float] | None = None,
+) -> Figure:
+    """Draw (rows, columns) arrays one above another, on one colour scale."""
+    arrays = {title: _matrix(as_array(values)) for title, values in panels.items()}
+    finite = np.concatenate([array[np.isfinite(array)] for array in arrays.values()])
+    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 1.0)
+    figure = Figure(figsize=(_WIDTH, 0.8 + 2.2 * len(arrays)), layout="constrained")
+    axes = figure.subplots(len(arrays), sharex=True, squeeze=False)[:, 0]
+    for axis, (title, array) in zip(axes, arrays.items(), strict=True):
+        box = extent or (-0.5, array.shape[1] - 0.5, -0.5, array.shape[0] - 0.5)
+        place: dict[str, Any] = {"origin": "lower", "aspect": "auto", "extent": box}
+        image = axis.imshow(array, vmin=low, vmax=high, interpolation="nearest", **place)
+        for bad, colour in ((np.isnan(array), NAN_COLOUR), (np.isinf(array), INF_COLOUR)):
+            if bad.any():
+                axis.imshow(bad[..., None] * np.array(colour), interpolation="nearest", **place)
+                rows, columns = (cells[:_MARKED_CELLS] + 0.5 for cells in np.nonzero(bad))
+                x = box[0] + columns / array.shape[1] * (box[1] - box[0])
+                y = box[2] + rows / array.shape[0] * (box[3] - box[2])
+                axis.scatter(x, y, s=9, color=colour, marker="s")
+        axis.set_title(_with_count(title, array), parse_math=False, fontsize=10)
+        axis.set_ylabel(ylabel)
+    axes[-1].set_xlabel(xlabel)
+    figure.colorbar(image, ax=list(axes), pad=0.01)
+    return figure
+
+
+def pitch_curves(curves: Mapping[str, Any], seconds: float) -> Figure:
+    """Draw pitch tracks in Hz, with gaps where they are 0 and a line at each NaN or inf."""
+    figure = Figure(figsize=(_WIDTH, 3.2), layout="constrained")
+    axis = figure.subplots()
+    for name, values in curves.items():
+        hz = as_array(values)
+        time = np.linspace(0, seconds, len(hz), endpoint=False)
+        axis.plot(time, np.where(hz > 0, hz, np.nan), label=_with_count(name, hz), linewidth=1.3)
+        for moment in time[~np.isfinite(hz)][:_MARKED_CELLS]:
+            axis.axvline(moment, color=NAN_COLOUR, linewidth=0.8)
+    axis.set(xlabel="Seconds", ylabel="F0, Hz", xlim=(0, seconds))
+    figure.legend(loc="outside upper center", ncols=len(curves), frameon=False)
+    return figure
+
+
+def render(figure: Figure) -> NDArray[np.uint8]:
+    """Return (height, width, 3) pixels."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", pil_kwargs={"compress_level": 0})
+    buffer.seek(0)
+    return np.round(255 * imread(buffer)[..., :3]).astype(np.uint8)
+
+
+def _matrix(array: NDArray[np.float64]) -> NDArray[np.float64]:
+    if array.ndim > 2 and set(array.shape[:-2]) == {1}:
+        array = array.reshape(array.shape[-2:])
+    if array.ndim != 2 or array.size == 0:
+        raise ValueError(f"expected one matrix, but got shape {array.shape}")
+    return array
+
+
+def _with_count(title: str, array: NDArray[np.float64]) -> str:
+    counts = {"NaN (red)": np.isnan(array).sum(), "inf (magenta)": np.isinf(array).sum()}
+    return "   ".join([title, *(f"{n} {kind}" for kind, n in counts.items() if n)]).strip()

@@ -1,0 +1,108 @@
+"""A TensorBoard writer that takes any dtype and never ends a run."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
+
+from ampkit.report.figures import as_array, heatmaps, render
+
+log = logging.getLogger(__name__)
+
+
+class TensorBoardLogger:
+    """Write scalars, histograms, text, figures and audio to event files in `directory`.
+
+    Values may be tensors of any dtype on any device, arrays or lists. A call that fails logs
+    one warning for its tag, and returns. On a resume, pass the first step that will be logged
+    again as `purge_step`, and TensorBoard drops the earlier points from there on.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], *, purge_step: int = 0) -> None:
+        # TensorBoard ignores the first purge marker that it meets, so a new run writes one too.
+        self._writer = SummaryWriter(os.fspath(directory), purge_step=purge_step, flush_secs=10)
+        self._warned: set[str] = set()
+
+    def scalar(self, tag: str, value: Any, step: int) -> None:
+        with self._surviving(tag):
+            self._writer.add_scalar(tag, as_array(value).item(), int(step))
+
+    def histogram(self, tag: str, values: Any, step: int) -> None:
+        """Log the finite values. Any others are counted in the scalar `<tag>/non_finite`."""
+        with self._surviving(tag):
+            everything = as_array(values).ravel()
+            finite = everything[np.isfinite(everything)]
+            if finite.size < everything.size:
+                self.scalar(f"{tag}/non_finite", everything.size - finite.size, step)
+            if not finite.size:
+                raise ValueError("it has no finite values")
+            low, high = finite.min(), finite.max()
+            margin = 1e-6 * max(-low, high) or 1.0  # Equal values need a range too.
+            counts, edges = np.histogram(finite, 64, (low - margin, high + margin))
+            moments = (finite.size, finite.sum(), finite @ finite)
+            self._writer.add_histogram_raw(
+                tag, low, high, *moments, edges.tolist(), [0, *counts.tolist()], int(step)
+            )
+
+    def text(self, tag: str, text: str, step: int) -> None:
+        with self._surviving(tag):
+            self._writer.add_text(tag, str(text), int(step))
+
+    def figure(self, tag: str, figure: Figure, step: int) -> None:
+        """Log a matplotlib figure. One that pyplot made is then closed, lest they pile up."""
+        with self._surviving(tag):
+            try:
+                self._writer.add_image(tag, render(figure), int(step), dataformats="HWC")
+            finally:
+                if figure.canvas.manager is not None:
+                    from matplotlib import pyplot
+
+                    pyplot.close(figure)
+
+    def spectrogram(self, tag: str, array: Any, step: int) -> None:
+        """Draw (bins, frames). NaN is red and inf magenta, and the title counts them."""
+        with self._surviving(tag):
+            self.figure(tag, heatmaps({"": array}, xlabel="Frame", ylabel="Bin"), step)
+
+    def alignment(self, tag: str, array: Any, step: int) -> None:
+        """Draw (symbols, frames), marked as in `spectrogram`."""
+        with self._surviving(tag):
+            self.figure(tag, heatmaps({"": array}, xlabel="Frame", ylabel="Symbol"), step)
+
+    def audio(self, tag: str, samples: Any, step: int, sample_rate: int) -> None:
+        """Log sound, mixed down to mono and turned down if it would clip."""
+        with self._surviving(tag):
+            wave = np.atleast_1d(as_array(samples).squeeze())
+            if wave.ndim > 2 or wave.size == 0:
+                raise ValueError(f"expected one clip, but got shape {wave.shape}")
+            if (broken := ~np.isfinite(wave)).any():
+                self._warn(tag, f"{broken.sum()} samples are NaN or inf, and were silenced")
+                wave = np.where(broken, 0.0, wave)
+            if wave.ndim == 2:
+                wave = wave.mean(axis=int(np.argmin(wave.shape)))
+            self._writer.add_audio(tag, wave / max(1.0, np.abs(wave).max()), int(step), sample_rate)
+
+    def flush(self) -> None:
+        with self._surviving("flush"):
+            self._writer.flush()
+
+    def close(self) -> None:
+        with self._surviving("close"):
+            self._writer.close()
+
+    @contextmanager
+    def _surviving(self, tag: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # No picture is worth hours of training.
+            self._warn(tag, f"not logged, because {type(error).__name__}: {error}")
+
+    def _warn(self, tag: str, message: str) -> None:
+        if str(tag) not in self._warned:
+            self._warned.add(str(tag))
+            log.warning("TensorBoard, %s: %s.", tag, message)
