@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ampkit.errors import TrainingDiverged
 from ampkit.guard.attempt import Attempt, Closure, run_attempt
 from ampkit.guard.scale import FLOOR, LossScale
 from ampkit.guard.undo import Snapshot
-from ampkit.guard.verdict import Counts, Fault, SkipBudget, Verdict, decide
+from ampkit.guard.verdict import Fault, SkipBudget, Verdict, decide
 from ampkit.precision.hardware import Precision, choose_precision
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,9 @@ class StepGuard:
             max_recent_skips=max_recent_skips,
         )
         if isinstance(scheduler, ReduceLROnPlateau):
-            raise ValueError("ReduceLROnPlateau needs a metric: step it yourself, outside the guard.")
+            raise ValueError(
+                "ReduceLROnPlateau needs a metric: step it yourself, outside the guard."
+            )
         parameters = self._parameters()
         if any(p.requires_grad and p.element_size() < 4 for p in parameters):
             raise ValueError(
@@ -89,7 +91,7 @@ class StepGuard:
             log.warning("%s is %s.", self._precision.name, self._precision.reason)
         self._scale = LossScale(growth_interval)
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
-        self._counts = Counts()
+        self._steps = 0
         self._rescues = 0
 
     @property
@@ -130,7 +132,14 @@ class StepGuard:
             self._undo(snapshot)
         reason = last.reason or first.reason
         result = StepResult(
-            applied, retried, last.loss, last.grad_norm, last.terms, last.outputs, last.frames, reason
+            applied,
+            retried,
+            last.loss,
+            last.grad_norm,
+            last.terms,
+            last.outputs,
+            last.frames,
+            reason,
         )
         self._account(first, result, ids)
         return result
@@ -142,7 +151,7 @@ class StepGuard:
             "scale": self._scale.value,
             "clean_steps": self._scale.clean_steps,
             "budget": self._budget.state_dict(),
-            "counts": asdict(self._counts),
+            "steps": self._steps,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -154,7 +163,7 @@ class StepGuard:
             )
         self._scale.value, self._scale.clean_steps = state["scale"], state["clean_steps"]
         self._budget.load_state_dict(state["budget"])
-        self._counts = Counts(**state["counts"])
+        self._steps = state["steps"]
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
@@ -173,12 +182,8 @@ class StepGuard:
         self._optimizer.zero_grad()
 
     def _account(self, first: Attempt, result: StepResult, ids: Sequence[object] | None) -> None:
-        """Move the scale, the counters and the budget, and tell the user of any fault."""
-        counts = self._counts
-        counts.attempted += 1
-        counts.applied += result.applied
-        counts.skipped += not result.applied
-        counts.retried += result.retried
+        """Move the scale and the budget, and tell the user of any fault."""
+        self._steps += 1
         # A gradient overflow that a lower scale will cure is how fp16 finds its scale.
         scale_at_fault = first.fault is Fault.BACKWARD and (result.applied or not result.retried)
         routine = scale_at_fault and self.scale > FLOOR
@@ -190,14 +195,16 @@ class StepGuard:
         spent = self._budget.record(skipped=not result.applied)
         if first.fault is None:
             return
-        step = f"Step {counts.attempted}"
+        step = f"Step {self._steps}"
         if ids is not None:
             step += f" ({', '.join(map(str, ids))})"
         fault = f"{result.reason} in {'fp32' if result.retried else self._precision.name}"
         if spent:
             raise TrainingDiverged(f"Training diverged: {spent}. {step}: {fault}. {self._advice()}")
         if not result.applied:
-            log.log(logging.INFO if routine else logging.WARNING, "%s was skipped: %s.", step, fault)
+            log.log(
+                logging.INFO if routine else logging.WARNING, "%s was skipped: %s.", step, fault
+            )
         elif not routine:
             self._rescues += 1
             if self._rescues.bit_count() == 1:  # The 1st, 2nd, 4th and so on, lest they flood.

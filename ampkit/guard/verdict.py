@@ -2,7 +2,6 @@
 
 import enum
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 
@@ -22,14 +21,6 @@ def decide(fault: Fault | None, *, can_retry: bool) -> Verdict:
         return Verdict.APPLY
     # Only fp32 can tell a precision fault, which we can rescue, from bad data or a bad model.
     return Verdict.RETRY_IN_FP32 if can_retry else Verdict.SKIP
-
-
-@dataclass
-class Counts:
-    attempted: int = 0
-    applied: int = 0
-    skipped: int = 0
-    retried: int = 0  # Run again in fp32, whatever came of it.
 
 
 class SkipBudget:

@@ -52,7 +52,9 @@ def choose_precision(requested: str, device: torch.device) -> Precision:
     if requested == "auto":
         return _fastest(device)
     if requested not in DTYPES:
-        raise ValueError(f"Unknown precision {requested!r}. {suggest(requested, ['auto', *DTYPES])}")
+        raise ValueError(
+            f"Unknown precision {requested!r}. {suggest(requested, ['auto', *DTYPES])}"
+        )
     if requested != "fp32" and device.type == "cpu" and not _cpu_has(requested):
         reason = (
             f"emulated, because this CPU has no {requested} hardware: tensors are real "

@@ -1,0 +1,83 @@
+"""Reading `key=value` arguments as the shell delivers them, and quoting them for Hydra."""
+
+import re
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from ampkit.engine.schema import leaf_types, unknown_key
+from ampkit.errors import UsageError, suggest
+from ampkit.recipes import RECIPES, config_class
+
+GROUPS = ("recipe", "size", "precision", "optimizer", "scheduler", "debug")
+
+
+def key_types() -> dict[str, Any]:
+    """Return every key of every recipe, with its type."""
+    return dict(leaf for name in RECIPES for leaf in leaf_types(config_class(name)))
+
+
+def choices(group: str) -> list[str]:
+    files = resources.files("ampkit.conf").joinpath(group).iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def split_argument(argument: str, known: Iterable[str]) -> tuple[str, str]:
+    """Return a known key, and its value without one pair of enclosing quotes."""
+    key, value = key_of(argument), argument.partition("=")[2]
+    if "=" not in argument or key.startswith("-"):
+        raise UsageError(
+            f"{argument!r} is not of the form key=value. Put quotes around a value that has "
+            "spaces in it, and see --help."
+        )
+    if key not in known:
+        raise unknown_key(key, list(known))
+    return key, _unquote(value)
+
+
+def parse_list(value: str) -> list[str]:
+    """Read `[a,b]` or `a,b`. The elements stay text, so a song may be named 001."""
+    inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    elements = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+)""", inner)
+    return [_unquote(element.strip()) for element in elements if element.strip()]
+
+
+def for_hydra(argument: str, *, sweep: bool) -> str:
+    """Check an argument's key, and write it so that Hydra reads what the user meant."""
+    if key_of(argument).startswith(("hydra.", "hydra/")):
+        return argument
+    types = key_types()
+    key, value = split_argument(argument, dict.fromkeys([*types, *GROUPS]))
+    if key in GROUPS:
+        names = value.split(",")
+        for name in names:
+            if name not in choices(key):
+                raise UsageError(f"{key}={name} is not a choice. {suggest(name, choices(key))}")
+    if key.endswith(".name"):
+        raise UsageError(f"{key} follows from its group. Write {key.split('.')[0]}={value}.")
+    if types.get(key) == list[str]:
+        value = f"[{','.join(map(_quote, parse_list('' if value == 'null' else value)))}]"
+    elif types.get(key) is str and key not in GROUPS and value != "null":
+        several = sweep and key != "run" and not Path(value).exists()
+        value = ",".join(map(_quote, parse_list(value) if several else [value]))
+    elif "," in value and not sweep and not value.startswith(("[", "${")):
+        raise UsageError(f"{key}={value} gives several values. To try each, add --multirun.")
+    # With ++, Hydra takes a key that only the stored config of a resumed run has.
+    return f"{key}={value}" if key in GROUPS else f"++{key}={value}"
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _quote(text: str) -> str:
+    # OmegaConf expands ${...} even in quotes, unless it and the backslashes before are escaped.
+    escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return QuotedString(escaped, Quote.single).with_quotes()

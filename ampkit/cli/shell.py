@@ -1,0 +1,39 @@
+"""What all commands share: help, messages, and an exit status in place of a traceback."""
+
+import io
+import sys
+from collections.abc import Callable, Sequence
+
+from rich.console import Console
+
+from ampkit.errors import TrainingDiverged, UsageError
+from ampkit.report.console import console, showing_messages
+
+MISTAKE, DIVERGED, INTERRUPTED = 2, 3, 130
+
+
+def run_command(
+    command: Callable[[list[str]], None], help_text: str, argv: Sequence[str] | None
+) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a redirected stream is often cp1252, and a song's name must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if {"-h", "--help"} & set(arguments):
+        console.print(help_text.strip())
+        return 0
+    try:
+        with showing_messages():
+            command(arguments)
+    except UsageError as error:
+        return _fail(f"Error: {error}", MISTAKE)
+    except TrainingDiverged as error:
+        return _fail(str(error), DIVERGED)
+    except KeyboardInterrupt:
+        return _fail("Interrupted. Repeat the command, or resume the run, to go on.", INTERRUPTED)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    Console(stderr=True, soft_wrap=True).out(message, style="red", highlight=False)
+    return status

@@ -1,0 +1,121 @@
+"""`ampkit-train`."""
+
+import logging
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ampkit.cli.composing import Values, compose, expand, launch
+from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_of
+from ampkit.cli.resuming import resumed_config, typed
+from ampkit.cli.shell import run_command
+from ampkit.engine.folder import RunFolder, new_run_path
+from ampkit.errors import TrainingDiverged, UsageError
+from ampkit.recipes import recipe_class
+
+log = logging.getLogger(__name__)
+
+_HELP = """
+Prepare a corpus, train on it, validate, and log to TensorBoard.
+
+  ampkit-train recipe=mdn_svs                    a singing voice, on a synthesised demo corpus
+  ampkit-train recipe=mdn_svs data.root=DIR      on your own audio, labels and scores
+  ampkit-train run=DIR train.max_steps=20000     resume a run, with changes
+  ampkit-train recipe=mdn_svs optimizer.lr=1e-3,3e-3 --multirun      try each value
+
+Groups:
+{groups}
+
+Common keys:
+  run                 the run's folder; by default a new one under runs/
+  device              auto, cpu, cuda or cuda:N
+  data.batch_frames   frames in a batch; lower it to save memory
+  data.exclude        recordings to leave out, as [a,b]
+  train.max_steps     when to stop; likewise train.max_minutes
+  train.ema_decay     the weight average's decay, or null for none
+  optimizer.lr        the peak learning rate
+  guard.retry         false skips a bad step, instead of running it again in fp32
+
+`ampkit-train recipe=mdn_svs --cfg job --resolve` prints every key with its default.
+Ctrl-C saves and stops.
+"""
+_SWEEP_FLAGS = {"-m", "--multirun"}
+_SHOW_FLAGS = {"-c", "--cfg", "-i", "--info"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    groups = "\n".join(f"  {group:<20}{', '.join(choices(group))}" for group in GROUPS)
+    return run_command(_train, _HELP.format(groups=groups), argv)
+
+
+def _train(arguments: list[str]) -> None:
+    sweep = bool(_SWEEP_FLAGS & set(arguments))
+    arguments = [argument for argument in arguments if argument not in _SWEEP_FLAGS]
+    # Hydra's flags that only print something take the rest of the line.
+    shown = next((i for i, x in enumerate(arguments) if x in _SHOW_FLAGS), len(arguments))
+    overrides = [for_hydra(argument, sweep=sweep) for argument in arguments[:shown]]
+    if sweep:
+        _sweep(overrides)
+    else:
+        launch(lambda values, own, _: _job(values, own), [*overrides, *arguments[shown:]])
+
+
+def _job(values: Values, overrides: list[str]) -> float:
+    """Run one job, and return its best validation metric."""
+    named = values["run"] and Path(values["run"]).expanduser().resolve()
+    if not (named and RunFolder(named).last.exists()):
+        typed(values)  # Before a folder is made, and before the wait for torch.
+    folder = RunFolder(named or new_run_path(values["recipe"]))
+
+    import torch
+
+    from ampkit.engine.checkpoint import load_checkpoint
+    from ampkit.engine.run import train
+
+    with folder.claimed():
+        checkpoint = load_checkpoint(folder.last) if folder.last.exists() else None
+        keys = map(key_of, overrides)
+        config = resumed_config(checkpoint["config"], values, keys) if checkpoint else typed(values)
+        config = replace(config, run=str(folder.path))
+        try:
+            summary = train(recipe_class(config.recipe), config, folder, checkpoint)
+        except torch.OutOfMemoryError as error:
+            raise UsageError(
+                f"The device ran out of memory. For the same batch in two halves, add "
+                f"data.batch_frames={config.data.batch_frames // 2} "
+                f"train.accumulate={2 * config.train.accumulate}."
+            ) from error
+    if summary["status"] == "interrupted":
+        raise KeyboardInterrupt
+    best = summary["best"]["value"]
+    return math.inf if best is None else best
+
+
+def _sweep(overrides: list[str]) -> None:
+    for one in expand(overrides):  # A mistake in the last job must not wait for the first.
+        config = typed(compose(one))
+    root = Path(config.run) if config.run else new_run_path(f"{config.recipe}-sweep")
+    fixed = {key_of(text) for text in overrides if list(expand([text])) == [[text]]}
+    results: dict[str, float] = {}
+
+    def job(values: Values, own: list[str], number: int | None) -> float:
+        # The values are in the name, so that another sweep into `root` resumes no stranger.
+        varied = [text.lstrip("+") for text in own if key_of(text) not in fixed]
+        name = re.sub(r"[^\w.]+", "-", "_".join([str(number), *varied]))[:120].strip("-.")
+        log.info("\nJob %s: %s", number, " ".join(varied))
+        try:
+            results[name] = _job(values | {"run": str(root / name)}, own)
+        except TrainingDiverged as error:
+            log.warning("%s", error)
+            results[name] = math.inf
+        return results[name]
+
+    where = for_hydra(f"run={root}", sweep=False).replace("++run", "hydra.sweep.dir", 1)
+    launch(job, ["--multirun", *overrides, where])
+    log.info("\nBest %s of each job in %s:", config.train.monitor, root)
+    for name, value in sorted(results.items(), key=lambda result: result[1]):
+        log.info("  %10s  %s", f"{value:.4f}" if math.isfinite(value) else "diverged", name)
+    if results and not any(map(math.isfinite, results.values())):
+        raise TrainingDiverged("Every job of the sweep diverged.")

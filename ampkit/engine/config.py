@@ -1,0 +1,103 @@
+"""The typed form of a run's settings. Their defaults are in conf/, and nowhere else.
+
+A key that is added after a release needs a default here too, so that stored runs still load.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from ampkit.engine.schema import (
+    Count,
+    Encoding,
+    Fraction,
+    NotNegative,
+    PathText,
+    Positive,
+    Rule,
+    Whole,
+)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    root: PathText | None
+    cache: PathText | None
+    encoding: Encoding | None
+    batch_frames: Count
+    exclude: list[str]
+    valid: list[str]
+    workers: Whole | None
+    prepare_workers: Count | None
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    max_steps: Count
+    max_minutes: Positive | None
+    checkpoint_every: Count
+    validate_every: Count
+    log_every: Count
+    keep: Whole
+    monitor: str
+    accumulate: Count
+    ema_decay: Fraction | None
+    tf32: bool
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    retry: bool
+    max_grad_norm: Positive | None
+    growth_interval: Count
+    islands: list[str]
+    max_skips_in_a_row: Count
+    max_recent_skips: Count
+
+
+@dataclass(frozen=True)
+class AdamConfig:
+    name: Literal["adamw", "adam", "radam"]
+    lr: Positive
+    betas: Annotated[list[Fraction], Rule(lambda betas: len(betas) == 2, "two numbers")]
+    eps: Positive
+    weight_decay: NotNegative
+
+
+@dataclass(frozen=True)
+class SgdConfig:
+    name: Literal["sgd"]
+    lr: Positive
+    momentum: Fraction
+    weight_decay: NotNegative
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    name: Literal["cosine", "linear", "exponential", "constant"]
+    warmup: Whole
+    steps: Count
+    final_ratio: Annotated[float, Rule(lambda ratio: 0 <= ratio <= 1, "from 0 to 1")]
+
+
+@dataclass(frozen=True)
+class DebugConfig:
+    plain_path: bool
+    detect_anomaly: bool
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """What every run has. A recipe extends it with sections of its own."""
+
+    recipe: str
+    size: str
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    device: str
+    seed: Whole
+    run: PathText | None
+    data: DataConfig
+    train: TrainConfig
+    guard: GuardConfig
+    optimizer: AdamConfig | SgdConfig
+    scheduler: SchedulerConfig
+    debug: DebugConfig

@@ -1,0 +1,77 @@
+"""What a run records as it goes: curves in TensorBoard and metrics.jsonl, and previews."""
+
+import logging
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+from ampkit.data.batches import load_batches
+from ampkit.data.clips import Clips
+from ampkit.engine.folder import RunFolder
+from ampkit.engine.recipe import Recipe
+from ampkit.engine.state import TrainingState
+from ampkit.engine.validation import evaluating
+from ampkit.guard.step import StepResult
+from ampkit.report.tensorboard import TensorBoardLogger
+
+log = logging.getLogger(__name__)
+
+# On a GPU, validations come seconds apart, and drawing each would cost more than the training.
+_SECONDS_BETWEEN_PREVIEWS = 30
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, first_step: int) -> None:
+        self._folder = folder
+        self._board = TensorBoardLogger(folder.tensorboard, purge_step=first_step)
+        self._window: dict[str, list[float]] = defaultdict(list)
+        self._frames, self._seconds = 0, 0.0
+        self._previewed = -math.inf
+
+    def add_step(self, result: StepResult, seconds: float, learning_rate: float) -> None:
+        self._frames += result.frames
+        self._seconds += seconds
+        self._window["learning_rate"] = [learning_rate]
+        if result.applied:  # The others are on the curve of skips.
+            values = {**result.terms, "loss": result.loss, "grad_norm": result.grad_norm}
+            for name, value in values.items():
+                self._window[name].append(value)
+
+    def write_steps(self, state: TrainingState) -> None:
+        """Log the means over the steps since the last call."""
+        if not self._window:
+            return
+        values = {f"train/{name}": statistics.fmean(x) for name, x in self._window.items()}
+        values["train/frames_per_second"] = self._frames / self._seconds
+        values["guard/loss_scale"] = state.guard.scale
+        values["guard/steps_skipped"] = state.progress.skipped
+        values["guard/steps_retried"] = state.progress.retried
+        self._write(state.progress.attempted, values)
+        self._window.clear()
+        self._frames, self._seconds = 0, 0.0
+
+    def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._write(step, {f"valid/{name}": value for name, value in metrics.items()})
+
+    def preview(self, recipe: Recipe, clips: Clips, step: int, *, final: bool) -> None:
+        if not final and time.monotonic() - self._previewed < _SECONDS_BETWEEN_PREVIEWS:
+            return
+        longest = max(range(len(clips)), key=clips.lengths.__getitem__)
+        device = next(recipe.parameters()).device
+        try:
+            (named,) = load_batches(clips, [[longest]], recipe.collate, device)
+            with evaluating(recipe):
+                recipe.preview(named.batch, self._board, step, self._folder.samples)
+        except Exception as error:  # No picture is worth hours of training.
+            log.warning("The preview failed, and training goes on. %r", error)
+        self._previewed = time.monotonic()
+
+    def close(self) -> None:
+        self._board.close()
+
+    def _write(self, step: int, values: Mapping[str, float]) -> None:
+        self._folder.append_metrics(step, values)
+        for tag, value in values.items():
+            self._board.scalar(tag, value, step)

@@ -1,0 +1,61 @@
+"""`Recipe`: a model, its data and its loss. The harness does the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import nn
+
+from ampkit.data.clips import Batch, Item, Items, pad_collate
+from ampkit.loss import Loss
+
+if TYPE_CHECKING:
+    from ampkit.report.tensorboard import TensorBoardLogger
+
+
+class Recipe(nn.Module, ABC):
+    """Subclass this with `dataset` and `loss`; every other method is optional.
+
+    The constructor builds the model from `config` and `prepared`, and reads no corpus, so that
+    a checkpoint alone is enough to rebuild it.
+    """
+
+    metric_names: ClassVar[tuple[str, ...]] = ()
+    """The keys of `metrics`, which `train.monitor` may name besides `loss`. Lower is better."""
+
+    def __init__(self, config: Any, prepared: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.config, self.prepared = config, prepared
+
+    @classmethod
+    def prepare(cls, config: Any) -> dict[str, Any]:
+        """Compute plain data from the corpus, once for a run. The checkpoint stores it."""
+        return {}
+
+    @abstractmethod
+    def dataset(self, split: str) -> Items:
+        """Return the items of "train", "valid" or "all": dicts of tensors, each with an `id`."""
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Loss:
+        """Return a batch's loss terms.
+
+        The harness may call this again for the same step, so it must change nothing but
+        registered buffers, and draw random numbers only from torch.
+        """
+
+    @staticmethod
+    def collate(items: Sequence[Item]) -> Batch:
+        """Pad tensors along their first dimension, and add their lengths as `<key>_lengths`."""
+        return pad_collate(items)
+
+    def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Score the model. This runs in fp32, in eval mode and without gradients."""
+        return {}
+
+    def preview(self, batch: Batch, log: "TensorBoardLogger", step: int, samples: Path) -> None:
+        """Log pictures and sound for a batch of one validation item; files go in `samples`."""
+
+    def set_step(self, applied: int) -> None:
+        """Move any schedule of the recipe's own to `applied` steps."""

@@ -1,0 +1,151 @@
+"""Setting up a run from its config, and reporting on it afterwards."""
+
+import logging
+import os
+import shlex
+import subprocess
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ampkit.data.batches import derive_seed
+from ampkit.data.clips import Clips
+from ampkit.engine.checkpoint import Checkpoint, save_checkpoint
+from ampkit.engine.config import RunConfig
+from ampkit.engine.folder import RunFolder
+from ampkit.engine.recipe import Recipe
+from ampkit.engine.state import Progress, TrainingState
+from ampkit.engine.trainer import Trainer
+from ampkit.engine.validation import validate
+from ampkit.errors import TrainingDiverged, UsageError, suggest
+from ampkit.precision.hardware import allow_tf32, choose_device, choose_precision
+from ampkit.report.console import clock
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    kind: type[Recipe], config: RunConfig, folder: RunFolder, checkpoint: Checkpoint | None
+) -> dict[str, Any]:
+    """Start a run in a claimed folder, or resume it from `checkpoint`. Return its summary."""
+    monitors = ["loss", *kind.metric_names]
+    if (monitor := config.train.monitor) not in monitors:
+        raise UsageError(f"train.monitor={monitor} is not a metric. {suggest(monitor, monitors)}")
+    device = choose_device(config.device)
+    precision = choose_precision(config.precision, device)
+    if not precision.emulated:  # The guard announces that itself.
+        log.info("Precision: %s on %s (%s).", precision.name, device, precision.reason)
+    allow_tf32(config.train.tf32)
+
+    prepared = checkpoint["prepared"] if checkpoint else kind.prepare(config)
+    torch.manual_seed(derive_seed(config.seed, "weights"))
+    recipe = kind(config, prepared).to(device)
+    state = TrainingState(recipe, config, precision.name, checkpoint)
+    clips = {split: _clips(recipe, split) for split in ("train", "valid")}
+    if checkpoint:
+        _announce_resume(state.progress, config, checkpoint["config"])
+    else:  # From now on there is always a good checkpoint, and the disk is known to take one.
+        save_checkpoint(state.checkpoint(), [folder.last])
+    folder.begin(asdict(config), state.progress.attempted)
+    resume = command("ampkit-train", f"run={_short(folder.path)}")
+    log.info("To resume this run: %s", resume)
+
+    def report(status: str) -> dict[str, Any]:
+        summary = _summarise(status, precision.name, state.progress, monitor, clips)
+        folder.write_summary(summary)
+        return summary
+
+    try:
+        summary = report(Trainer(state, config, clips["train"], clips["valid"], folder).run())
+    except TrainingDiverged as error:
+        report("diverged")
+        remedy = f"{resume} optimizer.lr={config.optimizer.lr / 10:.3g}"
+        if not config.guard.retry and precision.name != "fp32":
+            remedy = f"{resume} guard.retry=true"
+        raise TrainingDiverged(
+            f"{error}\nTo go on from the last good checkpoint: {remedy}"
+        ) from None
+    _print_summary(summary, folder)
+    return summary
+
+
+def evaluate(
+    kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint, split: str
+) -> dict[str, float]:
+    """Score a checkpoint's weights, averaged if the run kept an average, on `split`."""
+    allow_tf32(config.train.tf32)
+    recipe = kind(config, checkpoint["prepared"])
+    recipe.load_state_dict(checkpoint["model"] | (checkpoint["ema"] or {}))
+    recipe.to(choose_device(config.device)).set_step(checkpoint["progress"]["applied"])
+    clips = _clips(recipe, split)
+    return {**validate(recipe, clips, config), "clips": clips.recordings}
+
+
+def command(*words: str) -> str:
+    """Quote a command so that it can be pasted into this system's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def _clips(recipe: Recipe, split: str) -> Clips:
+    clips = Clips.of(recipe.dataset(split))
+    if not clips:
+        raise UsageError(f"The {split} set is empty. Check data.root, data.valid and data.exclude.")
+    return clips
+
+
+def _announce_resume(progress: Progress, config: RunConfig, stored: dict[str, Any]) -> None:
+    limits = config.train
+    log.info("Resuming from step %d.", progress.attempted)
+    if progress.attempted >= limits.max_steps:
+        log.warning("The run has reached train.max_steps. Raise it to train further.")
+    if limits.max_minutes and progress.seconds >= 60 * limits.max_minutes:
+        log.warning("The run has reached train.max_minutes. Raise it to train further.")
+    if (limits.monitor, config.data.valid) != (stored["train"]["monitor"], stored["data"]["valid"]):
+        log.info("Validation has changed, so the next one replaces best.pt.")
+        progress.best = progress.best_step = progress.valid_step = None
+
+
+def _summarise(
+    status: str, precision: str, progress: Progress, monitor: str, clips: dict[str, Clips]
+) -> dict[str, Any]:
+    return {
+        "status": status,
+        "precision": precision,
+        "world_size": 1,
+        "steps_attempted": progress.attempted,
+        "steps_applied": progress.applied,
+        "steps_skipped": progress.skipped,
+        "steps_retried": progress.retried,
+        "seconds": progress.seconds,
+        "frames_per_second": progress.frames / (progress.step_seconds or 1.0),
+        "clips_train": clips["train"].recordings,
+        "clips_valid": clips["valid"].recordings,
+        "clips_excluded": clips["train"].excluded,
+        "valid": progress.valid,
+        "best": {"metric": monitor, "value": progress.best, "step": progress.best_step},
+    }
+
+
+def _print_summary(summary: dict[str, Any], folder: RunFolder) -> None:
+    best, run = summary["best"], _short(folder.path)
+    lines = [
+        "",
+        f"{summary['status'].capitalize()} after {summary['steps_attempted']} steps in "
+        f"{summary['precision']}: {summary['steps_skipped']} skipped, {summary['steps_retried']} "
+        f"retried in fp32, {clock(summary['seconds'])} at {summary['frames_per_second']:,.0f} "
+        "frames a second.",
+        *(f"  {name:<22}{value:10.4f}" for name, value in summary["valid"].items()),
+    ]
+    if best["step"] is not None:
+        lines.append(
+            f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}."
+        )
+    lines += [f"Listen: {_short(path)}" for path in sorted(folder.samples.glob("*.wav"))]
+    lines.append(f"Look:   {command('tensorboard', '--logdir', str(run))}")
+    log.info("%s", "\n".join(lines))

@@ -1,0 +1,51 @@
+defaults:
+  - _self_
+  - precision: auto
+  - optimizer: adamw
+  - scheduler: cosine
+  - debug: none
+  - size: small
+  - recipe: null
+  - optional recipe_size: ${recipe}_${size}
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+device: auto
+seed: 0
+run: null
+
+data:
+  root: null
+  cache: null
+  encoding: null
+  exclude: []
+  valid: []
+  workers: null
+  prepare_workers: null
+
+train:
+  max_minutes: null
+  checkpoint_every: 1000
+  log_every: 10
+  keep: 2
+  accumulate: 1
+  ema_decay: 0.999
+  tf32: true
+
+guard:
+  retry: true
+  max_grad_norm: 1.0
+  growth_interval: 2000
+  islands: []
+  max_skips_in_a_row: 25
+  max_recent_skips: 100
+
+hydra:
+  # ampkit keeps the run's folder itself, so Hydra is given nothing to write.
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    subdir: .
+  job:
+    chdir: false

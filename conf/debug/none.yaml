@@ -1,0 +1,2 @@
+plain_path: false
+detect_anomaly: false

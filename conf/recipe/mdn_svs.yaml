@@ -1,0 +1,28 @@
+# @package _global_
+recipe: mdn_svs
+
+features:
+  questions: null
+  sample_rate: null
+  f0_floor: 60.0
+  f0_ceil: 1100.0
+
+model:
+  blocks: 6
+  components: 4
+  dim_wise: true
+  tie_voicing: true
+  log_sigma_min: -7.0
+
+loss:
+  mean_error: 2.0
+  voicing: 0.3
+
+train:
+  max_steps: ${corpus_or_demo:10000,200}
+  validate_every: ${corpus_or_demo:250,50}
+  monitor: mcd_db
+
+# Not tied to max_steps: a run that is stopped early and resumed must follow the same curve.
+scheduler:
+  steps: ${corpus_or_demo:10000,200}

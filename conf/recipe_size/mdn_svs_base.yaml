@@ -1,0 +1,6 @@
+# @package _global_
+# For a GPU, and an hour or more of singing.
+model:
+  width: 256
+data:
+  batch_frames: 20000

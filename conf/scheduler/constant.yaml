@@ -1,0 +1,3 @@
+name: constant
+warmup: 50
+final_ratio: 1.0

@@ -1,0 +1,3 @@
+name: exponential
+warmup: 50
+final_ratio: 0.05

@@ -1,0 +1,58 @@
+"""The singing recipe's own settings. Their defaults are in conf/recipe/mdn_svs.yaml."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from ampkit.engine.config import RunConfig
+from ampkit.engine.schema import Count, NotNegative, PathText, Rule
+from ampkit.errors import UsageError
+
+_SAMPLE_RATE = Rule(
+    lambda rate: 16_000 <= rate <= 96_000,
+    "from 16000 to 96000 (below that, WORLD has no aperiodicity band and misjudges voicing)",
+)
+_PITCH = Rule(lambda hz: 30 <= hz <= 2000, "from 30 to 2000 Hz")
+_SHORTEST_BATCH = 200
+
+
+@dataclass(frozen=True)
+class FeatureConfig:
+    questions: PathText | None
+    sample_rate: Annotated[int, _SAMPLE_RATE] | None
+    f0_floor: Annotated[float, _PITCH]
+    f0_ceil: Annotated[float, _PITCH]
+
+    def __post_init__(self) -> None:
+        if self.f0_ceil < 2 * self.f0_floor:
+            raise UsageError("features.f0_ceil must be at least twice features.f0_floor.")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    width: Count
+    # Each block doubles the reach of the last; the twelfth looks ten seconds each way.
+    blocks: Annotated[int, Rule(lambda blocks: 1 <= blocks <= 12, "from 1 to 12")]
+    components: Count
+    dim_wise: bool
+    tie_voicing: bool
+    log_sigma_min: float
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    mean_error: NotNegative
+    voicing: NotNegative
+
+
+@dataclass(frozen=True)
+class SingingConfig(RunConfig):
+    features: FeatureConfig
+    model: ModelConfig
+    loss: LossConfig
+
+    def __post_init__(self) -> None:
+        if self.data.batch_frames < _SHORTEST_BATCH:
+            raise UsageError(
+                f"data.batch_frames counts 5 ms frames, not clips, and must be at least "
+                f"{_SHORTEST_BATCH}, not {self.data.batch_frames}."
+            )

@@ -1,0 +1,86 @@
+"""nnsvs's Conv1dResnetMDN, on clips of any length."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import leaky_relu
+
+from ampkit.numerics import MDNHead
+from ampkit.precision.path import on_plain_path
+from ampkit.recipes.mdn_svs.config import ModelConfig
+from ampkit.recipes.mdn_svs.layouts import Layout, PackedLayout, PaddedLayout
+
+_SLOPE = 0.2
+
+
+class Convolution(nn.Module):
+    """A weight-normalised convolution that keeps a clip's length."""
+
+    def __init__(self, inputs: int, outputs: int, taps: int, dilation: int = 1) -> None:
+        super().__init__()
+        stock = nn.Conv1d(inputs, outputs, taps)
+        self.dilation = dilation
+        self.bias = stock.bias
+        self.weight_g = nn.Parameter(_filter_norms(stock.weight.detach()))
+        self.weight_v = stock.weight
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        assert self.bias is not None
+        weight = self.weight_v * (self.weight_g / _filter_norms(self.weight_v))
+        return layout.convolve(x, weight, self.bias, self.dilation)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, dilation: int) -> None:
+        super().__init__()
+        self.dilated = Convolution(width, width, 3, dilation)
+        self.pointwise = Convolution(width, width, 1)
+        self.shortcut = Convolution(width, width, 1)
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        inner = self.dilated(leaky_relu(x, _SLOPE), layout)
+        return self.shortcut(x, layout) + self.pointwise(leaky_relu(inner, _SLOPE), layout)
+
+
+class Conv1dResnetMDN(nn.Module):
+    """`forward` is the trunk. `head` is left for the caller, who may fuse it with the loss."""
+
+    def __init__(self, inputs: int, outputs: int, config: ModelConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.first = Convolution(inputs, width, 7)
+        self.blocks = nn.ModuleList(Block(width, 2**n) for n in range(config.blocks))
+        self.last = Convolution(width, width, 7)
+        self.head = MDNHead(
+            width,
+            outputs,
+            config.components,
+            dim_wise=config.dim_wise,
+            log_sigma_min=config.log_sigma_min,
+        )
+
+    def forward(self, frames: Tensor, lengths: Tensor, longest: int) -> Tensor:
+        """Map (frames, inputs), which holds clips of `lengths` end to end, to (frames, width)."""
+        layout: Layout = (
+            PaddedLayout(lengths, len(frames), longest)
+            if on_plain_path()
+            else PackedLayout(lengths, len(frames))
+        )
+        x = self.first(layout.arrange(frames), layout)
+        for block in self.blocks:
+            x = block(x, layout)
+        return layout.collect(self.last(leaky_relu(x, _SLOPE), layout)).relu()
+
+    def nnsvs_keys(self) -> dict[str, str]:
+        """Map each state-dict key to that of the same tensor in nnsvs's model."""
+        trunk = "model.0.model"
+        layers = {"first": f"{trunk}.1", "last": f"{trunk}.{len(self.blocks) + 4}"}
+        for n in range(len(self.blocks)):
+            parts = {"dilated": "block.2", "pointwise": "block.4", "shortcut": "shortcut"}
+            layers |= {f"blocks.{n}.{ours}": f"{trunk}.{n + 2}.{x}" for ours, x in parts.items()}
+        layers |= {f"head.{name}": f"model.2.{name}" for name, _ in self.head.named_children()}
+        split = (key.rsplit(".", 1) for key in self.state_dict())
+        return {f"{layer}.{tensor}": f"{layers[layer]}.{tensor}" for layer, tensor in split}
+
+
+def _filter_norms(weight: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)

@@ -1,0 +1,48 @@
+"""Pictures and sound of one phrase, beside the recording."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ampkit.audio.io import read_audio, write_wav
+from ampkit.audio.world import FRAMES_PER_SECOND, spectral_envelope, synthesise
+from ampkit.recipes.mdn_svs.metrics import Rendition
+from ampkit.report.figures import heatmaps, pitch_curves
+from ampkit.report.tensorboard import TensorBoardLogger
+
+_TOP_HZ = 8000  # Of the pictures: the formants lie below.
+_RANGE_DB = 80
+
+
+def preview(
+    rendition: Rendition, sample_rate: int, log: TensorBoardLogger, step: int, samples: Path
+) -> None:
+    phrase, sung = rendition.phrase, rendition.mean
+    real, frames = phrase.streams(), phrase.frames
+    seconds = len(frames) / FRAMES_PER_SECOND
+
+    panels = {}
+    for title, streams in (("Recording", real), ("Predicted", sung)):
+        power = spectral_envelope(streams.mgc, sample_rate)
+        panels[f"{title}, dB"] = 10 * np.log10(
+            power[:, : power.shape[1] * 2 * _TOP_HZ // sample_rate].T
+        )
+    peak = panels["Recording, dB"].max()
+    panels = {title: np.maximum(db, peak - _RANGE_DB) for title, db in panels.items()}
+    extent = (0.0, seconds, 0.0, _TOP_HZ / 1000)
+    figure = heatmaps(panels, xlabel="Seconds", ylabel="kHz", extent=extent)
+    log.figure("preview/spectrogram", figure, step)
+
+    written = np.exp(phrase.labels.written_log_f0(frames)) * phrase.labels.in_note(frames)
+    curves = {"Score": written, "Recording": real.f0, "Predicted": sung.f0}
+    log.figure("preview/f0", pitch_curves(curves, seconds), step)
+
+    start, stop = (
+        frame * sample_rate // FRAMES_PER_SECOND for frame in (frames.start, frames.stop)
+    )
+    waves = {"recording": read_audio(phrase.audio, sample_rate)[start:stop]}
+    if np.isfinite(sung.packed()).all():  # Otherwise the pictures show where it is not.
+        waves["predicted"] = synthesise(sung, sample_rate)
+    for name, wave in waves.items():
+        log.audio(f"preview/{name}", wave, step, sample_rate)
+        write_wav(samples / f"{name}.wav", wave, sample_rate)
