@@ -37,7 +37,7 @@ def train(
     precision = choose_precision(config.precision, device)
     if not precision.emulated:  # The guard announces that itself.
         log.info("Precision: %s on %s (%s).", precision.name, device, precision.reason)
-    allow_tf32(config.train.tf32)
+    allow_tf32(device, config.train.tf32)
 
     prepared = checkpoint["prepared"] if checkpoint else kind.prepare(config)
     torch.manual_seed(derive_seed(config.seed, "weights"))
@@ -75,10 +75,11 @@ def evaluate(
     kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint, split: str
 ) -> dict[str, float]:
     """Score a checkpoint's weights, averaged if the run kept an average, on `split`."""
-    allow_tf32(config.train.tf32)
+    device = choose_device(config.device)
+    allow_tf32(device, config.train.tf32)
     recipe = kind(config, checkpoint["prepared"])
     recipe.load_state_dict(checkpoint["model"] | (checkpoint["ema"] or {}))
-    recipe.to(choose_device(config.device)).set_step(checkpoint["progress"]["applied"])
+    recipe.to(device).set_step(checkpoint["progress"]["applied"])
     clips = _clips(recipe, split)
     return {**validate(recipe, clips, config), "clips": clips.recordings}
 

@@ -66,8 +66,10 @@ def choose_precision(requested: str, device: torch.device) -> Precision:
     return Precision(requested, "as requested")
 
 
-def allow_tf32(allowed: bool) -> None:
+def allow_tf32(device: torch.device, allowed: bool) -> None:
     """Set TF32 for the whole process: backward runs after an island has been left."""
+    if device.type != "cuda":
+        return
     # The older switches, because mixing them with `fp32_precision` makes torch raise.
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed

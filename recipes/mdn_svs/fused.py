@@ -17,7 +17,7 @@ from torch.nn.functional import threshold_
 from ampkit.numerics._mdn import HALF_LOG_2PI
 
 # Projected values in a chunk. A GPU gains nothing from its cache here, and pays for each launch.
-_CPU_CHUNK, _GPU_CHUNK = 600_000, 2**25
+_CPU_CHUNK, _GPU_CHUNK = 900_000, 2**25
 # Smaller shares are dropped: they would be denormal in the matmuls, which many CPUs run slowly.
 _NEGLIGIBLE = 1e-25
 

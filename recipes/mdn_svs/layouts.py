@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ampkit.recipes.mdn_svs.winograd import TILE_OUTPUTS, convolve_tiles
+
 
 class Layout(Protocol):
     def arrange(self, frames: Tensor) -> Tensor: ...
@@ -19,25 +21,44 @@ class Layout(Protocol):
 
 
 class PackedLayout:
-    """The fast path: no padding, and each convolution is one gather and one matmul."""
+    """The fast path: no padding, and convolutions as gathers and matmuls."""
 
     def __init__(self, lengths: Tensor, frames: int) -> None:
         clip, self._position = _locate(lengths, frames)
-        self._length = lengths[clip].unsqueeze(1)
-        self._first = (torch.arange(frames, device=lengths.device) - self._position).unsqueeze(1)
+        self._length = lengths[clip]
+        self._index = torch.arange(frames, device=lengths.device)
 
     def arrange(self, frames: Tensor) -> Tensor:
         return frames
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
-        if (taps := weight.shape[2]) > 1:
-            offsets = (torch.arange(taps, device=x.device) - taps // 2) * dilation
-            rows = self._first + _reflect(self._position.unsqueeze(1) + offsets, self._length)
+        taps = weight.shape[2]
+        if taps in TILE_OUTPUTS and x.device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
+            return self._convolve_in_tiles(x, weight, dilation).add_(bias)
+        if taps > 1:
+            rows = self._reads(
+                self._index, torch.arange(taps, device=x.device) - taps // 2, dilation
+            )
             x = x.index_select(0, rows.flatten()).view(len(x), -1)
         return functional.linear(x, weight.transpose(1, 2).flatten(1), bias)
 
     def collect(self, x: Tensor) -> Tensor:
         return x
+
+    def _convolve_in_tiles(self, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+        """A tile is a few output frames of one clip, `dilation` apart, which share their inputs."""
+        reach, outputs = weight.shape[2] // 2, TILE_OUTPUTS[weight.shape[2]]
+        place = self._position // dilation % outputs
+        starts = self._index[place == 0]
+        rows = self._reads(starts, torch.arange(-reach, outputs + reach), dilation).T
+        tiles = convolve_tiles(x.index_select(0, rows.flatten()).unflatten(0, rows.shape), weight)
+        tile = torch.searchsorted(starts, self._index - place * dilation)
+        return tiles.flatten(0, 1).index_select(0, place * len(starts) + tile)
+
+    def _reads(self, frames: Tensor, taps: Tensor, dilation: int) -> Tensor:
+        """Return (frames, taps): the frame that each tap reads."""
+        position, length = self._position[frames, None], self._length[frames, None]
+        return frames[:, None] - position + _reflect(position + taps * dilation, length)
 
 
 class PaddedLayout:
