@@ -26,8 +26,11 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Decode a user's text file. This is the only decoder; `encoding` replaces detection."""
-    raw = read_bytes(path)
+    return decode(read_bytes(path), path, encoding)
+
+
+def decode(raw: bytes, path: Path, encoding: str | None) -> str:
+    """Decode the text of a user's file. This is the only decoder; `encoding` replaces detection."""
     name = (
         encoding
         or chardet.detect(

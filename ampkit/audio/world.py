@@ -53,7 +53,7 @@ class Streams:
 class Analysis:
     streams: Streams
     repaired_frames: int  # Frames for which WORLD gave NaN, filled in from their neighbours.
-    bandwidth: float  # The highest frequency that holds sound, in Hz.
+    bandwidth: float  # How much of the spectrum holds sound, in Hz.
 
 
 def analyse(samples: Array, settings: WorldSettings) -> Analysis:
@@ -119,5 +119,5 @@ def _analyse_block(samples: Array, settings: WorldSettings) -> tuple[Array, Arra
 
 def _bandwidth(power: Array, sample_rate: int) -> float:
     # Sound is whatever is within 80 dB of the peak and 6 dB above 16-bit noise.
-    (bins,) = np.nonzero(power > max(power.max() * 1e-8, 3e-10))
-    return float(bins.max(initial=0) / (len(power) - 1) * sample_rate / 2)
+    # Bins are counted, since a cheap resampler leaves a few faint images above the band.
+    return float(np.mean(power > max(power.max() * 1e-8, 3e-10)) * sample_rate / 2)

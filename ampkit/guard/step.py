@@ -107,7 +107,7 @@ class StepGuard:
         `ids` names the batch's utterances in messages. Raises `TrainingDiverged` when the skip
         budget is spent. An exception that is not about numbers is raised after the undo.
         """
-        closures = [closure] if callable(closure) else list(closure)
+        closures = list(closure) if isinstance(closure, Sequence) else [closure]
         if not closures or not all(map(callable, closures)):
             raise TypeError("step takes a function that returns the loss, or a list of them.")
         parameters = self._parameters()

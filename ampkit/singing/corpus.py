@@ -125,8 +125,8 @@ def _finish_songs(
         return
     bandwidth = statistics.median_high(acoustics.bandwidth for acoustics in analysed.values())
     if bandwidth < NARROW * corpus.sample_rate / 2:
-        cause = f"has no sound above {bandwidth / 1000:.1f} kHz, as if upsampled"
-        corpus.repairs.append(Problem(root, cause, "A lower features.sample_rate loses nothing"))
+        cause = f"has a bandwidth of {bandwidth / 1000:.1f} kHz, as if upsampled"
+        corpus.repairs.append(Problem(root, cause, "A lower features.sample_rate would do"))
     for files, info, labels, repairs in drafts:
         if (acoustics := analysed.get(files.name)) is None:
             continue

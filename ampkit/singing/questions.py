@@ -66,9 +66,7 @@ def parse_questions(text: str, source: Path) -> list[Question]:
             raise BadFile(source, f"{line[:40]!r} is not a question", remedy, number)
         name, numeric = match[2].strip("\"'"), match[1] == "CQS"
         patterns = [pattern.strip() for pattern in match[3].split(",")]
-        # nnmnkwii anchors questions about the phoneme before last, which speech labels open with.
-        anchor = "^" if "LL-" in name and not numeric else ""
-        regex = re.compile("|".join(anchor + _to_regex(pattern, numeric) for pattern in patterns))
+        regex = re.compile("|".join(_to_regex(pattern, numeric) for pattern in patterns))
         if numeric and (len(patterns) != 1 or regex.groups == 0):
             remedy = f"Give it one pattern that holds one of {' '.join(_CAPTURES)}"
             raise BadFile(source, f"CQS {name} captures no single number", remedy, number)

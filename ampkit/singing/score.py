@@ -1,16 +1,22 @@
 """A melody, and how to read one from MusicXML. The only module that imports music21."""
 
+import io
+import re
 import warnings
+import zipfile
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from ampkit.errors import BadFile, Problem
-from ampkit.files import read_text
+from ampkit.files import decode, read_bytes
 
 SUFFIXES = frozenset({".musicxml", ".xml", ".mxl"})
 _DEFAULT_TEMPO = 120.0
+# It names an encoding that decoded text no longer has, and that the parser may refuse.
+_DECLARATION = re.compile(r"<\?xml\s[^>]*>")
 
 
 @dataclass(frozen=True)
@@ -75,21 +81,26 @@ def read_musicxml(path: Path, encoding: str | None = None) -> tuple[list[Note], 
 def _parse(path: Path, encoding: str | None) -> Any:
     from music21 import converter  # Takes over a second, and is not needed with a warm cache.
 
-    text = None if path.suffix.lower() == ".mxl" else read_text(path, encoding)
+    raw = read_bytes(path)
     try:
+        text = decode(_unzip(raw) if path.suffix.lower() == ".mxl" else raw, path, encoding)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about engraving.
-            score: Any = (
-                # Without forceSource, music21 writes and loads pickles in the temporary folder.
-                converter.parseFile(path, format="musicxml", forceSource=True)
-                if text is None
-                else converter.parseData(text.lstrip(), format="musicxml")
-            )
+            # Given a path, music21 would write and load pickles in the temporary folder.
+            score: Any = converter.parseData(_DECLARATION.sub("", text), format="musicxml")
             return score.expandRepeats() if score["RepeatMark"] else score
+    except BadFile:
+        raise
     except Exception as error:  # music21 lets every kind of exception out of a damaged file.
         line = getattr(error, "position", [None])[0]
         cause = f"cannot be read as MusicXML ({error})"
         raise BadFile(path, cause, "Export it again from your score editor", line) from error
+
+
+def _unzip(raw: bytes) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+        container = ElementTree.fromstring(archive.read("META-INF/container.xml"))
+        return archive.read(next(filter(None, (x.get("full-path") for x in container.iter()))))
 
 
 def _events(part: Any) -> list[tuple[Bar, float, Any]]:

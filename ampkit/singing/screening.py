@@ -26,8 +26,8 @@ def check_recording(
     audio, repaired = files.audio, acoustics.repaired_frames
     if acoustics.bandwidth < NARROW * usual_bandwidth:
         cause = (
-            f"has no sound above {acoustics.bandwidth / 1000:.1f} kHz, as if upsampled, where "
-            f"the other songs reach {usual_bandwidth / 1000:.1f} kHz"
+            f"has a bandwidth of {acoustics.bandwidth / 1000:.1f} kHz, as if upsampled, where "
+            f"the other songs have {usual_bandwidth / 1000:.1f} kHz"
         )
         raise BadFile(audio, cause, "Use the original recording, or lower features.sample_rate")
     cause = f"WORLD gave NaN for {repaired} of its {acoustics.frames} frames"

@@ -15,7 +15,8 @@ model:
   log_sigma_min: -7.0
 
 loss:
-  mean_error: 2.0
+  mean_error: 5.0
+  pitch_emphasis: 10.0
   voicing: 0.3
 
 train:

@@ -41,6 +41,7 @@ class ModelConfig:
 @dataclass(frozen=True)
 class LossConfig:
     mean_error: NotNegative
+    pitch_emphasis: NotNegative
     voicing: NotNegative
 
 

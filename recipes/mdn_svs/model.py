@@ -1,5 +1,7 @@
 """nnsvs's Conv1dResnetMDN, on clips of any length."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
@@ -10,21 +12,22 @@ from ampkit.recipes.mdn_svs.config import ModelConfig
 from ampkit.recipes.mdn_svs.layouts import Layout, PackedLayout, PaddedLayout
 
 _SLOPE = 0.2
+_RECTIFIER_GAIN = math.sqrt(2)
 
 
 class Convolution(nn.Module):
     """A weight-normalised convolution that keeps a clip's length."""
 
-    def __init__(self, inputs: int, outputs: int, taps: int, dilation: int = 1) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, taps: int, gain: float, dilation: int = 1
+    ) -> None:
         super().__init__()
-        stock = nn.Conv1d(inputs, outputs, taps)
         self.dilation = dilation
-        self.bias = stock.bias
-        self.weight_g = nn.Parameter(_filter_norms(stock.weight.detach()))
-        self.weight_v = stock.weight
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.weight_g = nn.Parameter(torch.full((outputs, 1, 1), gain))
+        self.weight_v = nn.Parameter(torch.randn(outputs, inputs, taps) / math.sqrt(inputs * taps))
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
-        assert self.bias is not None
         weight = self.weight_v * (self.weight_g / _filter_norms(self.weight_v))
         return layout.convolve(x, weight, self.bias, self.dilation)
 
@@ -32,9 +35,12 @@ class Convolution(nn.Module):
 class Block(nn.Module):
     def __init__(self, width: int, dilation: int) -> None:
         super().__init__()
-        self.dilated = Convolution(width, width, 3, dilation)
-        self.pointwise = Convolution(width, width, 1)
-        self.shortcut = Convolution(width, width, 1)
+        self.dilated = Convolution(width, width, 3, _RECTIFIER_GAIN, dilation)
+        # A block starts close to the identity. With torch's usual initial weights, each would
+        # shrink the score's signal by a third, and early training would only win that back.
+        self.pointwise = Convolution(width, width, 1, 0.3)
+        self.shortcut = Convolution(width, width, 1, 1.0)
+        nn.init.dirac_(self.shortcut.weight_v)
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         inner = self.dilated(leaky_relu(x, _SLOPE), layout)
@@ -47,9 +53,9 @@ class Conv1dResnetMDN(nn.Module):
     def __init__(self, inputs: int, outputs: int, config: ModelConfig) -> None:
         super().__init__()
         width = config.width
-        self.first = Convolution(inputs, width, 7)
+        self.first = Convolution(inputs, width, 7, _RECTIFIER_GAIN)
         self.blocks = nn.ModuleList(Block(width, 2**n) for n in range(config.blocks))
-        self.last = Convolution(width, width, 7)
+        self.last = Convolution(width, width, 7, _RECTIFIER_GAIN)
         self.head = MDNHead(
             width,
             outputs,

@@ -48,6 +48,7 @@ class SingingRecipe(Recipe):
         # Normalization makes all coefficients equal, but the ear and MCD weigh them by size.
         weight, variance = np.ones(sizes[1]), self._outputs.std[1:LF0] ** 2
         weight[1:LF0] = variance / variance.mean()
+        weight[LF0] = config.loss.pitch_emphasis
         scaled = torch.tensor(config.loss.mean_error * weight, dtype=torch.float32)
         self.register_buffer("error_weight", scaled, persistent=False)
 

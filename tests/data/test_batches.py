@@ -1,0 +1,52 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ampkit.data.batches import by_budget, shuffled
+from ampkit.data.clips import Clips, pad_collate
+from ampkit.data.split import hold_out
+
+
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=20), st.integers(1, 300), st.booleans())
+def test_batches_keep_the_budget_and_resume_from_any_boundary(lengths, budget, padded):
+    clips = Clips(lengths, lengths, len(lengths), padded=padded)
+
+    def plan(position, count):
+        return list(
+            itertools.islice(by_budget(shuffled(len(clips), 7, position), clips, budget), count)
+        )
+
+    batches = plan(0, 45)
+    for batch in batches:
+        sizes = [lengths[index] for index in batch]
+        assert len(batch) == 1 or (max(sizes) * len(sizes) if padded else sum(sizes)) <= budget
+        assert len(set(batch)) == len(batch)
+    drawn = list(itertools.chain(*batches))
+    assert sorted(drawn[len(clips) : 2 * len(clips)]) == list(range(len(clips)))
+    assert plan(sum(map(len, batches[:10])), 35) == batches[10:]
+
+
+def test_the_order_changes_with_the_seed_and_the_epoch():
+    first, other = (list(itertools.islice(shuffled(20, seed, 0), 40)) for seed in (0, 1))
+    assert first != other
+    assert first[:20] != first[20:]
+
+
+def test_the_default_collation_pads_and_gives_lengths():
+    batch = pad_collate([{"id": n, "x": torch.ones(n, 1), "y": torch.tensor(n)} for n in (1, 2)])
+    assert batch["x"].squeeze(2).tolist() == [[1, 0], [1, 1]]
+    assert batch["x_lengths"].tolist() == batch["y"].tolist() == batch["id"] == [1, 2]
+
+
+def test_added_recordings_do_not_move_the_split():
+    names = [f"song{n}" for n in range(1000)]
+    assert len(hold_out(names)) == pytest.approx(100, abs=25)
+    assert hold_out(names) & set(names[:100]) == hold_out(names[:100])
+
+
+@given(st.sets(st.text(), min_size=2, max_size=4))
+def test_both_sides_of_the_split_get_a_recording(names):
+    assert set() < hold_out(names) < names

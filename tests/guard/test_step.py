@@ -1,0 +1,261 @@
+import copy
+import io
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from ampkit import Loss, StepGuard, TrainingDiverged
+from tests.guard.rig import Rig
+from tests.helpers import PRECISIONS, assert_same, state_of
+
+OPTIMIZERS = {
+    "adam": lambda p: torch.optim.Adam(p, 1e-2),
+    "fused adamw": lambda p: torch.optim.AdamW(p, 1e-2, fused=True),
+    "fused sgd": lambda p: torch.optim.SGD(p, 0.3, momentum=0.9, fused=True),
+}
+HOPELESS = [
+    Rig.nan_input,
+    Rig.nan_loss_with_finite_gradients,
+    Rig.finite_loss_with_nan_gradient,
+    Rig.gradient_norm_overflow,
+    Rig.poisoned_buffer,
+]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_it_trains_even_after_a_first_step_that_is_skipped(device, precision, optimizer):
+    rig = Rig(precision, device, OPTIMIZERS[optimizer])
+    rig.y = rig.x.sum(1, keepdim=True)
+    assert not rig.guard.step(rig.nan_input).applied
+    results = [rig.guard.step(rig.loss) for _ in range(60)]
+    assert all(result.applied for result in results)
+    assert results[-1].loss < results[0].loss / 3
+    assert rig.scheduler.last_epoch == 60
+
+
+def test_healthy_fp32_steps_equal_the_usual_loop():
+    guarded = Rig("fp32", max_grad_norm=0.05)
+    norms = [guarded.guard.step(guarded.loss).grad_norm for _ in range(5)]
+    usual = Rig("fp32")
+    for norm in norms:
+        usual.optimizer.zero_grad()
+        usual.loss().backward()
+        assert nn.utils.clip_grad_norm_(usual.model.parameters(), 0.05) == pytest.approx(norm)
+        usual.optimizer.step()
+        usual.scheduler.step()
+    assert min(norms) > 0.05
+    torch.testing.assert_close(guarded.model[3].state_dict(), usual.model[3].state_dict())
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("fault", HOPELESS)
+def test_a_step_that_fp32_cannot_save_changes_nothing(device, precision, fault):
+    rig = Rig(precision, device)
+    rig.guard.step(rig.loss)
+    before, scale = rig.state(), rig.guard.scale
+    result = rig.guard.step(lambda: fault(rig))
+    assert (result.applied, result.retried) == (False, precision != "fp32")
+    assert_same(rig.state(), before)
+    assert rig.guard.scale == scale
+    assert all(parameter.grad is None for parameter in rig.model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("fault", "scale"), [(Rig.forward_overflow, 2.0**16), (Rig.backward_overflow, 2.0**15)]
+)
+def test_a_rescued_step_is_the_fp32_step_with_the_same_dropout(device, fault, scale):
+    half = Rig("fp16", device)
+    result = half.guard.step(lambda: fault(half))
+    single = Rig("fp32", device)
+    expected = single.guard.step(lambda: fault(single))
+    assert (result.applied, result.retried, result.loss) == (True, True, expected.loss)
+    assert_same(half.state(), single.state())
+    assert half.guard.scale == scale
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("fault", [Rig.forward_overflow, Rig.backward_overflow])
+def test_without_retry_an_overflow_is_skipped_and_the_scale_halves(device, optimizer, fault):
+    rig = Rig("fp16", device, OPTIMIZERS[optimizer], retry=False)
+    assert rig.guard.step(rig.loss).applied
+    before = rig.state()
+    result = rig.guard.step(lambda: fault(rig))
+    assert (result.applied, result.retried, rig.guard.scale) == (False, False, 2.0**15)
+    assert_same(rig.state(), before)
+
+
+@pytest.mark.parametrize("retry", [True, False])
+def test_t2_a_forward_overflow_leaves_batch_norm_fit_for_validation(device, retry):
+    rig = Rig("fp16", device, retry=retry)
+    rig.guard.step(rig.forward_overflow)
+    assert rig.model[1].num_batches_tracked == int(retry)
+    rig.model.eval()
+    assert rig.loss().isfinite()
+
+
+def test_the_scale_moves_as_grad_scalers_does():
+    rig = Rig("fp16", retry=False, growth_interval=3)
+    weight = nn.Parameter(torch.ones(()))
+    optimizer, scaler = (
+        torch.optim.SGD([weight], 0.0),
+        torch.amp.GradScaler("cpu", growth_interval=3),
+    )
+    for overflows in [0, 0, 1, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 0]:
+        rig.guard.step(rig.backward_overflow if overflows else rig.loss)
+        optimizer.zero_grad()
+        scaler.scale(weight * (math.inf if overflows else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert rig.guard.scale == scaler.get_scale()
+
+
+def test_the_scale_has_a_floor_and_a_cap():
+    rig = Rig("fp16", growth_interval=1)
+    assert all(rig.guard.step(rig.backward_overflow).applied for _ in range(30))
+    assert rig.guard.scale == 1.0
+    for _ in range(30):
+        rig.guard.step(lambda: 0 * rig.loss())
+    assert rig.guard.scale == 2.0**24
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_there_is_no_scale_outside_fp16(precision):
+    rig = Rig(precision, growth_interval=1, retry=False)
+    for closure in (rig.loss, rig.nan_input):
+        rig.guard.step(closure)
+        assert rig.guard.scale == 1.0
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_25_skips_in_a_row_stop_the_run_and_name_the_clips(precision):
+    rig = Rig(precision)
+    before = rig.state()
+    for _ in range(24):
+        rig.guard.step(rig.nan_input)
+    with pytest.raises(TrainingDiverged, match=r"25 steps in a row.*song7.*loss is nan"):
+        rig.guard.step(rig.nan_input, ids=["song7"])
+    assert_same(rig.state(), before)
+
+
+def test_100_skips_in_200_steps_stop_the_run():
+    rig = Rig("fp32")
+    for step in range(199):
+        rig.guard.step(rig.nan_input if step % 2 else rig.loss)
+    with pytest.raises(TrainingDiverged, match="100 of the last 200"):
+        rig.guard.step(rig.nan_input)
+
+
+@pytest.mark.parametrize("count", [int, torch.tensor])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_accumulation_weights_by_frames(precision, count):
+    x, results, models = torch.randn(9000, 4), [], [nn.Linear(4, 1)]
+    models.append(copy.deepcopy(models[0]))
+    for model, sizes in zip(models, ([9000], [1, 6999, 2000]), strict=True):
+        guard = StepGuard(model, torch.optim.SGD(model.parameters(), 1.0), precision=precision)
+
+        def closure(part, model=model):
+            return lambda: Loss({"size": model(part).float().square().mean() / 8}, count(len(part)))
+
+        results.append(guard.step([closure(part) for part in x.split(sizes)]))
+    whole, parts = results
+    tolerance = 1e-5 if precision == "fp32" else 2e-3
+    assert (parts.frames, parts.retried) == (9000, False)
+    assert parts.terms == pytest.approx(whole.terms, rel=tolerance)
+    torch.testing.assert_close(*state_of(*models), rtol=tolerance, atol=tolerance)
+
+
+def test_one_bad_micro_batch_skips_the_whole_step_and_names_its_term():
+    rig = Rig("fp32")
+    before = rig.state()
+    result = rig.guard.step([rig.loss, lambda: Loss({"kl": rig.nan_input()}, 1), rig.loss])
+    assert (result.applied, result.reason) == (False, "loss term kl is nan")
+    assert_same(rig.state(), before)
+
+
+def test_terms_and_outputs_come_back_detached():
+    rig = Rig("bf16")
+
+    def closure():
+        loss = rig.loss()
+        return Loss({"a": loss, "b": 2 * loss}, 5, outputs={"extras": [loss]})
+
+    result = rig.guard.step(closure)
+    (extra,) = result.outputs["extras"]
+    assert not extra.requires_grad
+    assert result.terms == pytest.approx({"a": extra.item(), "b": 2 * extra.item()})
+    assert result.loss == pytest.approx(3 * extra.item())
+
+
+def test_buffers_that_are_assigned_or_infinite_by_design():
+    rig = Rig("fp32")
+    rig.model.register_buffer("mask", torch.tensor([-math.inf, 0.0]))
+    rig.model.register_buffer("memory", None)
+
+    def closure(gain):
+        rig.model.memory = torch.full((2,), gain)
+        return rig.loss(gain)
+
+    assert not rig.guard.step(lambda: closure(math.nan)).applied
+    assert rig.model.memory is None
+    assert rig.guard.step(lambda: closure(2.0)).applied
+    assert not rig.guard.step(lambda: closure(math.nan)).applied
+    assert rig.model.memory.tolist() == [2.0, 2.0]
+
+
+def test_sparse_gradients_are_unscaled():
+    table = nn.Embedding(5, 4, sparse=True)
+    guard = StepGuard(table, torch.optim.SGD(table.parameters(), 0.1), max_grad_norm=1.0)
+    result = guard.step(lambda: table(torch.tensor([1, 1])).sum())
+    assert (result.applied, result.grad_norm) == (True, 4.0)
+
+
+def test_a_callers_autocast_block_does_not_serve_stale_weights():
+    states = []
+    for enabled in (False, True):
+        rig = Rig("bf16")
+        with torch.autocast("cpu", enabled=enabled):
+            for _ in range(3):
+                rig.guard.step(rig.loss)
+        states.append(rig.state())
+    assert_same(*states)
+
+
+def test_a_healthy_step_reads_from_the_device_once(monkeypatch):
+    rig, reads = Rig("fp16", optimizer=OPTIMIZERS["fused adamw"], max_grad_norm=1e-3), []
+    for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
+        stock = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, f=stock: reads.append(f) or f(x))
+    assert rig.guard.step([rig.loss, rig.loss]).applied
+    assert len(reads) == 1
+
+
+def test_its_state_is_plain_data_and_crosses_precisions():
+    rig, file = Rig("fp16", max_skips_in_a_row=2), io.BytesIO()
+    rig.guard.step(rig.backward_overflow)
+    rig.guard.step(rig.nan_input)
+    torch.save(rig.guard.state_dict(), file)
+    single, again = Rig("fp32"), Rig("fp16", max_skips_in_a_row=2)
+    single.guard.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    again.guard.load_state_dict(single.guard.state_dict())
+    assert (single.guard.scale, again.guard.scale) == (1.0, 2.0**15)
+    with pytest.raises(TrainingDiverged):
+        again.guard.step(again.nan_input)
+
+
+def test_mistakes_are_explained():
+    rig = Rig("fp32")
+    with pytest.raises(ValueError, match="Did you mean fp16"):
+        Rig("fp61")
+    with pytest.raises(ValueError, match="max_grad_norm must be above 0"):
+        Rig("fp32", max_grad_norm=0)
+    with pytest.raises(TypeError, match="takes a function"):
+        rig.guard.step(rig.loss())
+    with pytest.raises(TypeError, match="must return a tensor or a Loss"):
+        rig.guard.step(lambda: rig.loss().item())
+    with pytest.raises(ValueError, match="Average it to a scalar"):
+        rig.guard.step(lambda: rig.model(rig.x))
+    with pytest.raises(ValueError, match=r"Remove model\.half"):
+        StepGuard(rig.model.half(), rig.optimizer)

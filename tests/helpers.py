@@ -1,0 +1,58 @@
+"""Shared by tests in several folders."""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+ROOT = Path(__file__).resolve().parents[1]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+PRECISIONS = ["fp32", "bf16", "fp16"]
+TINY = ["model.width=16", "model.blocks=2", "data.batch_frames=400", "data.prepare_workers=1"]
+
+
+def autocast(device, dtype):
+    half = dtype in (torch.float16, torch.bfloat16)
+    return torch.autocast(torch.device(device).type, dtype if half else None, enabled=half)
+
+
+def relative_error(got, want):
+    got, want = got.detach().double().cpu(), want.detach().double().cpu()
+    return float((got - want).norm() / want.norm().clamp_min(1e-300))
+
+
+def state_of(*things):
+    return copy.deepcopy([thing.state_dict() for thing in things])
+
+
+def assert_same(left, right):
+    """Bit for bit, through any nest of containers."""
+    if isinstance(left, torch.Tensor):
+        assert torch.equal(left, right)
+    elif isinstance(left, dict):
+        assert left.keys() == right.keys()
+        assert_same(list(left.values()), [right[key] for key in left])
+    elif isinstance(left, list | tuple):
+        for one, other in zip(left, right, strict=True):
+            assert_same(one, other)
+    else:
+        assert left == right
+
+
+def events(folder):
+    return EventAccumulator(str(folder), {"images": 0, "audio": 0, "histograms": 0}).Reload()
+
+
+def last_checkpoint(run):
+    return torch.load(run / "checkpoints" / "last.pt", weights_only=True)
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def logged(run, tag):
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return {row["step"]: row[tag] for row in rows if tag in row}

@@ -1,0 +1,86 @@
+import io
+import math
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+from ampkit import TensorBoardLogger
+from tests.helpers import DTYPES, events
+
+
+@pytest.fixture
+def log(tmp_path):
+    logger = TensorBoardLogger(tmp_path)
+    yield logger
+    logger.close()
+
+
+def has_colour(image_event, colour):
+    pixels = imread(io.BytesIO(image_event.encoded_image_string))[..., :3]
+    return bool((pixels == colour).all(-1).any())
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_t6_half_alignments_are_drawn_and_one_nan_shows(log, tmp_path, device, dtype):
+    alignment = torch.rand(40, 3000, dtype=dtype, device=device)
+    log.alignment("attention", alignment.clone().requires_grad_(), 1)
+    alignment[3, 1001], alignment[20, 2000] = math.nan, math.inf
+    log.alignment("attention", alignment, 2)
+    log.close()
+    clean, broken = events(tmp_path).Images("attention")
+    for colour in ((1, 0, 0), (1, 0, 1)):
+        assert (has_colour(clean, colour), has_colour(broken, colour)) == (False, True)
+
+
+def test_arrays_of_any_kind_are_drawn(log, tmp_path):
+    arrays = [np.ones((4, 5), np.float16), np.full((4, 5), np.nan), torch.ones(1, 4, 5), [[1, 2]]]
+    for step, array in enumerate(arrays):
+        log.spectrogram("mel", array, step)
+    log.close()
+    assert [image.step for image in events(tmp_path).Images("mel")] == [0, 1, 2, 3]
+
+
+def test_bf16_does_not_pass_through_fp16(log, tmp_path):
+    values = torch.tensor([1e5, 1e-9], dtype=torch.bfloat16)
+    for step, value in enumerate(values):
+        log.scalar("a tag/kept as given", value, step)
+    log.histogram("weights", values, 0)
+    log.close()
+    assert [e.value for e in events(tmp_path).Scalars("a tag/kept as given")] == values.tolist()
+    assert events(tmp_path).Histograms("weights")[0].histogram_value.max == values[0].item()
+
+
+def test_a_histogram_counts_what_it_leaves_out(log, tmp_path):
+    log.histogram("h", torch.tensor([1e38, 1e38, math.nan, -math.inf]), 0)
+    log.close()
+    assert sum(events(tmp_path).Histograms("h")[0].histogram_value.bucket) == 2
+    assert events(tmp_path).Scalars("h/non_finite")[0].value == 2
+
+
+def test_audio_is_mixed_down_and_not_clipped(log, tmp_path, caplog):
+    stereo = torch.tensor([[4.0, 2.0, math.nan, -4.0]] * 2, dtype=torch.bfloat16)
+    log.audio("voice", stereo, 0, 16000)
+    log.close()
+    wave, rate = soundfile.read(io.BytesIO(events(tmp_path).Audio("voice")[0].encoded_audio_string))
+    assert (wave.tolist(), rate) == (pytest.approx([1, 0.5, 0, -1], abs=1e-3), 16000)
+    assert "2 samples are NaN or inf" in caplog.text
+
+
+def test_t6_nothing_ends_the_run_and_each_tag_warns_once(log, tmp_path, caplog):
+    unparsable = Figure()
+    unparsable.suptitle(r"$\nonsense$")
+    for step in range(2):
+        log.scalar("scalar", "text", step)
+        log.histogram("histogram", torch.empty(0), step)
+        log.spectrogram("spectrogram", torch.ones(2, 3, 4), step)
+        log.alignment("alignment", None, step)
+        log.audio("audio", [], step, 16000)
+        log.figure("figure", unparsable, step)
+    log.text("note", "still here", 0)
+    log.close()
+    assert len(caplog.records) == 6
+    assert events(tmp_path).Tags()["tensors"] == ["note/text_summary"]

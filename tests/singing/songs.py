@@ -1,0 +1,57 @@
+"""Writing small scores and labels, and reading corpora."""
+
+from ampkit.singing.annotation import annotate
+from ampkit.singing.corpus import CorpusSettings, read_corpus
+from ampkit.singing.pairing import SongFiles
+
+
+def note(pitch, quarters=1, lyric="", extra=""):
+    """`pitch` is like "C4", or None for a rest."""
+    head = (
+        f"<pitch><step>{pitch[0]}</step><octave>{pitch[1]}</octave></pitch>" if pitch else "<rest/>"
+    )
+    text = f"<lyric><text>{lyric}</text></lyric>" if lyric else ""
+    return f"<note>{head}<duration>{round(4 * quarters)}</duration>{extra}{text}</note>"
+
+
+def tempo(per_minute):
+    return f'<direction><direction-type><words/></direction-type><sound tempo="{per_minute}"/></direction>'
+
+
+def musicxml(*parts):
+    """Each part is a list of bars, in 4/4 and by default at 120."""
+    opening = (
+        "<attributes><divisions>4</divisions>"
+        "<time><beats>4</beats><beat-type>4</beat-type></time></attributes>"
+    )
+    names = "".join(f'<score-part id="P{i}"><part-name/></score-part>' for i in range(len(parts)))
+    bodies = (
+        f'<part id="P{i}">'
+        + "".join(
+            f'<measure number="{n + 1}">{opening * (n == 0)}{bar}</measure>\n'
+            for n, bar in enumerate(bars)
+        )
+        + "</part>"
+        for i, bars in enumerate(parts)
+    )
+    return f"<score-partwise><part-list>{names}</part-list>\n{''.join(bodies)}</score-partwise>"
+
+
+def label_text(timeline):
+    """From "0 pau 0.4 k 0.5 a 1.0", in seconds, to a label file."""
+    words = timeline.split()
+    ticks = [round(float(time) * 1e7) for time in words[::2]]
+    return "".join(f"{a} {b} {p}\n" for a, b, p in zip(ticks, ticks[1:], words[1::2], strict=False))
+
+
+def match(folder, bars, timeline):
+    """Return full-context labels and problems for a score and its sung phonemes."""
+    files = SongFiles("x", folder / "x.wav", folder / "x.lab", folder / "x.musicxml")
+    files.labels.write_text(label_text(timeline), encoding="utf-8")
+    files.score.write_text(musicxml(bars), encoding="utf-8")
+    return annotate(files, folder / "cache", None)
+
+
+def read(root, cache, **changes):
+    settings = {"encoding": None, "exclude": (), "sample_rate": None, "workers": 1} | changes
+    return read_corpus(CorpusSettings(root, cache, f0_floor=60.0, f0_ceil=1100.0, **settings))

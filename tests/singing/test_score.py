@@ -1,0 +1,94 @@
+import zipfile
+
+import pytest
+
+from ampkit.errors import BadFile
+from ampkit.singing.lyrics import lyric_phonemes
+from ampkit.singing.score import read_musicxml
+from tests.singing.songs import musicxml, note, tempo
+
+
+def melody(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "x.musicxml").write_bytes(text.encode(encoding))
+    notes, problems = read_musicxml(tmp_path / "x.musicxml")
+    return [(n.pitch, n.lyric, n.start, n.seconds) for n in notes], [p.cause for p in problems]
+
+
+def test_ties_rests_and_a_tempo_change(tmp_path):
+    bars = [
+        note(None) + note(None) + note("C4", 2, "か", '<tie type="start"/>'),
+        tempo(60) + note("C4", 1, "", '<tie type="stop"/>') + note("C4", 3, "ら"),
+    ]
+    expected = [(None, "", 0, 1), (60, "か", 1, 2), (60, "ら", 3, 3)]
+    assert melody(tmp_path, musicxml(bars)) == (expected, [])
+
+
+def test_the_sung_part_is_found_and_takes_its_tempo_from_another(tmp_path):
+    text = musicxml([tempo(60) + note("C3", 4)], [note("G4", 4, "あ")])
+    assert melody(tmp_path, text)[0] == [(67, "あ", 0, 4)]
+
+
+def test_repeats_are_played_out(tmp_path):
+    repeat = '<barline location="right"><repeat direction="backward"/></barline>'
+    text = musicxml([tempo(60) + note("C4", 4, "あ") + repeat, tempo(120) + note("D4", 4, "い")])
+    assert melody(tmp_path, text)[0] == [(60, "あ", 0, 4), (60, "あ", 4, 4), (62, "い", 8, 2)]
+
+
+def test_a_chord_is_reported_by_bar(tmp_path):
+    chord = note("C4", 4, "あ") + note("E4", 4).replace("<pitch>", "<chord/><pitch>")
+    notes, causes = melody(tmp_path, musicxml([note(None, 4), chord]))
+    assert (notes[1], causes) == ((64, "あ", 2, 2), ["bar 2 has more than one note at a time"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "Shift_JIS"])
+def test_any_usual_encoding(tmp_path, encoding):
+    declaration = f'<?xml version="1.0" encoding="{encoding.removesuffix("-sig")}"?>'
+    text = declaration + musicxml([note("C4", 4, "きょ")])
+    assert melody(tmp_path, text, encoding)[0] == [(60, "きょ", 0, 2)]
+
+
+@pytest.mark.parametrize("name", ["x.mxl", "X.MXL"])
+def test_a_compressed_score(tmp_path, name):
+    with zipfile.ZipFile(tmp_path / name, "w") as archive:
+        archive.writestr("META-INF/container.xml", '<rootfile full-path="score.xml"/>')
+        archive.writestr("score.xml", musicxml([note("C4", 4, "あ")]))
+    assert [n.lyric for n in read_musicxml(tmp_path / name)[0]] == ["あ"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (musicxml([note("C4")])[:-30], "x.musicxml:2: cannot be read as MusicXML"),
+        ("<html></html>", "cannot be read as MusicXML"),
+        (musicxml([note(None, 4)]), "has no notes"),
+    ],
+)
+def test_a_broken_score_is_refused(tmp_path, text, message):
+    with pytest.raises(BadFile, match=message):
+        melody(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("lyric", "phonemes"),
+    [
+        ("か", "k a"),
+        ("シャー", "sh a"),
+        ("きょっ", "ky o cl"),
+        ("ふぃ", "f i"),
+        ("てぃ", "t i"),
+        ("でゅ", "dy u"),
+        ("うぇ", "w e"),
+        ("ちぇ", "ch e"),
+        ("か\u3099ん", "g a N"),
+        ("ｶﾞ", "g a"),
+        ("せ－", "s e"),
+        ("ー", ""),
+        ("l aa", "l aa"),
+    ],
+)
+def test_lyrics(lyric, phonemes):
+    assert lyric_phonemes(lyric, {"l", "aa"}) == phonemes.split()
+
+
+def test_a_lyric_that_cannot_be_read_is_not_guessed():
+    assert lyric_phonemes("love", {"l", "aa"}) is None
