@@ -5,7 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from ampkit.cli import train as train_command
 from ampkit.singing.demo import write_song
+from tests.helpers import TINY
 
 settings.register_profile("ampkit", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("ampkit")
@@ -41,6 +43,27 @@ def songs(tmp_path_factory):
 @pytest.fixture
 def corpus(songs, tmp_path):
     return Path(shutil.copytree(songs, tmp_path / "corpus"))
+
+
+@pytest.fixture
+def train(songs, cache, tmp_path, monkeypatch, capsys):
+    """Call `ampkit-train` on a tiny voice, in `tmp_path`. Returns its status and its output."""
+    monkeypatch.chdir(tmp_path)
+    usual = ["recipe=mdn_svs", "device=cpu", f"data.root={songs}", f"data.cache={cache}", *TINY]
+
+    def call(*arguments, bare=False):
+        keys = {argument.split("=")[0] for argument in arguments}
+        kept = [x for x in [*usual, "run=run"] if not bare and x.split("=")[0] not in keys]
+        status = train_command.main([*kept, *arguments])
+        return status, "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def no_previews(monkeypatch):
+    """Pictures and sound take most of a tiny run's time."""
+    monkeypatch.setattr("ampkit.recipes.mdn_svs.recipe.preview", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -67,7 +67,7 @@ def analyse(samples: Array, settings: WorldSettings) -> Analysis:
         tables.append(table[skip : skip + _BLOCK_SECONDS * FRAMES_PER_SECOND])
         powers.append(power)
     table = np.concatenate(tables)
-    sound = np.isfinite(table).all(axis=1)
+    sound = np.isfinite(table.sum(axis=1))
     raw = Streams.unpack(table)
     f0 = np.where(sound, raw.f0, 0.0)
     # Unvoiced frames are pure noise, which the voicing flag already says; a step to 0 dB in
@@ -86,8 +86,8 @@ def synthesise(streams: Streams, sample_rate: int) -> Array:
 def synthesise_spectra(f0: Array, envelope: Array, aperiodicity: Array, sample_rate: int) -> Array:
     """Synthesise from (T, bins) power and aperiodicity. Frames with no F0 are noise."""
     aperiodicity = np.where(f0[:, None] > 0, aperiodicity, 1.0)
-    arrays = map(np.ascontiguousarray, (f0, envelope, aperiodicity))
-    return pyworld.synthesize(*arrays, sample_rate, _FRAME_MS)
+    f0, envelope, aperiodicity = map(np.ascontiguousarray, (f0, envelope, aperiodicity))
+    return pyworld.synthesize(f0, envelope, aperiodicity, sample_rate, _FRAME_MS)
 
 
 def spectral_envelope(mgc: Array, sample_rate: int) -> Array:

@@ -61,7 +61,7 @@ def train(
         summary = report(Trainer(state, config, clips["train"], clips["valid"], folder).run())
     except TrainingDiverged as error:
         report("diverged")
-        remedy = f"{resume} optimizer.lr={config.optimizer.lr / 10:.3g}"
+        remedy = f"{resume} optimizer.lr={min(config.optimizer.lr / 10, 1e-3):.3g}"
         if not config.guard.retry and precision.name != "fp32":
             remedy = f"{resume} guard.retry=true"
         raise TrainingDiverged(

@@ -33,8 +33,8 @@ class Snapshot:
     @torch.no_grad()
     def restore_buffers(self) -> None:
         for _, owner, attribute, tensor, value in self._saved:
-            if nn.parameter.is_lazy(tensor):
-                continue
+            if tensor is not None and value is None:
+                continue  # A lazy module has only now made it.
             if tensor is not None and value is not None:
                 if tensor.shape != value.shape:
                     tensor.resize_(value.shape)

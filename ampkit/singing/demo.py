@@ -155,6 +155,6 @@ def _note_xml(note: _Note) -> str:
     if note.pitch is None:
         return f"<note><rest/>{duration}</note>\n"
     sharp = "b" in note_name(note.pitch)
-    step, octave = note_name(note.pitch - sharp)
+    step, octave = tuple(note_name(note.pitch - sharp))
     pitch = f"<pitch><step>{step}</step><alter>{sharp:d}</alter><octave>{octave}</octave></pitch>"
     return f"<note>{pitch}{duration}<lyric><text>{note.lyric}</text></lyric></note>\n"

@@ -116,6 +116,12 @@ def fit_pitch(
     return moved, problems
 
 
+def off_pitch(labels: Sequence[Label], f0: NDArray[np.float64]) -> bool:
+    """Tell whether most of a phrase's notes are far from their written pitch."""
+    errors = _pitch_errors(labels, f0)
+    return len(errors) >= _FEWEST_NOTES and bool(np.mean(np.abs(errors) < _IN_TUNE) < 0.5)
+
+
 def _pitch_errors(labels: Sequence[Label], f0: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return sung minus written pitch, in semitones, for each phoneme with a clear pitch."""
     errors = []

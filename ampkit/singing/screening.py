@@ -12,6 +12,7 @@ from ampkit.singing.labels import Label
 from ampkit.singing.pairing import SongFiles
 from ampkit.singing.phonemes import UNDEFINED, is_vowel
 from ampkit.singing.phrases import phrases_between_rests
+from ampkit.singing.repairs import off_pitch
 
 NARROW = 0.6  # A bandwidth under this share of the usual one means upsampled audio.
 _MOST_REPAIRED = 0.1
@@ -48,7 +49,6 @@ def usable_phrases(
     vowel = np.zeros(len(streams.f0), dtype=bool)
     for label in labels:
         vowel[label.start_frame : label.end_frame] = is_vowel(label.phoneme)
-    undefined = [label for label in labels if label.phoneme == UNDEFINED]
     voiced, silent = streams.f0 > 0, streams.silent
     phrases, problems = [], []
     for phrase in phrases_between_rests(labels):
@@ -57,7 +57,8 @@ def usable_phrases(
             f"{phrase.start / FRAMES_PER_SECOND:.1f} s to {phrase.stop / FRAMES_PER_SECOND:.1f} s"
         )
         remedy = f"The phrase from {span} is left out"
-        if odd := next((label for label in undefined if label.start_frame in phrase), None):
+        inside = [label for label in labels if label.start_frame in phrase]
+        if odd := next((label for label in inside if label.phoneme == UNDEFINED), None):
             cause = f"holds the undefined phoneme `{UNDEFINED}`"
             problems.append(Problem(files.labels, cause, remedy, odd.line))
         elif silent[frames].sum() > _LONGEST_SILENCE:
@@ -65,6 +66,8 @@ def usable_phrases(
             problems.append(Problem(files.audio, cause, remedy))
         elif voiced[frames].sum() < _LEAST_VOICED * len(frames):
             problems.append(Problem(files.audio, "has no pitch where vowels are labelled", remedy))
+        elif off_pitch(inside, streams.f0):
+            problems.append(Problem(files.audio, "does not follow the labelled melody", remedy))
         else:
             phrases.append(phrase)
     if not phrases:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import threshold_
 
 from ampkit.numerics._mdn import HALF_LOG_2PI
 
@@ -125,6 +124,6 @@ def _losses_in_place(rows: Tensor, y: Tensor, error_weight: Tensor, shape: Mixtu
 
 
 def _softmax_and_logsumexp(scores: Tensor) -> tuple[Tensor, Tensor]:
-    shares = threshold_(scores.softmax(0), _NEGLIGIBLE, 0.0)
+    shares = torch.threshold_(scores.softmax(0), _NEGLIGIBLE, 0.0)
     # The largest share is exp(largest score - logsumexp), which saves a second pass of exp.
     return shares, scores.amax(0).sub_(shares.amax(0).log_())

@@ -45,13 +45,10 @@ def _plain(
     head: MDNHead, hidden: Tensor, target: Tensor, error_weight: Tensor, voicing: int | None
 ) -> tuple[Tensor, Tensor]:
     mixture = head(hidden)
-    nll = mdn_nll(*_drop_column(mixture, voicing), target, log_sigma_min=head.log_sigma_min)
+    logits, log_sigma, mu = (_without(x, voicing, 2) if x.dim() == 3 else x for x in mixture)
+    nll = mdn_nll(logits, log_sigma, mu, target, log_sigma_min=head.log_sigma_min)
     miss = _without(mixture.mean(), voicing, 1) - target
     return nll.sum() / target.numel(), (error_weight * miss * miss).mean()
-
-
-def _drop_column(mixture: tuple[Tensor, ...], column: int | None) -> list[Tensor]:
-    return [_without(x, column, 2) if x.dim() == 3 else x for x in mixture]
 
 
 def _fused(

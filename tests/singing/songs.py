@@ -15,7 +15,8 @@ def note(pitch, quarters=1, lyric="", extra=""):
 
 
 def tempo(per_minute):
-    return f'<direction><direction-type><words/></direction-type><sound tempo="{per_minute}"/></direction>'
+    sound = f'<sound tempo="{per_minute}"/>'
+    return f"<direction><direction-type><words/></direction-type>{sound}</direction>"
 
 
 def musicxml(*parts):

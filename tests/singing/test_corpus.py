@@ -10,7 +10,7 @@ from scipy.signal import resample_poly
 from ampkit.audio.world import WorldSettings, analyse
 from ampkit.errors import UsageError
 from ampkit.singing import acoustics
-from ampkit.singing.demo import SAMPLE_RATE
+from ampkit.singing.demo import SAMPLE_RATE, write_song
 from ampkit.singing.pairing import find_songs
 from tests.singing.songs import label_text, musicxml, note, read
 
@@ -113,6 +113,20 @@ def test_labels_that_are_early_against_the_audio_are_shifted(corpus, cache):
 def test_the_recording_of_another_song_is_excluded(corpus, cache):
     shutil.copy(corpus / "b.wav", corpus / "a.wav")
     assert "sung near their pitch" in read(corpus, cache).excluded["a"].cause
+
+
+def test_only_the_flawed_phrases_of_a_song_are_left_out(tmp_path, cache):
+    write_song(tmp_path / "x", seed=3, phrases=3)
+    labels = (tmp_path / "x.lab").read_text().splitlines()
+    labels[1] = f"{labels[1].rsplit(maxsplit=1)[0]} xx"
+    (tmp_path / "x.lab").write_text("\n".join(labels))
+    *good, last = (tmp_path / "x.musicxml").read_text("utf-8").partition('<measure number="5">')
+    last = re.sub(r"(?<=<alter>)\d", "5", last)
+    (tmp_path / "x.musicxml").write_text("".join([*good, last]), "utf-8")
+    corpus = read(tmp_path, cache)
+    assert [phrase.start // 100 for phrase in corpus.songs["x"].phrases] == [8]
+    assert "x.lab:2: holds the undefined phoneme" in repairs(corpus)
+    assert "x.wav: does not follow the labelled melody. The phrase from 8." in repairs(corpus)
 
 
 def test_other_rates_and_stereo_are_converted_with_a_notice(corpus, cache):

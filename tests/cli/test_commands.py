@@ -1,0 +1,192 @@
+import math
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ampkit.cli import evaluate
+from ampkit.cli import train as train_command
+from ampkit.cli.composing import compose
+from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_types
+from ampkit.cli.resuming import typed
+from tests.helpers import ROOT, last_checkpoint, logged, summary
+
+pytestmark = pytest.mark.usefixtures("no_previews")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("train.max_step=5", "Did you mean train.max_steps?"),
+        ("+trian.keep=5", "Did you mean train.keep?"),
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("optimizer.momentum=0.5", "optimizer.momentum is not a setting"),
+        ("optimizer=adamx", "Did you mean adam"),
+        ("optimizer.name=sgd", "Write optimizer=sgd"),
+        ("recipe=mdn-svs", "Did you mean mdn_svs?"),
+        ("precision=16", "Did you mean"),
+        ("train.max_steps=ten", "must be a whole number, not 'ten'"),
+        ("train.max_steps=(", "cannot be read"),
+        ("train.max_steps=0", "must be at least 1"),
+        ("train.ema_decay=1", "below 1"),
+        ("optimizer.lr=nan", "must be a number"),
+        ("optimizer.lr=1,2", "add --multirun"),
+        ("optimizer.betas=[0.9]", "two numbers"),
+        ("guard.retry=no", "true or false"),
+        ("train.monitor=mcd", "Did you mean mcd_db?"),
+        ("guard.islands=acoustic.block.0", "Did you mean acoustic.blocks.0?"),
+        ("data.batch_frames=16", "frames, not clips"),
+        ("data.encoding=klingon", "a text encoding"),
+        ("data.exclude=[d]", "the corpus has no recording d"),
+        ("data.exclude=[a,b,c]", "holds no song that can be used"),
+        ("data.valid=[a,b,c]", "Every song is held out"),
+        ("data.root=nowhere", "nowhere: does not exist. Set data.root"),
+        ("data.root=.", "holds no songs"),
+        ("features.questions=none.hed", "none.hed: cannot be read"),
+        ("features.sample_rate=8000", "no aperiodicity band"),
+        ("device=tpu", "finds no such device"),
+        ("my songs", "not of the form key=value"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_leaves_nothing(train, tmp_path, argument, message):
+    status, output = train(argument)
+    assert status == 2
+    assert message in output
+    assert len(output.splitlines()) < 8
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_with_no_arguments_it_asks_for_a_recipe(train):
+    assert "recipe=mdn_svs" in train(bare=True)[1]
+
+
+@pytest.mark.parametrize(
+    "text", ["歌 (1), [a]=b", "it's", "~/x", "001", "1e3", "${x}", r"C:\a\${b}\ ", "C:\\dir\\"]
+)
+def test_text_reaches_the_config_as_typed(text):
+    for argument in (f"data.root={text}", f'data.root="{text}"'):
+        assert compose([for_hydra(argument, sweep=False)])["data"]["root"] == text
+
+
+def test_lists_hold_text():
+    override = for_hydra("data.exclude=[001, 'a,b', 歌 2]", sweep=False)
+    assert compose([override])["data"]["exclude"] == ["001", "a,b", "歌 2"]
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_choice_of_every_group_fits_the_schema(group):
+    usual = {"recipe": "mdn_svs"}
+    configs = [
+        typed(compose([f"{key}={value}" for key, value in (usual | {group: name}).items()]))
+        for name in choices(group)
+    ]
+    assert len({repr(config) for config in configs}) == len(choices(group))
+
+
+def test_every_key_is_documented():
+    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "config.md").read_text("utf-8")))
+    assert {key for key in key_types() if not key.endswith(".name")} - documented == set()
+
+
+def test_a_real_corpus_gets_a_longer_schedule_than_the_demo():
+    demo, real = (typed(compose(["recipe=mdn_svs", *extra])) for extra in ([], ["data.root=x"]))
+    assert real.train.max_steps == real.scheduler.steps >= 10 * demo.train.max_steps
+
+
+def test_a_resume_keeps_its_settings_and_logs_what_changes(train, tmp_path):
+    first = ["optimizer=sgd", "scheduler=constant", "scheduler.warmup=0", "train.log_every=1"]
+    train(*first, "optimizer.lr=0.01", "train.max_steps=1")
+    train("optimizer=sgd", "train.max_steps=2")
+    _, output = train(
+        "run=run", "train.max_steps=3", "optimizer.lr=0.002", "precision=bf16", bare=True
+    )
+    assert "Changed optimizer.lr from 0.01 to 0.002" in output
+    assert logged(tmp_path / "run", "train/learning_rate") == {1: 0.01, 2: 0.01, 3: 0.002}
+    assert summary(tmp_path / "run")["precision"] == "bf16"
+    assert "Raise it to train further" in train("run=run", bare=True)[1]
+
+
+def test_a_resume_refuses_by_key_and_damages_nothing(train, tmp_path):
+    train("train.max_steps=1")
+    before = contents(tmp_path)
+    fixed = ["model.width=8", "features.f0_floor=70.0", "optimizer=sgd", "seed=1", "size=base"]
+    for argument in fixed:
+        status, output = train("run=run", argument, bare=True)
+        assert (status, f"{argument}: this run was started with" in output) == (2, True)
+    assert train("run=run", "data.root=nowhere", bare=True)[0] == 2
+    assert contents(tmp_path) == before
+
+
+def test_a_damaged_or_missing_last_checkpoint_is_not_overwritten(train, tmp_path):
+    train("train.max_steps=1")
+    last = tmp_path / "run" / "checkpoints" / "last.pt"
+    last.write_bytes(last.read_bytes()[:500])
+    assert "last.pt: is damaged" in train()[1]
+    last.unlink()
+    assert "no checkpoints/last.pt to resume from" in train()[1]
+    shutil.copy(last.with_name("best.pt"), last)
+    assert train("train.max_steps=2")[0] == 0
+
+
+def test_without_run_each_command_gets_a_new_folder(train, tmp_path):
+    for _ in range(2):
+        train("run=null", "train.max_steps=1")
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+    assert [summary(run)["steps_attempted"] for run in (tmp_path / "runs").iterdir()] == [1, 1]
+
+
+def test_t4_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_path):
+    status, output = train("optimizer.lr=1e6", "train.max_steps=40", "scheduler.warmup=0")
+    assert (status, "Traceback" in output) == (3, False)
+    remedy = output.split("ampkit-train ")[-1].split()
+    assert train(*remedy, bare=True)[0] == 0
+
+
+def test_a_sweep_survives_a_diverged_job_and_returns_each_metric(train, tmp_path, monkeypatch):
+    returned, launch = [], train_command.launch
+
+    def watched(job, arguments):
+        launch(lambda *args: returned.append(job(*args)), arguments)
+
+    monkeypatch.setattr(train_command, "launch", watched)
+    status, output = train("optimizer.lr=1e6,0.001", "train.max_steps=30", "--multirun")
+    bad, good = sorted(path for path in (tmp_path / "run").iterdir() if path.is_dir())
+    assert (status, "diverged" in output) == (0, True)
+    assert returned == [math.inf, summary(good)["valid"]["mcd_db"]]
+    assert (summary(bad)["status"], good.name) == ("diverged", "1_optimizer.lr-0.001")
+    assert last_checkpoint(good)["config"]["optimizer"]["lr"] == 0.001
+
+
+def test_a_sweep_is_checked_whole_before_its_first_job(train, tmp_path):
+    status, output = train("-m", "optimizer=adam,sgd", "train.ema_decay=null,0.9,2")
+    assert (status, "train.ema_decay must be" in output) == (2, True)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name the run"),
+        (["run=nowhere"], "holds no checkpoints"),
+        (["run=x", "chekpoint=last"], "Did you mean checkpoint?"),
+    ],
+)
+def test_eval_explains_mistakes(capsys, arguments, message):
+    assert evaluate.main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate"])
+def test_help_is_useful_and_loads_nothing_heavy(command):
+    code = (
+        f"import sys; from ampkit.cli.{command} import main; main(['--help']);"
+        "assert not {'torch', 'librosa', 'matplotlib'} & set(sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert (result.returncode, "data.root=DIR" in result.stdout) == (0, True)

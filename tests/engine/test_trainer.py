@@ -1,0 +1,231 @@
+"""The trainer, with a toy recipe that has dropout and BatchNorm and uses every default."""
+
+import math
+import signal
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from ampkit import Loss, Recipe, TrainingDiverged
+from ampkit.cli.composing import compose
+from ampkit.engine import trainer
+from ampkit.engine.checkpoint import load_checkpoint
+from ampkit.engine.config import RunConfig, SchedulerConfig
+from ampkit.engine.folder import RunFolder
+from ampkit.engine.optim import rate_factor
+from ampkit.engine.run import evaluate, train
+from ampkit.engine.schema import build
+from ampkit.errors import UsageError
+from tests.helpers import PRECISIONS, assert_same, events, last_checkpoint, logged, summary
+
+
+class Toy(Recipe):
+    def __init__(self, config, prepared):
+        super().__init__(config, prepared)
+        self.net = nn.Sequential(
+            nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)
+        )
+
+    def dataset(self, split):
+        generator = torch.Generator().manual_seed(len(split))
+        return [
+            {"id": f"clip{n}", "x": torch.randn(n, 3, generator=generator)} for n in range(4, 15)
+        ]
+
+    def set_step(self, applied):
+        self.applied = applied
+
+    def loss(self, batch):
+        x = self.tamper(batch["x"].flatten(0, 1)) if self.training else batch["x"].flatten(0, 1)
+        error = self.net(x).float() - x.sum(1, keepdim=True)
+        return Loss({"error": error.square().mean()}, len(x))
+
+    def tamper(self, x):
+        return x
+
+
+def configure(*overrides):
+    usual = ["device=cpu", "data.batch_frames=30", "train.monitor=loss", "scheduler.warmup=2"]
+    values = compose(["recipe=mdn_svs", "precision=fp32", *usual, *overrides])
+    return build(RunConfig, {field.name: values[field.name] for field in fields(RunConfig)})
+
+
+def run(path, *overrides, kind=Toy):
+    folder = RunFolder(Path(path))
+    with folder.claimed():
+        checkpoint = load_checkpoint(folder.last) if folder.last.exists() else None
+        return train(kind, configure(*overrides), folder, checkpoint)
+
+
+def training_state(path):
+    checkpoint = last_checkpoint(path)
+    counters = {key: checkpoint["progress"][key] for key in ("position", "applied", "retried")}
+    return [counters, *(checkpoint[key] for key in ("model", "ema", "optimizer", "guard"))]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("optimizer", ["adamw", "radam", "sgd"])
+def test_t7_six_steps_equal_three_and_three(tmp_path, precision, optimizer):
+    drawn = []
+
+    class Watched(Toy):
+        def loss(self, batch):
+            drawn.extend(batch["id"] * self.training)
+            return super().loss(batch)
+
+    options = [f"precision={precision}", f"optimizer={optimizer}", "guard.growth_interval=2"]
+    options += ["train.accumulate=2", "train.log_every=1"]
+    run(tmp_path / "whole", "train.max_steps=6", *options, kind=Watched)
+    order, drawn[:] = drawn[:], []
+    for steps in (3, 6):
+        run(tmp_path / "halves", f"train.max_steps={steps}", *options, kind=Watched)
+    assert drawn == order
+    assert_same(training_state(tmp_path / "whole"), training_state(tmp_path / "halves"))
+    for tag in ("train/learning_rate", "guard/loss_scale", "train/loss"):
+        assert logged(tmp_path / "whole", tag) == logged(tmp_path / "halves", tag)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_t4_a_run_that_turns_non_finite_stops_with_a_good_checkpoint(tmp_path, precision):
+    class Doomed(Toy):
+        def tamper(self, x):
+            return x * math.nan if self.applied >= 19 else x
+
+    with pytest.raises(TrainingDiverged, match=r"(?s)25 steps in a row.*clip.*ampkit-train run="):
+        run(tmp_path, f"precision={precision}", "train.checkpoint_every=5", kind=Doomed)
+    assert (summary(tmp_path)["status"], summary(tmp_path)["steps_attempted"]) == ("diverged", 44)
+    checkpoint = last_checkpoint(tmp_path)
+    assert checkpoint["steps_attempted"] == 15
+    assert all(tensor.isfinite().all() for tensor in checkpoint["model"].values())
+
+    assert run(tmp_path, "train.max_steps=30")["steps_skipped"] == 0
+    assert list(logged(tmp_path, "guard/steps_skipped").items()) == [(10, 0), (20, 0), (30, 0)]
+    assert [e.step for e in events(tmp_path / "tensorboard").Scalars("train/loss")] == [10, 20, 30]
+
+
+def test_t2_validation_is_finite_after_a_forward_overflow(tmp_path):
+    class Loud(Toy):
+        def tamper(self, x):
+            return x * 1e6 if self.applied == 2 else x
+
+    result = run(tmp_path, "precision=fp16", "train.max_steps=5", "guard.retry=false", kind=Loud)
+    assert result["steps_skipped"] >= 1
+    assert math.isfinite(result["valid"]["loss"])
+
+
+def test_skipped_steps_move_the_data_on_but_not_the_schedule_or_the_average(tmp_path):
+    class Flaky(Toy):
+        def tamper(self, x):
+            return x * math.nan if self.applied == 3 else x
+
+    run(tmp_path / "clean", "train.max_steps=3")
+    run(tmp_path / "flaky", "train.max_steps=6", "train.log_every=1", kind=Flaky)
+    clean, flaky = (training_state(tmp_path / name) for name in ("clean", "flaky"))
+    assert_same(clean[1:4], flaky[1:4])
+    assert flaky[0]["position"] > clean[0]["position"]
+
+
+def test_ctrl_c_saves_and_the_run_goes_on_exactly(tmp_path):
+    class Interrupted(Toy):
+        def tamper(self, x):
+            if self.applied == 3:
+                signal.raise_signal(signal.SIGINT)
+            return x
+
+    handler = signal.getsignal(signal.SIGINT)
+    result = run(tmp_path / "cut", "train.max_steps=8", kind=Interrupted)
+    assert (result["status"], last_checkpoint(tmp_path / "cut")["steps_attempted"]) == (
+        "interrupted",
+        4,
+    )
+    assert signal.getsignal(signal.SIGINT) is handler
+    for name in ("cut", "whole"):
+        run(tmp_path / name, "train.max_steps=8")
+    assert_same(training_state(tmp_path / "cut"), training_state(tmp_path / "whole"))
+
+
+@pytest.fixture
+def minute_steps(monkeypatch):
+    """A recipe each of whose steps takes a minute by the trainer's clock."""
+
+    class Clock:
+        now = 0.0
+        monotonic = perf_counter = classmethod(lambda cls: cls.now)
+
+    class Slow(Toy):
+        def tamper(self, x):
+            Clock.now += 60
+            return x
+
+    monkeypatch.setattr(trainer, "time", Clock)
+    return Slow
+
+
+def test_minutes_are_summed_over_resumes(tmp_path, minute_steps):
+    steps = [run(tmp_path, f"train.max_minutes={n}", kind=minute_steps) for n in (3, 3, 5)]
+    assert [result["steps_attempted"] for result in steps] == [3, 3, 5]
+
+
+def test_a_checkpoint_is_written_every_five_minutes_and_old_ones_go(tmp_path, minute_steps):
+    run(tmp_path, "train.max_steps=17", "train.keep=3", kind=minute_steps)
+    names = sorted(path.stem for path in (tmp_path / "checkpoints").iterdir())
+    assert names == ["best", "last", "step-00000010", "step-00000015", "step-00000017"]
+
+
+def test_best_follows_the_monitored_metric_and_holds_the_weights_that_scored_it(tmp_path):
+    class Peaked(Toy):
+        metric_names = ("distance",)
+
+        def metrics(self, batches):
+            return {"distance": abs(self.applied - 4)}
+
+    options = ["train.monitor=distance", "train.validate_every=2", "train.max_steps=8"]
+    assert run(tmp_path, *options, kind=Peaked)["best"]["step"] == 4
+    best = load_checkpoint(RunFolder(tmp_path).best)
+    scores = evaluate(Peaked, configure(), best, "valid")
+    assert scores["loss"] == logged(tmp_path, "valid/loss")[4]
+    assert scores["loss"] != evaluate(Peaked, configure(), best | {"ema": None}, "valid")["loss"]
+
+
+def test_a_failed_save_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
+    run(tmp_path, "train.max_steps=2")
+    before = training_state(tmp_path)
+
+    class FillsTheDisk(Toy):
+        def tamper(self, x):
+            monkeypatch.setattr("os.fsync", full)
+            return x
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(UsageError, match=r"last\.pt: cannot be written \(No space"):
+        run(tmp_path, "train.max_steps=4", kind=FillsTheDisk)
+    assert_same(training_state(tmp_path), before)
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_t6_a_preview_that_raises_does_not_end_the_run(tmp_path, caplog):
+    class Clumsy(Toy):
+        def preview(self, *_):
+            raise RuntimeError("no font")
+
+    assert run(tmp_path, "train.max_steps=2", kind=Clumsy)["status"] == "finished"
+    assert "no font" in caplog.text
+
+
+def test_a_second_process_is_kept_out(tmp_path):
+    with RunFolder(tmp_path).claimed(), pytest.raises(UsageError, match="another process"):
+        run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "midway"), [("cosine", 0.505), ("linear", 0.505), ("exponential", 0.1)]
+)
+def test_schedules(name, midway):
+    config = SchedulerConfig(name, warmup=4, steps=104, final_ratio=0.01)
+    factors = [rate_factor(config, step) for step in (0, 3, 54, 104, 999)]
+    assert factors == pytest.approx([0.25, 1, midway, 0.01, 0.01])
