@@ -4,7 +4,7 @@ import sys
 import tomllib
 
 import ampkit
-from tests.helpers import ROOT
+from tests.helpers import ROOT, events
 
 
 def test_every_package_is_listed_for_the_wheel():
@@ -38,3 +38,11 @@ def test_the_reported_faults_are_all_handled():
     rows = runpy.run_path(str(ROOT / "scripts" / "reported_faults.py"))["compare"]()
     assert len(rows) >= 7
     assert [row.fault for row in rows if not row.ours.right] == []
+
+
+def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "library.md").read_text("utf-8")
+    exec(page.split("```python")[1].split("```")[0], {})
+    losses = [event.value for event in events(tmp_path / "runs" / "example").Scalars("loss")]
+    assert losses[-1] < losses[0]
