@@ -18,6 +18,11 @@ log = logging.getLogger(__name__)
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp932")
 
 
+def full_path(text: str) -> Path:
+    # Path.expanduser raises for a name such as ~draft, which is no user's home.
+    return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ampkit.errors import BadFile
 from ampkit.files import atomic_write
 
-SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".mp3", ".aif", ".aiff"})
+SUFFIXES = (".wav", ".flac", ".aif", ".aiff", ".ogg", ".mp3")  # Lossless first.
 
 
 @dataclass(frozen=True)

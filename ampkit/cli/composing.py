@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ampkit.errors import UsageError
+from ampkit.errors import TrainingDiverged, UsageError
 
 Values = dict[str, Any]
 
@@ -52,11 +53,17 @@ def expand(overrides: Sequence[str]) -> Iterator[list[str]]:
 def launch(job: Callable[[Values, list[str], int | None], float], arguments: Sequence[str]) -> None:
     """Call `job` with each job's config, its overrides and, in a sweep, its number."""
 
+    failures = []
+
     @hydra.main("pkg://ampkit.conf", "config", version_base=_VERSION)
     def task(config: DictConfig) -> float:
         context = HydraConfig.get()
         number = OmegaConf.select(context, "job.num")  # type: ignore[arg-type]
-        return job(_plain(config), list(context.overrides.task), number)
+        try:
+            return job(_plain(config), list(context.overrides.task), number)
+        except (UsageError, TrainingDiverged) as error:
+            failures.append(error)  # Hydra would print its own lines before the message.
+            return math.inf
 
     with (
         _explained(),
@@ -67,6 +74,8 @@ def launch(job: Callable[[Values, list[str], int | None], float], arguments: Seq
         mock.patch.object(argparse.ArgumentParser, "_check_help", create=True),
     ):
         task()
+    if failures:
+        raise failures[0]
 
 
 def _plain(config: DictConfig) -> Values:

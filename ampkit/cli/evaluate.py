@@ -1,6 +1,8 @@
 """`ampkit-eval`."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from ampkit.cli.overrides import parse_list, split_argument
@@ -8,9 +10,8 @@ from ampkit.cli.resuming import assign, typed
 from ampkit.cli.shell import run_command
 from ampkit.engine.folder import RunFolder, to_json
 from ampkit.errors import UsageError
-from ampkit.files import write_text
+from ampkit.files import full_path, write_text
 from ampkit.recipes import recipe_class
-from ampkit.report.console import console
 
 _HELP = """
 Score a trained run, and print its metrics as one JSON object.
@@ -53,18 +54,19 @@ def _evaluate(arguments: list[str]) -> None:
         text = None if given[key] == "null" else given[key]
         assign(values, key, parse_list(text or "") if key == "data.exclude" else text)
     config, split = typed(values), "all" if "data.root" in given else "valid"
-    scores = to_json(evaluate(recipe_class(config.recipe), config, checkpoint, split), indent=2)
-    console.print(scores, end="")
+    with redirect_stdout(sys.stderr):  # So that the JSON can be piped.
+        scores = to_json(evaluate(recipe_class(config.recipe), config, checkpoint, split), indent=2)
+    print(scores, end="")
     if "out" in given:
-        write_text(Path(given["out"]).expanduser().resolve(), scores)
+        write_text(full_path(given["out"]), scores)
 
 
 def _find_checkpoint(run: str | None, name: str) -> Path:
-    if (direct := Path(name).expanduser()).suffix == ".pt" and run is None:
+    if (direct := full_path(name)).suffix == ".pt" and run is None:
         return direct
     if run is None:
         raise UsageError("Name the run to score, as in run=runs/my-voice.")
-    folder = Path(run).expanduser()
+    folder = full_path(run)
     inside = RunFolder(folder).last.parent
     for path in (inside / f"{name}.pt", inside / name, folder / name, direct):
         if path.is_file():

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -63,7 +63,11 @@ def for_hydra(argument: str, *, sweep: bool) -> str:
     if key.endswith(".name"):
         raise UsageError(f"{key} follows from its group. Write {key.split('.')[0]}={value}.")
     if types.get(key) == list[str]:
-        value = f"[{','.join(map(_quote, parse_list('' if value == 'null' else value)))}]"
+        lists = re.split(r"(?<=\]),(?=\[)", value) if sweep else [value]
+        names = (parse_list("" if text == "null" else text) for text in lists)
+        value = ",".join(f"[{','.join(map(_quote, each))}]" for each in names)
+    elif get_origin(types.get(key)) is list and not value.startswith(("[", "${")):
+        value = f"[{value}]"
     elif types.get(key) is str and key not in GROUPS and value != "null":
         several = sweep and key != "run" and not Path(value).exists()
         value = ",".join(map(_quote, parse_list(value) if several else [value]))

@@ -29,6 +29,8 @@ def run_command(
         return _fail(f"Error: {error}", MISTAKE)
     except TrainingDiverged as error:
         return _fail(str(error), DIVERGED)
+    except OSError as error:
+        return _fail(f"Error: {error}. Check the path, its permissions and free space.", MISTAKE)
     except KeyboardInterrupt:
         return _fail("Interrupted. Repeat the command, or resume the run, to go on.", INTERRUPTED)
     return 0

@@ -13,6 +13,7 @@ from ampkit.cli.resuming import resumed_config, typed
 from ampkit.cli.shell import run_command
 from ampkit.engine.folder import RunFolder, new_run_path
 from ampkit.errors import TrainingDiverged, UsageError
+from ampkit.files import full_path
 from ampkit.recipes import recipe_class
 
 log = logging.getLogger(__name__)
@@ -64,15 +65,19 @@ def _train(arguments: list[str]) -> None:
 
 def _job(values: Values, overrides: list[str]) -> float:
     """Run one job, and return its best validation metric."""
-    named = values["run"] and Path(values["run"]).expanduser().resolve()
+    named = values["run"] and full_path(values["run"])
     if not (named and RunFolder(named).last.exists()):
+        if named and "recipe" not in values:
+            raise UsageError(
+                f"{named}: has no checkpoints/last.pt to resume from. Check the path, or start a "
+                "run there by naming a recipe."
+            )
         typed(values)  # Before a folder is made, and before the wait for torch.
     folder = RunFolder(named or new_run_path(values["recipe"]))
 
-    import torch
-
     from ampkit.engine.checkpoint import load_checkpoint
     from ampkit.engine.run import train
+    from ampkit.guard.exceptions import is_out_of_memory
 
     with folder.claimed():
         checkpoint = load_checkpoint(folder.last) if folder.last.exists() else None
@@ -81,9 +86,11 @@ def _job(values: Values, overrides: list[str]) -> float:
         config = replace(config, run=str(folder.path))
         try:
             summary = train(recipe_class(config.recipe), config, folder, checkpoint)
-        except torch.OutOfMemoryError as error:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise UsageError(
-                f"The device ran out of memory. For the same batch in two halves, add "
+                f"The device ran out of memory. Choose a smaller model, or halve each batch with "
                 f"data.batch_frames={config.data.batch_frames // 2} "
                 f"train.accumulate={2 * config.train.accumulate}."
             ) from error
@@ -94,28 +101,37 @@ def _job(values: Values, overrides: list[str]) -> float:
 
 
 def _sweep(overrides: list[str]) -> None:
+    if "recipe" not in map(key_of, overrides):
+        raise UsageError("A sweep needs a recipe, as in recipe=mdn_svs. Its `run` holds the jobs.")
     for one in expand(overrides):  # A mistake in the last job must not wait for the first.
         config = typed(compose(one))
     root = Path(config.run) if config.run else new_run_path(f"{config.recipe}-sweep")
     fixed = {key_of(text) for text in overrides if list(expand([text])) == [[text]]}
     results: dict[str, float] = {}
+    mistaken: list[str] = []
 
     def job(values: Values, own: list[str], number: int | None) -> float:
         # The values are in the name, so that another sweep into `root` resumes no stranger.
         varied = [text.lstrip("+") for text in own if key_of(text) not in fixed]
         name = re.sub(r"[^\w.]+", "-", "_".join([str(number), *varied]))[:120].strip("-.")
         log.info("\nJob %s: %s", number, " ".join(varied))
+        results[name] = math.inf
         try:
             results[name] = _job(values | {"run": str(root / name)}, own)
         except TrainingDiverged as error:
             log.warning("%s", error)
-            results[name] = math.inf
+        except UsageError as error:
+            log.warning("Error: %s", error)
+            mistaken.append(name)
         return results[name]
 
     where = for_hydra(f"run={root}", sweep=False).replace("++run", "hydra.sweep.dir", 1)
     launch(job, ["--multirun", *overrides, where])
     log.info("\nBest %s of each job in %s:", config.train.monitor, root)
     for name, value in sorted(results.items(), key=lambda result: result[1]):
-        log.info("  %10s  %s", f"{value:.4f}" if math.isfinite(value) else "diverged", name)
+        failure = "failed" if name in mistaken else "diverged"
+        log.info("  %10s  %s", f"{value:.4f}" if math.isfinite(value) else failure, name)
+    if mistaken:
+        raise UsageError(f"{', '.join(mistaken)} could not run. The reason is given above.")
     if results and not any(map(math.isfinite, results.values())):
         raise TrainingDiverged("Every job of the sweep diverged.")

@@ -13,6 +13,8 @@ from ampkit.errors import UsageError
 
 T = TypeVar("T")
 
+_MOST_WORKERS = 61  # Windows allows no more.
+
 
 def usable_cores() -> int:
     # Containers and Slurm jobs may use only some of the machine's cores.
@@ -22,7 +24,7 @@ def usable_cores() -> int:
 
 def run_jobs(jobs: Mapping[str, Callable[[], T]], workers: int) -> Iterator[tuple[str, T]]:
     """Yield (name, result) as picklable jobs finish. One worker means this process."""
-    workers = min(workers, len(jobs))
+    workers = min(workers, len(jobs), _MOST_WORKERS)
     if workers <= 1:
         yield from ((name, job()) for name, job in jobs.items())
         return

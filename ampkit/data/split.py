@@ -22,7 +22,7 @@ def hold_out(names: Collection[str]) -> set[str]:
 def check_names(key: str, listed: Iterable[str], known: Collection[str]) -> set[str]:
     """Return the recordings that the user listed under `key`, all of which must exist."""
     names = {unicodedata.normalize("NFC", name) for name in listed}
-    for name in sorted(names.difference(known)):
+    if name := min(names.difference(known), default=None):
         raise UsageError(f"{key}: the corpus has no recording {name}. {suggest(name, known)}")
     return names
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ampkit.errors import BadFile
 from ampkit.files import atomic_write, read_bytes
+from ampkit.numerics._nested import map_tensors
 
 FORMAT_VERSION = 1
 
@@ -17,7 +19,8 @@ Checkpoint = dict[str, Any]
 
 def save_checkpoint(checkpoint: Checkpoint, paths: Iterable[Path]) -> None:
     buffer = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, **checkpoint}, buffer)
+    # On the CPU, so that the file opens on a machine with no GPU.
+    torch.save({"format_version": FORMAT_VERSION, **map_tensors(Tensor.cpu, checkpoint)}, buffer)
     for path in paths:
         with atomic_write(path) as file:
             file.write(buffer.getbuffer())

@@ -112,8 +112,11 @@ class RunFolder:
 
     def prune(self, keep: int) -> None:
         """Delete all numbered checkpoints but the newest `keep`."""
-        for path in sorted(self.last.parent.glob("step-*.pt"), reverse=True)[keep:]:
-            path.unlink()
+        # By age, not by step: the user may have gone back to an earlier checkpoint.
+        paths = self.last.parent.glob("step-*.pt")
+        for path in sorted(paths, key=lambda x: (x.stat().st_mtime_ns, x), reverse=True)[keep:]:
+            with suppress(PermissionError):  # On Windows, while it is open. It goes next time.
+                path.unlink()
 
     def _metric_lines_until(self, step: int) -> Iterator[str]:
         if not self._metrics.exists():

@@ -1,6 +1,7 @@
 """Setting up a run from its config, and reporting on it afterwards."""
 
 import logging
+import math
 import os
 import shlex
 import subprocess
@@ -12,7 +13,7 @@ import torch
 
 from ampkit.data.batches import derive_seed
 from ampkit.data.clips import Clips
-from ampkit.engine.checkpoint import Checkpoint, save_checkpoint
+from ampkit.engine.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from ampkit.engine.config import RunConfig
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.recipe import Recipe
@@ -45,7 +46,8 @@ def train(
     state = TrainingState(recipe, config, precision.name, checkpoint)
     clips = {split: _clips(recipe, split) for split in ("train", "valid")}
     if checkpoint:
-        _announce_resume(state.progress, config, checkpoint["config"])
+        _announce_resume(state.progress, config)
+        state.progress.best, state.progress.best_step = _score_best(recipe, folder, clips["valid"])
     else:  # From now on there is always a good checkpoint, and the disk is known to take one.
         save_checkpoint(state.checkpoint(), [folder.last])
     folder.begin(asdict(config), state.progress.attempted)
@@ -77,11 +79,28 @@ def evaluate(
     """Score a checkpoint's weights, averaged if the run kept an average, on `split`."""
     device = choose_device(config.device)
     allow_tf32(device, config.train.tf32)
-    recipe = kind(config, checkpoint["prepared"])
-    recipe.load_state_dict(checkpoint["model"] | (checkpoint["ema"] or {}))
-    recipe.to(device).set_step(checkpoint["progress"]["applied"])
+    recipe = _restore(kind, config, checkpoint, device)
     clips = _clips(recipe, split)
     return {**validate(recipe, clips, config), "clips": clips.recordings}
+
+
+def _restore(
+    kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint, device: torch.device
+) -> Recipe:
+    recipe = kind(config, checkpoint["prepared"])
+    recipe.load_state_dict(checkpoint["model"] | (checkpoint["ema"] or {}))
+    recipe.set_step(checkpoint["progress"]["applied"])
+    return recipe.to(device)
+
+
+def _score_best(like: Recipe, folder: RunFolder, valid: Clips) -> tuple[float | None, int | None]:
+    """Score best.pt afresh: a resume may have changed the songs, the loss or the metric."""
+    if not folder.best.exists():
+        return None, None
+    best, config = load_checkpoint(folder.best), like.config
+    recipe = _restore(type(like), config, best, next(like.parameters()).device)
+    value = validate(recipe, valid, config)[config.train.monitor]
+    return (value, best["steps_attempted"]) if math.isfinite(value) else (None, None)
 
 
 def command(*words: str) -> str:
@@ -100,16 +119,13 @@ def _clips(recipe: Recipe, split: str) -> Clips:
     return clips
 
 
-def _announce_resume(progress: Progress, config: RunConfig, stored: dict[str, Any]) -> None:
+def _announce_resume(progress: Progress, config: RunConfig) -> None:
     limits = config.train
     log.info("Resuming from step %d.", progress.attempted)
     if progress.attempted >= limits.max_steps:
         log.warning("The run has reached train.max_steps. Raise it to train further.")
     if limits.max_minutes and progress.seconds >= 60 * limits.max_minutes:
         log.warning("The run has reached train.max_minutes. Raise it to train further.")
-    if (limits.monitor, config.data.valid) != (stored["train"]["monitor"], stored["data"]["valid"]):
-        log.info("Validation has changed, so the next one replaces best.pt.")
-        progress.best = progress.best_step = progress.valid_step = None
 
 
 def _summarise(

@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from ampkit.errors import UsageError, suggest
+from ampkit.files import full_path
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ NotNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
 Fraction = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 Encoding = Annotated[str, Rule(_is_encoding, "a text encoding, such as utf-8 or cp932")]
 # Made absolute, so that a run can be resumed and scored from any working directory.
-PathText = Annotated[str, Rule(bool, "a path", lambda text: str(Path(text).expanduser().resolve()))]
+PathText = Annotated[str, Rule(bool, "a path", lambda text: str(full_path(text)))]
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -104,7 +104,10 @@ def _convert_section(kind: Any, values: Any, key: str) -> Any:
     fields = {field.name: field for field in dataclasses.fields(kind)}
     if not isinstance(values, Mapping):
         raise UsageError(f"{key} is a section. Set one of its keys: {', '.join(fields)}.")
-    for name in values.keys() - fields.keys():
+    if name := min(values.keys() - fields.keys(), default=None):
+        if "name" in fields:
+            keys = ", ".join(list(fields)[1:])
+            raise UsageError(f"{key}={values['name']} has no {prefix}{name}. Its keys are {keys}.")
         raise unknown_key(f"{prefix}{name}", [known for known, _ in leaf_types(kind, prefix)])
     for name in fields.keys() - values.keys():
         if fields[name].default is fields[name].default_factory:  # Both are MISSING.

@@ -20,6 +20,7 @@ from ampkit.engine.interrupts import stop_requests
 from ampkit.engine.journal import Journal
 from ampkit.engine.state import TrainingState
 from ampkit.engine.validation import validate
+from ampkit.errors import TrainingDiverged
 from ampkit.report.console import Bar
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Trainer:
         self._train, self._valid, self._folder = train, valid, folder
         step = self._progress.attempted
         self._journal = Journal(folder, step + 1 if step else 0)
+        self._skipping = False
         self._saved_at = time.monotonic()
         self._started = (step, self._saved_at)
         self._origin = self._saved_at - self._progress.seconds
@@ -49,30 +51,37 @@ class Trainer:
                     self._step(batches, bar)
             finally:
                 self._journal.write_steps(self._state)
-            if stop.is_set():
-                log.info("Saving at step %d. Ctrl-C again quits at once.", self._progress.attempted)
-            self._save()
-            if self._progress.valid_step != self._progress.attempted:
-                self._validate(final=True)
-                self._save()
+            self._finish()
         return "interrupted" if stop.is_set() else "finished"
+
+    def _finish(self) -> None:
+        if not self._skipping:
+            self._save()  # First, since a machine that sent SIGTERM will not wait long.
+        self._validate(final=True)
+        if self._skipping and not math.isfinite(self._progress.valid["loss"]):
+            raise TrainingDiverged(
+                f"Training diverged: step {self._progress.attempted} was skipped, and the "
+                "validation loss is not finite either, so these weights are not saved."
+            )
+        self._save()
 
     def _step(self, batches: Iterator[NamedBatch], bar: Bar) -> None:
         limits, rate, start = self._config.train, self._state.learning_rate, time.perf_counter()
         result = self._state.step(list(itertools.islice(batches, limits.accumulate)))
         seconds, step = time.perf_counter() - start, self._progress.attempted
         self._progress.step_seconds += seconds
+        self._skipping = not result.applied
         self._journal.add_step(result, seconds, rate)
         bar.update(*self._outlook(), f"step {step}, loss {result.loss:.3f}")
         if step % limits.log_every == 0:
             self._journal.write_steps(self._state)
         if self._at_limit():
             return  # The end of the run validates and saves.
-        best = step % limits.validate_every == 0 and self._validate(final=False)
+        if step % limits.validate_every == 0:
+            self._validate(final=False)
         overdue = time.monotonic() - self._saved_at + seconds > _SECONDS_BETWEEN_SAVES
-        # Amid skips the weights may be what is wrong, so the last good checkpoint stays. After a
-        # new best, last.pt has to follow, or a resumed run could put a worse model in best.pt.
-        if best or (result.applied and (overdue or step % limits.checkpoint_every == 0)):
+        # Amid skips the weights may be what is wrong, so the last good checkpoint stays.
+        if result.applied and (overdue or step % limits.checkpoint_every == 0):
             self._save()
 
     def _batches(self) -> Iterator[NamedBatch]:
@@ -98,13 +107,14 @@ class Trainer:
         left = max(0.0, min(by_steps, 60 * (limits.max_minutes or math.inf) - spent))
         return spent / (spent + left or 1.0), left
 
-    def _validate(self, *, final: bool) -> bool:
-        """Validate and preview, and tell whether best.pt was replaced."""
+    def _validate(self, *, final: bool) -> None:
         progress, monitor = self._progress, self._config.train.monitor
         step = progress.attempted
         with self._state.for_validation() as recipe:
-            progress.valid, progress.valid_step = validate(recipe, self._valid, self._config), step
-            self._journal.write_validation(step, progress.valid)
+            progress.valid = validate(recipe, self._valid, self._config)
+            if progress.valid_step != step:  # A resume that took no step has logged it before.
+                self._journal.write_validation(step, progress.valid)
+            progress.valid_step = step
             self._journal.preview(recipe, self._valid, step, final=final)
         value = progress.valid[monitor]
         best = math.isfinite(value) and (progress.best is None or value < progress.best)
@@ -112,7 +122,6 @@ class Trainer:
         if best:
             progress.best, progress.best_step = value, step
             save_checkpoint(self._state.checkpoint(), [self._folder.best])
-        return best
 
     def _save(self) -> None:
         keep, folder = self._config.train.keep, self._folder

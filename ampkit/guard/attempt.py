@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampkit.guard.exceptions import is_numerical, summarise
+from ampkit.guard.exceptions import is_numerical, is_out_of_memory, summarise
 from ampkit.guard.undo import Snapshot
 from ampkit.guard.verdict import Fault
 from ampkit.loss import Loss
@@ -93,10 +93,9 @@ def run_attempt(
                 scaled = sums.add(value)
                 in_backward = True
                 scaled.backward()
-    except (torch.OutOfMemoryError, MemoryError):
-        raise  # fp32 needs more memory still.
     except Exception as error:
-        if not (can_retry or is_numerical(error)):
+        # fp32 would need more memory still.
+        if is_out_of_memory(error) or not (can_retry or is_numerical(error)):
             raise
         sound_forward = in_backward and sums.loss is not None and bool(sums.loss.isfinite())
         return Attempt(Fault.BACKWARD if sound_forward else Fault.FORWARD, summarise(error))

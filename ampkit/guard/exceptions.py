@@ -31,6 +31,12 @@ def is_numerical(error: Exception) -> bool:
     )
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 def summarise(error: Exception) -> str:
     """Keep the message, but not the whole tensor that some of them print."""
     message = " ".join(str(error).split())

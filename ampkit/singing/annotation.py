@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from ampkit.singing.labels import TICKS_PER_SECOND, Label, read_labels
 from ampkit.singing.lyrics import lyric_phonemes
 from ampkit.singing.matching import Match, match_labels
 from ampkit.singing.pairing import SongFiles
+from ampkit.singing.phonemes import REST, phoneme_class
 from ampkit.singing.score import read_musicxml
 from ampkit.singing.syllables import plain, sung_syllables
 
@@ -21,13 +22,40 @@ _KIND = "contexts-1"
 _NOTABLE_LAG = 0.25  # Seconds. Singers stay well inside this.
 _MOST_WRONG_VOWELS = 0.35
 _LISTED = 3
+_OTHER_UNIT = 100  # Lengths that differ by this factor are not in one unit.
 
 
 def annotate(
-    files: SongFiles, cache: Path, encoding: str | None
+    files: SongFiles, seconds: float, cache: Path, encoding: str | None
+) -> tuple[SongFiles, list[Label], list[Problem]]:
+    """Return the files used, labels with sung times and full contexts, and their repairs.
+
+    `seconds` is the length of the audio. Of several label files, the first that works is used.
+    """
+    errors = []
+    for path in (files.labels, *files.other_labels):
+        chosen = replace(files, labels=path, other_labels=())
+        try:
+            labels, problems = _annotate(chosen, seconds, cache, encoding)
+        except BadFile as error:
+            errors.append(error)
+            continue
+        if files.other_labels:
+            cause = f"is one of {1 + len(files.other_labels)} label files for {files.audio.name}"
+            problems.insert(0, Problem(path, cause, "This one is used"))
+        return chosen, labels, problems
+    raise errors[0]
+
+
+def _annotate(
+    files: SongFiles, seconds: float, cache: Path, encoding: str | None
 ) -> tuple[list[Label], list[Problem]]:
-    """Return labels with sung times and full contexts, and the repairs that they needed."""
     labels = read_labels(files.labels, encoding)
+    end = labels[-1].end / TICKS_PER_SECOND
+    if not seconds / _OTHER_UNIT <= end <= seconds * _OTHER_UNIT:
+        cause = f"ends at {end:.4g} s, but {files.audio.name} lasts {seconds:.2f} s"
+        remedy = "Give times in units of 100 ns, or in seconds with a decimal point"
+        raise BadFile(files.labels, cause, remedy, labels[-1].line)
     if not sung_syllables(labels):
         raise BadFile(files.labels, "has nothing but rests", "Label the sung phonemes")
     if labels[0].is_full_context:
@@ -56,6 +84,10 @@ def _from_score(
     labels: Sequence[Label], path: Path, score: Path, encoding: str | None
 ) -> tuple[list[Label], list[Problem]]:
     notes, problems = read_musicxml(score, encoding)
+    ends = labels[0].phoneme
+    if ends == labels[-1].phoneme and phoneme_class(ends) == "c" and _looks_like_rest(labels):
+        labels = [replace(x, text=REST) if x.phoneme == ends else x for x in labels]
+        problems.append(Problem(path, f"opens and closes with `{ends}`", "It is read as a rest"))
     match = match_labels(labels, notes)
     if match.wrong_vowels > _MOST_WRONG_VOWELS:
         cause = (
@@ -78,6 +110,13 @@ def _from_score(
         )
         problems.append(Problem(score, cause, "Those notes are matched by their timing"))
     return full_context_labels(match.notes), problems
+
+
+def _looks_like_rest(labels: Sequence[Label]) -> bool:
+    """Tell a rest by another name, such as UTAU's R, from a consonant or a hummed note."""
+    first = labels[0]
+    others = [label for label in labels if label.phoneme != first.phoneme]
+    return first.start == 0 and first.end > TICKS_PER_SECOND // 5 and bool(sung_syllables(others))
 
 
 def _describe_lag(match: Match) -> str:

@@ -47,8 +47,8 @@ class Song:
 class _Draft(NamedTuple):
     """A song whose labels are sound, before its audio is analysed."""
 
-    files: SongFiles
     info: AudioInfo
+    files: SongFiles
     labels: list[Label]
     repairs: list[Problem]
 
@@ -63,17 +63,22 @@ class Corpus:
 
 def read_corpus(settings: CorpusSettings) -> Corpus:
     """Read, analyse and check the songs. One that cannot be repaired is excluded by name."""
-    found, unpaired = find_songs(settings.root)
-    names = [*(files.name for files in found), *unpaired]
+    pairing = find_songs(settings.root)
+    found, corpus = pairing.songs, Corpus(excluded=pairing.incomplete)
+    names = [*(files.name for files in found), *pairing.incomplete]
     unwanted = check_names("data.exclude", settings.exclude, names)
-    corpus = Corpus(excluded=unpaired)
+    if pairing.spare:
+        cause = f"is one of {len(pairing.spare)} spare audio files of songs that have another"
+        corpus.repairs.append(Problem(pairing.spare[0], cause, "They are not used"))
     drafts = []
     for files in track(found, "Reading labels", len(found)):
         with _excluding(corpus, files.name):
             if files.name in unwanted:
                 raise BadFile(files.audio, "is listed in data.exclude", "Unlist it to use it")
             info = probe(files.audio)
-            drafts.append(_Draft(files, info, *annotate(files, settings.cache, settings.encoding)))
+            drafts.append(
+                _Draft(info, *annotate(files, info.seconds, settings.cache, settings.encoding))
+            )
     if drafts:
         corpus.sample_rate = settings.sample_rate or _commonest_rate(drafts, settings.root)
         _finish_songs(corpus, drafts, _analyse(corpus, drafts, settings), settings.root)
@@ -127,7 +132,7 @@ def _finish_songs(
     if bandwidth < NARROW * corpus.sample_rate / 2:
         cause = f"has a bandwidth of {bandwidth / 1000:.1f} kHz, as if upsampled"
         corpus.repairs.append(Problem(root, cause, "A lower features.sample_rate would do"))
-    for files, info, labels, repairs in drafts:
+    for info, files, labels, repairs in drafts:
         if (acoustics := analysed.get(files.name)) is None:
             continue
         with _excluding(corpus, files.name):

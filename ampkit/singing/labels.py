@@ -18,6 +18,7 @@ _STEPS = ("C", "Db", "D", "Eb", "E", "F", "Gb", "G", "Ab", "A", "Bb", "B")
 _PHONEME = re.compile(r"[^-]*-([^+]+)\+")
 _PITCH_FIELD = re.compile(r"(?<=/[DEF]:)[A-G][#b]?\d+")
 _OWN_PITCH = re.compile(r"/E:([A-G][#b]?\d+)")
+_TICKS = re.compile(r"[1-9]\d{4}|.*e\+(0[4-9]|[1-9]\d)", re.IGNORECASE)
 _RESERVED = re.compile(r"[-+*,{}/\"]")
 
 
@@ -71,12 +72,14 @@ def transpose(label: Label, semitones: int) -> Label:
 def read_labels(path: Path, encoding: str | None = None) -> list[Label]:
     """Read sung times into labels that follow one another with no gap.
 
-    Times are in units of 100 ns, or in seconds if any has a decimal point.
+    Times are in units of 100 ns, or in seconds if they have a decimal point and are small.
     """
     rows = [(number, line.split()) for number, line in content_lines(read_text(path, encoding))]
     if not rows:
         raise BadFile(path, "holds no labels", "Label the recording, or remove the file")
-    in_seconds = any("." in field for _, fields in rows for field in fields[:2])
+    times = [time for _, fields in rows for time in fields[:2]]
+    # Five digits of seconds would be hours: those are ticks that a script wrote as floats.
+    in_seconds = any("." in time for time in times) and not any(map(_TICKS.match, times))
     labels: list[Label] = []
     for number, fields in rows:
         label = _parse_row(path, number, fields, TICKS_PER_SECOND if in_seconds else 1)
@@ -86,11 +89,13 @@ def read_labels(path: Path, encoding: str | None = None) -> list[Label]:
 
 def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
     try:
-        *times, text = fields
-        start, end = (float(time) * unit for time in times)
+        # Audacity gives a blank region no text, and HTK's aligner adds a score.
+        start, end = (float(time) * unit for time in fields[:2])
+        text, *scores = fields[2:] or [REST] * (unit != 1)
+        numbers = [start, end, *map(float, scores)]
     except ValueError:
-        start = end = math.nan
-    if not (math.isfinite(start + end) and start >= 0):
+        numbers = [math.nan]
+    if not (math.isfinite(sum(numbers)) and numbers[0] >= 0):
         cause = f"{' '.join(fields)[:40]!r} is not a start time, an end time and a phoneme"
         raise BadFile(path, cause, "Write each line like `0 4500000 pau`", line)
     if end < start:

@@ -85,7 +85,9 @@ def _likeliest_lag(delay: Array, sound: Array) -> float:
     """Let every pair of syllables vote for its delay, by how alike they sound."""
     edges = np.arange(delay.min() - 0.2, delay.max() + 0.2, 0.02)
     votes, _ = np.histogram(delay, edges, weights=(1 - sound) ** 2)
-    return float(edges[np.convolve(votes, np.hanning(9), "same").argmax()] + 0.01)
+    lags = edges[:-1] + 0.01
+    # Between the two passes of a repeat that was sung once, the nearer one wins.
+    return float(lags[(np.convolve(votes, np.hanning(9), "same") / (100 + np.abs(lags))).argmax()])
 
 
 def _warp(cost: Array) -> NDArray[np.intp]:

@@ -3,9 +3,9 @@
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ampkit.audio.io import SUFFIXES as AUDIO_SUFFIXES
@@ -14,6 +14,7 @@ from ampkit.singing.score import SUFFIXES as SCORE_SUFFIXES
 
 _LITTER = ("__MACOSX", "$RECYCLE.BIN")
 _LAST_WORD = re.compile(r"[ _.\-][^ _.\-]*$")
+_SUNG_WORDS = ("song", "vocal", "vocals", "voice")
 
 
 @dataclass(frozen=True)
@@ -22,52 +23,68 @@ class SongFiles:
     audio: Path
     labels: Path
     score: Path | None
+    other_labels: tuple[Path, ...] = ()  # As good a match, as from labels/full and labels/mono.
 
 
-def find_songs(root: Path) -> tuple[list[SongFiles], dict[str, Problem]]:
-    """Return the songs under `root`, and by name those that lack a file.
+@dataclass
+class Pairing:
+    songs: list[SongFiles] = field(default_factory=list)
+    incomplete: dict[str, Problem] = field(default_factory=dict)  # By name.
+    spare: list[Path] = field(default_factory=list)  # Further audio of songs that have theirs.
 
-    `x.lab` goes with `x.wav`, or else with audio named `x` and one more word, such as
-    `x_song.wav`. Where a name is used in several folders, the nearest files go together.
+
+def find_songs(root: Path) -> Pairing:
+    """Pair `x.lab` with `x.wav`, or else with audio of one more word, such as `x_song.wav`.
+
+    Where a name is used in several folders, the nearest files go together.
     """
     if not root.is_dir():
         cause = "is not a folder" if root.exists() else "does not exist"
         raise BadFile(root, cause, "Set data.root to the folder that holds the recordings")
     files = sorted(_walk(root))
-    labels, audio = _by_name(files, {".lab"}), _by_name(files, AUDIO_SUFFIXES)
+    labels, audio = _by_name(files, [".lab"]), _by_name(files, AUDIO_SUFFIXES)
     scores = _by_name(files, SCORE_SUFFIXES)
     if not labels:
         count = sum(map(len, audio.values()))
         cause = f"holds {count} audio files and no .lab files" if count else "holds no songs"
         raise BadFile(root, cause, "Each song needs audio, a .lab file and MusicXML of one name")
-    for key in [key for key in audio if key not in labels]:
-        # PJS has x_song.wav and x_speech.wav side by side; the second is not for us.
-        stem = _LAST_WORD.sub("", key)
-        if stem in labels and stem not in audio and not key.endswith("speech"):
-            audio[f"{stem}/"] += audio.pop(key)
-    songs, problems, used = [], {}, set()
+    worded: dict[str, list[Path]] = defaultdict(list)
+    for key in sorted(audio.keys() - labels.keys(), key=lambda k: (not k.endswith(_SUNG_WORDS), k)):
+        if (stem := _LAST_WORD.sub("", key)) in labels and stem not in audio:
+            worded[stem] += audio.pop(key)
+    pairing = Pairing()
     for key, paths in labels.items():
-        takes = audio.get(key) or audio.get(f"{key}/", [])
+        _pair(pairing, root, paths, audio.pop(key, worded[key]), scores.get(key, []))
+    for paths in audio.values():
         for path in paths:
-            name = _name(path, root, unique=len(paths) == 1)
-            try:
-                take = _nearest(path, takes)
-                used.update([take] if take else [])
-                if take is None:
-                    raise BadFile(path, "has no audio", f"Add {path.stem}.wav, or remove it")
-                if _nearest(take, paths) != path:
-                    raise BadFile(path, f"is a second label for {take}", "Remove one of them")
-                songs.append(SongFiles(name, take, path, _nearest(path, scores.get(key, []))))
-            except BadFile as error:
-                problems[name] = error.problem
-                used.update(takes if len(paths) == 1 else [])
-    unlabelled = [path for paths in audio.values() for path in paths if path not in used]
-    taken = Counter([*map(_key, unlabelled), *labels])
-    for path in unlabelled:
-        remedy = f"Add {path.stem}.lab to train on it"
-        name = _name(path, root, unique=taken[_key(path)] == 1)
-        problems[name] = Problem(path, "has no labels", remedy)
-    return sorted(songs, key=lambda song: song.name), problems
+            problem = Problem(path, "has no labels", f"Add {path.stem}.lab to train on it")
+            pairing.incomplete[_name(path, root, unique=len(paths) == 1)] = problem
+    pairing.songs.sort(key=lambda song: song.name)
+    return pairing
+
+
+def _pair(
+    pairing: Pairing, root: Path, labels: list[Path], takes: list[Path], scores: list[Path]
+) -> None:
+    """Pair the files of one name."""
+    claims, failed = defaultdict(list), {}
+    for path in labels:
+        near = [take for take in _nearest(path, takes) if path in _nearest(take, labels)]
+        if len({take.parent for take in near}) > 1:
+            cause = f"could go with {near[0]} or with {near[1]}"
+            failed[path] = Problem(path, cause, "Move one of them out of data.root")
+        elif near:
+            claims[near[0]].append(path)
+        else:
+            failed[path] = Problem(path, "has no audio", f"Add {path.stem}.wav, or remove it")
+    unique = len(claims) + len(failed) == 1
+    for take, (first, *others) in claims.items():
+        score = next(iter(_nearest(first, scores)), None)
+        name = _name(first, root, unique=unique)
+        pairing.songs.append(SongFiles(name, take, first, score, tuple(others)))
+    for path, problem in failed.items():
+        pairing.incomplete[_name(path, root, unique=unique)] = problem
+    pairing.spare += [take for take in takes if claims and take not in claims]
 
 
 def _walk(root: Path) -> Iterator[Path]:
@@ -77,7 +94,9 @@ def _walk(root: Path) -> Iterator[Path]:
         subfolders[:] = [
             name
             for name in sorted(subfolders)
-            if _wanted(name) and Path(folder, name).resolve() not in visited
+            if _wanted(name)
+            and Path(folder, name).resolve() not in visited
+            and not Path(folder, name, "checkpoints", "last.pt").exists()  # A run's samples.
         ]
         yield from (Path(folder, name) for name in names if _wanted(name))
 
@@ -86,16 +105,14 @@ def _wanted(name: str) -> bool:
     return not name.startswith(".") and name not in _LITTER
 
 
-def _key(path: Path) -> str:
-    return unicodedata.normalize("NFC", path.stem).casefold()
-
-
-def _by_name(files: list[Path], suffixes: Collection[str]) -> dict[str, list[Path]]:
+def _by_name(files: list[Path], suffixes: Sequence[str]) -> dict[str, list[Path]]:
+    """Group the files with these suffixes by stem, the earlier suffixes first."""
     found = defaultdict(list)
-    for path in files:
-        if path.suffix.lower() in suffixes:
-            found[_key(path)].append(path)
-    return found
+    for suffix in suffixes:
+        for path in files:
+            if path.suffix.lower() == suffix:
+                found[unicodedata.normalize("NFC", path.stem).casefold()].append(path)
+    return dict(found)
 
 
 def _name(path: Path, root: Path, *, unique: bool) -> str:
@@ -103,14 +120,12 @@ def _name(path: Path, root: Path, *, unique: bool) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _nearest(path: Path, candidates: list[Path]) -> Path | None:
-    """Pick the candidate that shares most folders with `path`, from the top or by name."""
+def _nearest(path: Path, candidates: list[Path]) -> list[Path]:
+    """Return the candidates that share most folders with `path`, from the top or by name."""
 
     def closeness(other: Path) -> tuple[int, int]:
         shared = len(Path(os.path.commonpath([path, other])).parts)
         return shared, len(set(path.parent.parts) & set(other.parent.parts))
 
-    ranked = sorted(candidates, key=closeness, reverse=True)
-    if len(ranked) > 1 and closeness(ranked[0]) == closeness(ranked[1]):
-        raise BadFile(path, f"could go with {ranked[0]} or with {ranked[1]}", "Remove one of them")
-    return ranked[0] if ranked else None
+    best = max(map(closeness, candidates), default=None)
+    return [candidate for candidate in candidates if closeness(candidate) == best]

@@ -4,7 +4,9 @@ from collections.abc import Collection, Sequence
 
 UNDEFINED = "xx"
 REST = "pau"
-SILENCES = frozenset({REST, "sil", "sp", "SP"})
+SILENCES = frozenset(
+    spell(name) for name in (REST, "sil", "sp", "rest") for spell in (str, str.upper, str.title)
+)
 # Breaths and closures: singers and labellers add them freely, and they end a syllable.
 BREAKS = frozenset({"br", "AP", "cl"})
 _VOWEL_LETTERS = frozenset("aeiouàáâãäåæèéêëìíîïòóôõöøùúûüœɐɑɒɔəɚɛɜɝɤɨɪɯʉʊʌʏ")
@@ -15,6 +17,12 @@ def is_vowel(phoneme: str) -> bool:
     if phoneme in BREAKS:
         return False
     return phoneme == "N" or phoneme[0].lower() in _VOWEL_LETTERS
+
+
+def vowels_among(phonemes: Collection[str]) -> set[str]:
+    """Beside vowels such as `AA` or `eo`, the set is not Japanese and `N` is a consonant."""
+    vowels = set(filter(is_vowel, phonemes))
+    return vowels - {"N"} if sum(len(vowel) > 1 for vowel in vowels) > 1 else vowels
 
 
 def phoneme_class(phoneme: str) -> str:

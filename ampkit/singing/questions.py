@@ -14,6 +14,7 @@ from ampkit.singing.labels import note_number
 from ampkit.singing.phonemes import REST, SILENCES
 
 _LINE = re.compile(r"(C?QS)\s+(\S+?|\"[^\"]*\")\s*\{([^}]*)\}")
+_SIGNS = str.maketrans("pm", "+-")
 _NOTE = r"([A-Z][b]?[0-9]+)"
 _SIGNED = r"([-\d]+)"
 _CAPTURES = {
@@ -41,6 +42,8 @@ class Question:
     name: str
     pattern: re.Pattern[str]
     numeric: bool
+    source: Path
+    line: int
 
     @property
     def is_pitch(self) -> bool:
@@ -52,9 +55,12 @@ class Question:
             return float(match is not None)
         if match is None:
             return -50.0 if _SIGNED in self.pattern.pattern else -1.0
-        if self.is_pitch:
-            return note_number(match[1])
-        return float(match[1].replace("p", "+").replace("m", "-"))
+        try:
+            text = match[1]
+            return note_number(text) if self.is_pitch else float(text.translate(_SIGNS))
+        except ValueError:
+            cause = f"CQS {self.name} captures {text!r} from a label, which is no number"
+            raise BadFile(self.source, cause, "Narrow its pattern", self.line) from None
 
 
 def parse_questions(text: str, source: Path) -> list[Question]:
@@ -70,7 +76,7 @@ def parse_questions(text: str, source: Path) -> list[Question]:
         if numeric and (len(patterns) != 1 or regex.groups == 0):
             remedy = f"Give it one pattern that holds one of {' '.join(_CAPTURES)}"
             raise BadFile(source, f"CQS {name} captures no single number", remedy, number)
-        questions.append(Question(name, regex, numeric))
+        questions.append(Question(name, regex, numeric, source, number))
     if not questions:
         raise BadFile(source, "holds no questions", "Name a .hed file, or unset features.questions")
     return sorted(questions, key=lambda question: question.numeric)

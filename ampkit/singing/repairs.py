@@ -32,8 +32,6 @@ def fit_start(
         return np.exp(2j * np.pi * np.asarray(midi) / 6)
 
     size = len(f0) + labels[-1].end_frame
-    if labels[-1].end_frame > 10 * len(f0):  # Wrong units, for fit_length to report.
-        return labels, []
     heard = np.where(f0 > 0, phasor(hz_to_midi(np.maximum(f0, 1.0))), 0)
     written = np.zeros(size, dtype=complex)
     sung = [label for label in labels if label.pitch and is_vowel(label.phoneme)]

@@ -5,6 +5,7 @@ import re
 import warnings
 import zipfile
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,12 @@ from xml.etree import ElementTree
 from ampkit.errors import BadFile, Problem
 from ampkit.files import decode, read_bytes
 
-SUFFIXES = frozenset({".musicxml", ".xml", ".mxl"})
+SUFFIXES = (".musicxml", ".mxl", ".xml")
 _DEFAULT_TEMPO = 120.0
 # It names an encoding that decoded text no longer has, and that the parser may refuse.
 _DECLARATION = re.compile(r"<\?xml\s[^>]*>")
+_DIRECTION = re.compile(r"<direction[\s>].*?</direction>", re.DOTALL)
+_METRONOME = re.compile(r"<metronome[\s>].*?</metronome>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -44,17 +47,16 @@ class Note:
 
 def read_musicxml(path: Path, encoding: str | None = None) -> tuple[list[Note], list[Problem]]:
     """Read the first part that has lyrics as one voice, and say what had to be left out."""
-    score = _parse(path, encoding)
+    score, problems = _play_out_repeats(_parse(path, encoding), path)
     parts = list(score.parts)
     sung = [part for part in parts if any(note.lyrics for note in part.recurse().notes)]
     clock = _Clock(score)
     notes: list[Note] = []
     crowded: dict[int, None] = {}
-    for bar, beat, element in _events((sung or parts)[0]) if parts else ():
+    for bar, beat, lyric, element in _events((sung or parts)[0]) if parts else ():
         quarters = float(element.quarterLength)
         start, seconds = clock.seconds(beat), clock.seconds(beat + quarters) - clock.seconds(beat)
         pitch = max((p.midi for p in getattr(element, "pitches", ())), default=None)
-        lyric = (element.lyrics[0].text or "").strip() if element.lyrics else ""
         note = Note(pitch, lyric, start, seconds, beat, quarters, clock.tempo(beat), bar)
         last = notes[-1] if notes else None
         overlaps = last is not None and beat < last.beat + last.quarters - 1e-6
@@ -72,10 +74,10 @@ def read_musicxml(path: Path, encoding: str | None = None) -> tuple[list[Note], 
             notes.append(note)
     if all(note.pitch is None for note in notes):
         raise BadFile(path, "has no notes", "Export the score again, with the sung part")
-    if not crowded:
-        return notes, []
-    cause = f"bar {', '.join(map(str, crowded))} has more than one note at a time"
-    return notes, [Problem(path, cause, "Only the first voice's top note is used")]
+    if crowded:
+        cause = f"bar {', '.join(map(str, crowded))} has more than one note at a time"
+        problems.append(Problem(path, cause, "Only the first voice's top note is used"))
+    return notes, problems
 
 
 def _parse(path: Path, encoding: str | None) -> Any:
@@ -87,8 +89,7 @@ def _parse(path: Path, encoding: str | None) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about engraving.
             # Given a path, music21 would write and load pickles in the temporary folder.
-            score: Any = converter.parseData(_DECLARATION.sub("", text), format="musicxml")
-            return score.expandRepeats() if score["RepeatMark"] else score
+            return converter.parseData(_tidy(text), format="musicxml")
     except BadFile:
         raise
     except Exception as error:  # music21 lets every kind of exception out of a damaged file.
@@ -97,16 +98,37 @@ def _parse(path: Path, encoding: str | None) -> Any:
         raise BadFile(path, cause, "Export it again from your score editor", line) from error
 
 
+def _tidy(text: str) -> str:
+    def keep_sounding_tempo(direction: re.Match[str]) -> str:
+        # music21 would prefer the printed mark, even one that it cannot read, such as "ca. 60".
+        return (
+            _METRONOME.sub("<words/>", direction[0]) if "tempo=" in direction[0] else direction[0]
+        )
+
+    return _DIRECTION.sub(keep_sounding_tempo, _DECLARATION.sub("", text))
+
+
+def _play_out_repeats(score: Any, path: Path) -> tuple[Any, list[Problem]]:
+    from music21.exceptions21 import Music21Exception
+
+    try:
+        return (score.expandRepeats() if score["RepeatMark"] else score), []
+    except Music21Exception:
+        return score, [Problem(path, "has repeat signs that do not pair up", "They are ignored")]
+
+
 def _unzip(raw: bytes) -> bytes:
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
         container = ElementTree.fromstring(archive.read("META-INF/container.xml"))
         return archive.read(next(filter(None, (x.get("full-path") for x in container.iter()))))
 
 
-def _events(part: Any) -> list[tuple[Bar, float, Any]]:
-    """List (bar, beat, note or rest) in time order; at one beat, what is sung comes first."""
+def _events(part: Any) -> list[tuple[Bar, float, str, Any]]:
+    """List (bar, beat, lyric, note or rest) in time order; at one beat, lyrics come first."""
     events, metre, fifths = [], "4/4", 0
+    visits: Counter[int] = Counter()
     for measure in part.getElementsByClass("Measure"):
+        visits[measure.number] += 1
         metre = measure.timeSignature.ratioString if measure.timeSignature else metre
         fifths = (measure.keySignature.sharps or 0) if measure.keySignature else fifths
         start = float(measure.offset)
@@ -114,11 +136,16 @@ def _events(part: Any) -> list[tuple[Bar, float, Any]]:
         voices = list(measure.voices) or [measure]
         for rank, voice in enumerate(voices):
             events += [
-                (bar, start + float(element.offset), element)
+                (bar, start + float(element.offset), _lyric(element, visits[bar.number]), element)
                 for element in (voice.notes if rank else voice.notesAndRests)
                 if element.quarterLength > 0  # Not a grace note or a chord symbol.
             ]
-    return sorted(events, key=lambda event: (event[1], not event[2].lyrics))
+    return sorted(events, key=lambda event: (event[1], not event[2]))
+
+
+def _lyric(element: Any, verse: int) -> str:
+    texts = {lyric.number: (lyric.text or "").strip() for lyric in element.lyrics}
+    return texts.get(verse, next(iter(texts.values()), ""))
 
 
 class _Clock:

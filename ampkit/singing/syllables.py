@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ampkit.singing.labels import TICKS_PER_SECOND, Label
 from ampkit.singing.lyrics import lyric_phonemes
-from ampkit.singing.phonemes import BREAKS, SILENCES, is_vowel, split_syllables
+from ampkit.singing.phonemes import BREAKS, SILENCES, split_syllables, vowels_among
 from ampkit.singing.score import Note
 
 # A phoneme that is usually held this long carries notes, whatever its name suggests.
@@ -43,6 +43,7 @@ def sung_syllables(labels: Sequence[Label]) -> list[SungSyllable]:
     for label in labels:
         lengths[label.phoneme].append(label.end - label.start)
     held = {p for p in lengths.keys() - BREAKS if statistics.median(lengths[p]) >= _HELD_TICKS}
+    vowels = vowels_among(lengths) | held
     syllables = []
     for silent, group in itertools.groupby(enumerate(labels), lambda x: x[1].phoneme in SILENCES):
         run = list(itertools.dropwhile(lambda x: x[1].phoneme in BREAKS - {"cl"}, group))
@@ -50,7 +51,7 @@ def sung_syllables(labels: Sequence[Label]) -> list[SungSyllable]:
         if silent or not plain(names):
             continue
         first = run[0][0]
-        nuclei = [i for i, name in enumerate(names) if is_vowel(name) or name in held]
+        nuclei = [i for i, name in enumerate(names) if name in vowels]
         nuclei = nuclei or [max(i for i, name in enumerate(names) if name not in BREAKS)]
         for span, nucleus in zip(split_syllables(names, nuclei), nuclei, strict=True):
             *onset, vowel = plain(names[span.start : nucleus + 1])
@@ -72,7 +73,8 @@ def written_syllables(notes: Sequence[Note], known: Collection[str]) -> list[Wri
             last = syllables[-1].vowel if syllables and phonemes is not None else None
             syllables.append(WrittenSyllable(index, "", last, note.start))
             continue
-        nuclei = [i for i, name in enumerate(names) if is_vowel(name)] or [len(names) - 1]
+        vowels = vowels_among({*known, *names})
+        nuclei = [i for i, name in enumerate(names) if name in vowels] or [len(names) - 1]
         for k, (span, nucleus) in enumerate(
             zip(split_syllables(names, nuclei), nuclei, strict=True)
         ):

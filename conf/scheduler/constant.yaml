@@ -1,3 +1,3 @@
 name: constant
 warmup: 50
-final_ratio: 1.0
+final_ratio: 0.05  # Unused, unless the run is resumed with another schedule.

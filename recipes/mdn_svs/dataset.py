@@ -41,18 +41,21 @@ def load_corpus(config: SingingConfig, sample_rate: int | None) -> Corpus:
 def split_songs(
     corpus: Corpus, config: SingingConfig, held_out: Mapping[str, bool]
 ) -> dict[str, list[Song]]:
-    """Divide the songs. Those that `held_out` knows stay on their side when others are added."""
+    """Divide the songs. Those that `held_out` knows, from the start of the run, keep their side."""
     songs = corpus.songs
-    for name in set(config.data.valid) & corpus.excluded.keys():
+    if name := min(corpus.excluded.keys() & config.data.valid, default=None):
         raise UsageError(f"data.valid: {name} cannot be used. {corpus.excluded[name]}")
     valid = check_names("data.valid", config.data.valid, songs)
     if not valid:
         valid = {name for name in songs if held_out.get(name, drawn_for_validation(name))}
-        valid = valid or hold_out(songs)
+        valid = valid or hold_out(songs.keys() - held_out.keys() or songs)
+    seen = sorted(name for name in valid if held_out.get(name) is False)
     if len(songs) == 1:
         log.warning("There is only one song, so it is validated on itself and scores too well.")
     elif len(valid) == len(songs):
         raise UsageError("Every song is held out for validation. List fewer in data.valid.")
+    elif seen:
+        log.warning("%s was trained on, so validation scores too well.", ", ".join(seen))
     return {
         "train": [song for name, song in songs.items() if name not in valid or len(songs) == 1],
         "valid": [song for name, song in songs.items() if name in valid],

@@ -48,9 +48,10 @@ def prepare(config: SingingConfig) -> dict[str, Any]:
         text = read_text(source, config.data.encoding)
         parse_questions(text, source)
     corpus = load_corpus(config, config.features.sample_rate)
-    held_out = hold_out(corpus.songs)
-    split = {name: name in held_out for name in corpus.songs}
-    songs = split_songs(corpus, config, split)["train"]
+    drawn = hold_out(corpus.songs)
+    held_out = {name: name in drawn for name in corpus.songs if not config.data.valid}
+    split = split_songs(corpus, config, held_out)
+    songs = split["train"]
     phonemes = sorted({label.phoneme for song in songs for label in song.labels})
     text = text or default_questions(phonemes)
     questions = parse_questions(text, source)
@@ -59,7 +60,7 @@ def prepare(config: SingingConfig) -> dict[str, Any]:
         "sample_rate": corpus.sample_rate,
         "questions": text,
         "phonemes": phonemes,
-        "held_out": split,
+        "held_out": {song.files.name: side == "valid" for side in split for song in split[side]},
         **_statistics(phrases, questions, config.model.tie_voicing),
     }
 

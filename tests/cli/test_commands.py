@@ -26,7 +26,7 @@ def contents(folder):
         ("train.max_step=5", "Did you mean train.max_steps?"),
         ("+trian.keep=5", "Did you mean train.keep?"),
         ("lr=0.1", "Did you mean optimizer.lr?"),
-        ("optimizer.momentum=0.5", "optimizer.momentum is not a setting"),
+        ("optimizer.momentum=0.5", "optimizer=adamw has no optimizer.momentum"),
         ("optimizer=adamx", "Did you mean adam"),
         ("optimizer.name=sgd", "Write optimizer=sgd"),
         ("recipe=mdn-svs", "Did you mean mdn_svs?"),
@@ -37,7 +37,8 @@ def contents(folder):
         ("train.ema_decay=1", "below 1"),
         ("optimizer.lr=nan", "must be a number"),
         ("optimizer.lr=1,2", "add --multirun"),
-        ("optimizer.betas=[0.9]", "two numbers"),
+        ("optimizer.betas=0.9,0.9,0.9", "two numbers"),
+        ("data.root=~nobody-at-all/x", "does not exist"),
         ("guard.retry=no", "true or false"),
         ("train.monitor=mcd", "Did you mean mcd_db?"),
         ("guard.islands=acoustic.block.0", "Did you mean acoustic.blocks.0?"),
@@ -59,6 +60,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(train, tmp_path, argu
     assert status == 2
     assert message in output
     assert len(output.splitlines()) < 8
+    assert "++" not in output
     assert list(tmp_path.iterdir()) == []
 
 
@@ -161,6 +163,21 @@ def test_a_sweep_survives_a_diverged_job_and_returns_each_metric(train, tmp_path
     assert returned == [math.inf, summary(good)["valid"]["mcd_db"]]
     assert (summary(bad)["status"], good.name) == ("diverged", "1_optimizer.lr-0.001")
     assert last_checkpoint(good)["config"]["optimizer"]["lr"] == 0.001
+
+
+def test_a_sweep_over_lists_goes_on_past_a_job_that_cannot_run(train, tmp_path):
+    status, output = train("-m", "data.valid=[nope],[a]", "train.max_steps=1")
+    assert (status, "has no recording nope" in output) == (2, True)
+    assert summary(tmp_path / "run" / "1_data.valid-a")["clips_valid"] == 1
+
+
+def test_validating_on_a_song_that_was_trained_on_is_pointed_out(train):
+    assert "trained on" not in train("data.valid=a", "train.max_steps=1")[1]
+    assert (
+        "Songs in valid: 1, with 0.1 minutes of phrases: a."
+        in train("data.valid=[]", "train.max_steps=1")[1]
+    )
+    assert "b was trained on" in train("data.valid=b", "train.max_steps=1")[1]
 
 
 def test_a_sweep_is_checked_whole_before_its_first_job(train, tmp_path):

@@ -106,6 +106,27 @@ def test_t4_a_run_that_turns_non_finite_stops_with_a_good_checkpoint(tmp_path, p
     assert [e.step for e in events(tmp_path / "tensorboard").Scalars("train/loss")] == [10, 20, 30]
 
 
+def test_a_limit_that_falls_amid_divergence_keeps_the_good_checkpoint(tmp_path):
+    run(tmp_path, "train.max_steps=3")
+    with pytest.raises(TrainingDiverged, match="these weights are not saved"):
+        run(tmp_path, "train.max_steps=8", "optimizer.lr=1e30")
+    assert run(tmp_path, "train.max_steps=8")["steps_skipped"] == 0
+
+
+def test_best_is_scored_afresh_on_a_resume(tmp_path):
+    class Dearer(Toy):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            return Loss({"error": 100 * loss.terms["error"]}, loss.frames)
+
+    run(tmp_path, "train.max_steps=2", "train.checkpoint_every=1")
+    early = RunFolder(tmp_path).last.read_bytes()
+    assert run(tmp_path, "train.max_steps=40", kind=Dearer)["best"]["step"] == 40
+    RunFolder(tmp_path).last.write_bytes(early)
+    assert run(tmp_path, "train.max_steps=4", "train.keep=1")["best"]["step"] == 40
+    assert [path.stem for path in tmp_path.rglob("step-*")] == ["step-00000004"]
+
+
 def test_t2_validation_is_finite_after_a_forward_overflow(tmp_path):
     class Loud(Toy):
         def tamper(self, x):

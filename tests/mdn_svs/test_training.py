@@ -48,9 +48,10 @@ def test_a_run_leaves_curves_pictures_sound_and_scores(train, tmp_path, capsys):
     assert evaluate.main(["run=run", "device=cpu", "out=out/scores.json"]) == 0
     scores = json.loads((tmp_path / "out" / "scores.json").read_text())
     assert scores == pytest.approx(summary(run)["valid"] | {"clips": 1})
+    assert json.loads(capsys.readouterr().out) == scores
     root = last_checkpoint(run)["config"]["data"]["root"]
     assert evaluate.main(["run=run", "checkpoint=last", f"data.root={root}"]) == 0
-    assert '"clips": 3' in capsys.readouterr().out
+    assert json.loads(capsys.readouterr().out)["clips"] == 3
 
 
 @pytest.mark.usefixtures("no_previews")

@@ -50,7 +50,7 @@ def match(folder, bars, timeline):
     files = SongFiles("x", folder / "x.wav", folder / "x.lab", folder / "x.musicxml")
     files.labels.write_text(label_text(timeline), encoding="utf-8")
     files.score.write_text(musicxml(bars), encoding="utf-8")
-    return annotate(files, folder / "cache", None)
+    return annotate(files, float(timeline.split()[-1]), folder / "cache", None)[1:]
 
 
 def read(root, cache, **changes):

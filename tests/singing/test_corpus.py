@@ -121,7 +121,7 @@ def test_only_the_flawed_phrases_of_a_song_are_left_out(tmp_path, cache):
     labels[1] = f"{labels[1].rsplit(maxsplit=1)[0]} xx"
     (tmp_path / "x.lab").write_text("\n".join(labels))
     *good, last = (tmp_path / "x.musicxml").read_text("utf-8").partition('<measure number="5">')
-    last = re.sub(r"(?<=<alter>)\d", "5", last)
+    last = re.sub(r"(?<=<step>).", lambda m: "EFGABCD"["ABCDEFG".index(m[0])], last)
     (tmp_path / "x.musicxml").write_text("".join([*good, last]), "utf-8")
     corpus = read(tmp_path, cache)
     assert [phrase.start // 100 for phrase in corpus.songs["x"].phrases] == [8]
@@ -202,26 +202,44 @@ def test_analysis_in_blocks_has_no_seams(songs, monkeypatch):
 
 def test_pairing_in_the_layouts_that_corpora_have(tmp_path):
     names = [
-        *("p1/p1.lab", "p1/p1_song.flac", "p1/p1_speech.flac", "p1/._p1.lab"),
+        *("p1/p1.lab", "p1/p1_song.flac", "p1/p1_inst.wav", "p1/._p1.lab"),
         *("lab/か\u3099 2.LAB", "wav/が 2.WAV"),
         *("x/take.lab", "x/take.wav", "y/take.lab", "y/take.wav"),
         *("s1.lab", "s1_2.lab", "s1_2.wav", "s10.wav"),
-        *("twin.lab", "twin.wav", "twin.flac"),
+        *("twin.lab", "twin.wav", "twin.mp3"),
+        *("z/take.lab", "torn.lab", "x/torn.wav", "y/torn.wav"),
     ]
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    songs, problems = find_songs(tmp_path)
-    assert {song.name: song.audio.relative_to(tmp_path).as_posix() for song in songs} == {
+    pairing = find_songs(tmp_path)
+    assert {song.name: song.audio.relative_to(tmp_path).as_posix() for song in pairing.songs} == {
         "p1": "p1/p1_song.flac",
         "が 2": "wav/が 2.WAV",
         "x/take": "x/take.wav",
         "y/take": "y/take.wav",
         "s1_2": "s1_2.wav",
+        "twin": "twin.wav",
     }
-    assert {name: problem.cause[:13] for name, problem in problems.items()} == {
+    assert {name: problem.cause[:13] for name, problem in pairing.incomplete.items()} == {
         "s1": "has no audio",
+        "z/take": "has no audio",
         "s10": "has no labels",
-        "p1_speech": "has no labels",
-        "twin": "could go with",
+        "torn": "could go with",
     }
+    assert sorted(path.name for path in pairing.spare) == ["p1_inst.wav", "twin.mp3"]
+
+
+def test_of_two_label_folders_the_aligned_one_is_used(corpus, cache):
+    for folder in ("by_score", "sung"):
+        (corpus / folder).mkdir()
+    (corpus / "a.lab").rename(corpus / "sung" / "a.lab")
+    (corpus / "by_score" / "a.lab").write_text("0 40000000 k\n0 40000000 a")
+    result = read(corpus, cache)
+    assert result.songs["a"].files.labels.parent.name == "sung"
+    assert "is one of 2 label files for a.wav" in repairs(result)
+
+
+def test_times_in_another_unit_are_named_as_such(corpus, cache):
+    (corpus / "a.lab").write_text("0 500 pau\n500 4000 a")
+    assert "Give times in units of 100 ns" in str(read(corpus, cache).excluded["a"])

@@ -12,6 +12,9 @@ VARIANTS = {
     "cp932 comment": f"# 歌声のラベルです\n\n{CLEAN}\n  \n".encode("cp932"),
     "tabs": CLEAN.replace(" ", "\t").encode(),
     "seconds": b"0 0.5 pau\n0.5 0.6 k\n0.6 1.5 a",
+    "ticks as floats": b"0.0 5000000.0 pau\n5e+06 6.0e+06 k\n6000000.0 15000000 a",
+    "audacity's blank region": b"0.000\t0.500\t\n0.500\t0.600\tk\n0.600\t1.500\ta\n",
+    "htk's scores": CLEAN.replace("\n", " -12.5\n").encode(),
     "rounding gap": CLEAN.replace("6000000 k", "5990000 k").encode(),
 }
 
@@ -47,6 +50,8 @@ def test_sharps_are_respelled_for_question_files(tmp_path):
         (b"", "x.lab: holds no labels"),
         (b"0 10 a\n\nten 20 i", "x.lab:3: 'ten 20 i' is not a start time"),
         (b"0 10 a\ni", "x.lab:2: 'i' is not a start time"),
+        (b"0 10", "x.lab:1: "),
+        (b"0 10 k a", "x.lab:1: "),
         (b"0 nan a", "x.lab:1: "),
         (b"2.0 1.0 a", "x.lab:1: ends at 1.000 s, before it starts"),
         (b"0.0 2.0 a\n1.0 3.0 i", "x.lab:2: starts at 1.000 s, but the line before ends at 2.000"),

@@ -85,6 +85,23 @@ def test_a_flaw_in_one_chorus_does_not_move_it_to_the_next(tmp_path):
     assert [x.pitch for x in labels if x.phoneme == "i"] == [62, 74, 62]
 
 
+@pytest.mark.parametrize(("rest", "read_as"), [("SIL", "SIL"), ("rest", "rest"), ("R", "pau")])
+def test_rests_by_other_names(tmp_path, rest, read_as):
+    labels, _ = match(tmp_path, KA_MI_SO, f"0 {rest} .4 k .5 a .9 m 1 i 1.4 s 1.5 o 2 {rest} 3")
+    assert pitches(labels) == f"{read_as} k60 a60 m62 i62 s64 o64 {read_as}"
+
+
+def test_n_is_a_consonant_in_arpabet(tmp_path):
+    bars = [note(None, 2) + note("C4", 1, "no") + note("D4", 1, "now")]
+    labels, problems = match(tmp_path, bars, "0 SP .9 N 1 OW 1.4 N 1.5 AW 2")
+    assert (pitches(labels), len(problems)) == ("SP N60 OW60 N62 AW62", 1)
+
+
+def test_a_repeat_that_was_not_sung_matches_its_first_pass(tmp_path):
+    _, (problem,) = match(tmp_path, KA_MI_SO * 2, "0 pau .4 k .5 a .9 m 1 i 1.4 s 1.5 o 2")
+    assert problem.cause.startswith("at 2.50 s nothing is labelled")
+
+
 def test_labels_of_another_song_are_refused(tmp_path):
     with pytest.raises(BadFile, match=r"100% of its vowels are not those of .* x\.musicxml"):
         match(tmp_path, KA_MI_SO, "0 pau .4 t .5 u .9 t 1 e 1.4 t 1.5 u 2")
@@ -106,9 +123,9 @@ def test_pjs_phonemes_get_the_notes_that_sinsy_gives_them(shared, cache):
         return [m.groups() for m in found if m[1] in ("a", "i", "u", "e", "o", "N")]
 
     differing = []
-    for files in find_songs(shared / "corpora" / "pjs")[0]:
+    for files in find_songs(shared / "corpora" / "pjs").songs:
         sinsy = (shared / "corpora" / "pjs-score-labels" / files.labels.name).read_text()
-        ours = (label.text for label in annotate(files, cache, None)[0])
+        ours = (label.text for label in annotate(files, 15.0, cache, None)[1])
         if notes(ours) != notes(sinsy.splitlines()):
             differing.append(files.name)
     assert differing == []

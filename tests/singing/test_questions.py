@@ -41,6 +41,11 @@ def test_a_broken_file_is_refused_by_line(text, message):
         parse_questions(text, SOURCE)
 
 
+def test_a_capture_that_is_no_number_is_refused_by_line():
+    with pytest.raises(BadFile, match=r"q\.hed:1: CQS x captures '1-1'"):
+        answer_all(parse_questions(r'CQS "x" {/A:([-\d]+)}', SOURCE), ["/A:1-1@"])
+
+
 def test_default_questions_tell_any_phonemes_apart():
     phonemes = ["SP", "a", "a:", "ɕ", "?", "@"]
     flags = [q for q in parse_questions(default_questions(phonemes), SOURCE) if not q.numeric]

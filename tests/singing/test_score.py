@@ -34,6 +34,25 @@ def test_repeats_are_played_out(tmp_path):
     assert melody(tmp_path, text)[0] == [(60, "あ", 0, 4), (60, "あ", 4, 4), (62, "い", 8, 2)]
 
 
+def test_each_pass_of_a_repeat_takes_its_verse(tmp_path):
+    verses = "".join(f'<lyric number="{n}"><text>{x}</text></lyric>' for n, x in ("1か", "2そ"))
+    repeat = '<barline location="right"><repeat direction="backward"/></barline>'
+    text = musicxml([note("C4", 2, extra=verses) + note("D4", 2, "ら") + repeat])
+    assert [row[1] for row in melody(tmp_path, text)[0]] == list("からそら")
+
+
+def test_an_unclosed_repeat_is_ignored_and_reported(tmp_path):
+    repeat = '<barline location="left"><repeat direction="forward"/></barline>'
+    notes, causes = melody(tmp_path, musicxml([repeat + note("C4", 4, "あ"), note(None, 4)]))
+    assert (len(notes), causes) == (2, ["has repeat signs that do not pair up"])
+
+
+def test_the_sounding_tempo_wins_over_the_printed_one(tmp_path):
+    mark = "<metronome><beat-unit>quarter</beat-unit><per-minute>ca. 60</per-minute></metronome>"
+    text = musicxml([tempo(60).replace("<words/>", mark) + note("C4", 4, "あ")])
+    assert melody(tmp_path, text)[0] == [(60, "あ", 0, 4)]
+
+
 def test_a_chord_is_reported_by_bar(tmp_path):
     chord = note("C4", 4, "あ") + note("E4", 4).replace("<pitch>", "<chord/><pitch>")
     notes, causes = melody(tmp_path, musicxml([note(None, 4), chord]))
