@@ -29,5 +29,6 @@ class Loss:
                 raise ValueError(
                     f"Loss term {name!r} has shape {tuple(term.shape)}. Average it to a scalar."
                 )
-        if not isinstance(self.frames, Tensor) and self.frames < 0:
-            raise ValueError(f"A Loss cannot average over {self.frames} frames.")
+        frames = self.frames
+        if frames.numel() != 1 if isinstance(frames, Tensor) else frames < 0:
+            raise ValueError(f"Loss.frames must be one count, such as lengths.sum(), not {frames}.")

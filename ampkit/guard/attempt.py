@@ -1,5 +1,6 @@
 """One forward and backward pass over a step's micro-batches, and what came of it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -45,15 +46,20 @@ class _Accumulator:
         self.terms: dict[str, Tensor] = {}
         self.outputs: dict[str, Any] = {}
 
-    def add(self, value: Tensor | Loss) -> Tensor:
-        """Take in one micro-batch, and return the tensor to back-propagate."""
+    def add(self, value: Tensor | Loss) -> Tensor | None:
+        """Take in one micro-batch, and return the tensor to back-propagate, if there is one."""
         if not isinstance(value, Tensor | Loss):
             raise TypeError(f"The closure must return a tensor or a Loss, not {type(value)}.")
         loss = value if isinstance(value, Loss) else Loss({"loss": value}, 1)
+        frames = loss.frames
+        if isinstance(frames, Tensor):
+            frames = frames.detach().float().reshape(())
+        elif frames == 0:
+            return None  # A mean over nothing is NaN, and has no weight.
         terms = {name: widen(term).reshape(()) for name, term in loss.terms.items()}
-        total = torch.stack(list(terms.values())).sum()
-        self.frames = self.frames + loss.frames
-        share = loss.frames / (self.frames + 1e-30)  # A micro-batch may have no frames.
+        total = functools.reduce(torch.add, terms.values())
+        self.frames = self.frames + frames
+        share = frames / (self.frames + 1e-30)  # A count in a tensor may be 0 unseen.
         if self.loss is not None and (gradients := _gradients(self._parameters)):
             torch._foreach_mul_(gradients, 1 - share)
 
@@ -92,7 +98,8 @@ def run_attempt(
                     value = closure()
                 scaled = sums.add(value)
                 in_backward = True
-                scaled.backward()
+                if scaled is not None:
+                    scaled.backward()
     except Exception as error:
         # fp32 would need more memory still.
         if is_out_of_memory(error) or not (can_retry or is_numerical(error)):
@@ -101,6 +108,8 @@ def run_attempt(
         return Attempt(Fault.BACKWARD if sound_forward else Fault.FORWARD, summarise(error))
     finally:
         torch.clear_autocast_cache()  # An enclosing block would keep serving the old weights.
+    if sums.loss is not None and not _gradients(parameters):
+        raise RuntimeError("The loss depends on none of the optimizer's parameters.")
     return _inspect(sums, _unscaled_norm(parameters, scale), snapshot)
 
 
@@ -119,7 +128,8 @@ def _unscaled_norm(parameters: Sequence[Tensor], scale: float) -> Tensor:
 
 
 def _inspect(sums: _Accumulator, norm: Tensor, snapshot: Snapshot) -> Attempt:
-    assert sums.loss is not None
+    if sums.loss is None:
+        return Attempt(Fault.FORWARD, "the batch has no frames")
     frames = sums.frames if isinstance(sums.frames, Tensor) else norm.new_full((), sums.frames)
     facts = [sums.loss, norm, snapshot.any_poisoned(), frames.reshape(()), *sums.terms.values()]
     loss, grad_norm, poisoned, count, *values = torch.stack([x.to(norm) for x in facts]).tolist()
@@ -133,4 +143,12 @@ def _inspect(sums: _Accumulator, norm: Tensor, snapshot: Snapshot) -> Attempt:
         fault, reason = Fault.FORWARD, f"buffer {names} became non-finite"
     elif not math.isfinite(grad_norm):
         fault, reason = Fault.BACKWARD, f"the gradient norm is {grad_norm}"
-    return Attempt(fault, reason, loss, grad_norm, terms, sums.outputs, round(count))
+    return Attempt(
+        fault,
+        reason,
+        loss,
+        grad_norm,
+        terms,
+        sums.outputs,
+        round(count) if math.isfinite(count) else 0,
+    )

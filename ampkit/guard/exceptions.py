@@ -8,10 +8,11 @@ import torch
 
 _BUGS = (AttributeError, ImportError, LookupError, NameError, OSError, TypeError)
 _NUMERICAL_WORDS = re.compile(
-    r"(?<![a-z])(nans?|infs?|infinite|infinity|(non)?finite|singular)(?![a-z])"
-    r"|positive.(semi.?)?definite"
+    r"\b(nans?|infs?|infinite|infinity|(non)?finite|singular)\b"
+    r"|positive.(semi.?)?definite|without overflow"
     r"|satisfy the constraint|within the support"  # torch.distributions
-    r"|should be between 0 and 1",  # binary_cross_entropy
+    r"|should be between 0 and 1|var has negative entry"  # Stock losses.
+    r"|std >= 0|p_in >= 0|invalid Poisson rate",  # Samplers.
     re.IGNORECASE,
 )
 _NUMERICAL_CLASS = re.compile(r"NaN|Nan[A-Z]|Non[Ff]inite")
@@ -20,7 +21,7 @@ _FINITENESS_TESTS = {"isnan", "isinf", "isfinite"}
 
 def is_numerical(error: Exception) -> bool:
     """Tell whether `error` reports values, as opposed to shapes, types or anything else."""
-    if isinstance(error, torch.linalg.LinAlgError | ArithmeticError):
+    if isinstance(error, torch.linalg.LinAlgError | FloatingPointError | OverflowError):
         return True
     if isinstance(error, _BUGS):
         return False
@@ -56,10 +57,16 @@ def _follows_finiteness_test(error: Exception) -> bool:
         return False
     code = dis.get_instructions(last.tb_frame.f_code)
     *earlier, raising = (op for op in code if op.offset <= last.tb_lasti)
-    # The condition lies between the raise and the assignment or raise before it.
-    condition = itertools.takewhile(
-        lambda op: not op.opname.startswith(("STORE", "RAISE")), reversed(earlier)
+    # Walk back to the branch that led here, and then through its condition.
+    tests = itertools.dropwhile(
+        lambda op: "JUMP_" not in op.opname or "_IF_" not in op.opname, reversed(earlier)
     )
-    return raising.opname == "RAISE_VARARGS" and any(
-        isinstance(op.argval, str) and op.argval in _FINITENESS_TESTS for op in condition
-    )
+    names: set[str] = set()
+    for op in tests if raising.opname == "RAISE_VARARGS" else ():
+        ends_statement = op.opname.startswith(("STORE", "RAISE", "RETURN", "POP_TOP"))
+        if ends_statement and op.argval not in names:  # Not the `ok` of `ok = x.isfinite()`.
+            break
+        if isinstance(op.argval, str):
+            names.add(op.argval)
+        names.update(getattr(op.argval, "co_names", ()))  # A generator expression's.
+    return bool(names & _FINITENESS_TESTS)

@@ -14,6 +14,7 @@ from ampkit.guard.attempt import Attempt, Closure, run_attempt
 from ampkit.guard.scale import FLOOR, LossScale
 from ampkit.guard.undo import Snapshot
 from ampkit.guard.verdict import Fault, SkipBudget, Verdict, decide
+from ampkit.precision.emulation import wrap_kernels
 from ampkit.precision.hardware import Precision, choose_precision
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ class StepGuard:
 
     A step that fails in half precision is undone and run again in fp32. One that fails in fp32
     is undone and skipped. The closure may therefore be called twice: it must change nothing but
-    `model`'s registered buffers, and draw random numbers only from torch.
+    `model`'s registered buffers, and draw random numbers only from torch. It must not open an
+    autocast block of its own, or the retry would not be in fp32.
 
     Args:
         model: The module whose buffers are watched and restored. Move it to its device first.
@@ -76,18 +78,11 @@ class StepGuard:
             max_skips_in_a_row=max_skips_in_a_row,
             max_recent_skips=max_recent_skips,
         )
-        if isinstance(scheduler, ReduceLROnPlateau):
-            raise ValueError(
-                "ReduceLROnPlateau needs a metric: step it yourself, outside the guard."
-            )
         parameters = self._parameters()
-        if any(p.requires_grad and p.element_size() < 4 for p in parameters):
-            raise ValueError(
-                "StepGuard needs fp32 parameters, and does the casting to half precision itself. "
-                "Remove model.half() or model.bfloat16()."
-            )
+        _check_parts(model, parameters, optimizer, scheduler)
         self._precision = choose_precision(precision, parameters[0].device)
         if self._precision.emulated:
+            wrap_kernels()
             log.warning("%s is %s.", self._precision.name, self._precision.reason)
         self._scale = LossScale(growth_interval)
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
@@ -213,7 +208,7 @@ class StepGuard:
 
     def _advice(self) -> str:
         if self._retry or self._precision.name == "fp32":
-            return "Precision is not the cause: lower the learning rate, or check the data."
+            return "It fails with autocast off: lower the learning rate, or check the data."
         return "Turn retry on, so that such steps are run again in fp32."
 
 
@@ -221,3 +216,24 @@ def _check_positive(**options: float | None) -> None:
     for name, value in options.items():
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be above 0, not {value}.")
+
+
+def _check_parts(
+    model: nn.Module,
+    parameters: list[Tensor],
+    optimizer: torch.optim.Optimizer,
+    scheduler: LRScheduler | None,
+) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise ValueError("ReduceLROnPlateau needs a metric: step it yourself, outside the guard.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("LBFGS runs the closure itself, so its steps cannot be guarded.")
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        raise ValueError(
+            "The model has lazy layers. Run one batch through it, then make the guard."
+        )
+    if any(p.requires_grad and p.element_size() < 4 for p in parameters):
+        raise ValueError(
+            "StepGuard needs fp32 parameters, and does the casting to half precision itself. "
+            "Remove model.half() or model.bfloat16()."
+        )

@@ -1,30 +1,22 @@
 """What a forward pass changes besides gradients, and how to take it back."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-
-
-class _Saved(NamedTuple):
-    name: str
-    owner: nn.Module
-    attribute: str
-    tensor: Tensor | None  # The forward pass may assign a new one instead of writing into it.
-    value: Tensor | None
 
 
 class Snapshot:
     """A model's buffers and the random state, as they are before a step."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._device = device
-        # named_buffers() would leave out those that are still None.
-        self._saved = [
-            _Saved(f"{prefix}.{attribute}".lstrip("."), owner, attribute, tensor, _copy(tensor))
-            for prefix, owner in model.named_modules()
-            for attribute, tensor in owner._buffers.items()
-        ]
+        self._model, self._device = model, device
+        # The tensor is kept beside its value, since the forward pass may assign another.
+        self._saved = {
+            name: (tensor, None if tensor is None else tensor.detach().clone())
+            for name, _, _, tensor in _buffers(model)
+        }
         self._cpu_random = torch.get_rng_state()
         self._device_random = (
             None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
@@ -32,13 +24,14 @@ class Snapshot:
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
-        for _, owner, attribute, tensor, value in self._saved:
-            if tensor is not None and value is None:
-                continue  # A lazy module has only now made it.
-            if tensor is not None and value is not None:
-                if tensor.shape != value.shape:
-                    tensor.resize_(value.shape)
-                tensor.copy_(value)
+        for name, owner, attribute, _ in list(_buffers(self._model)):
+            if name not in self._saved:
+                delattr(owner, attribute)
+                continue
+            tensor, value = self._saved[name]
+            # A constant may be expanded or an inference tensor, and cannot be written to.
+            if tensor is not None and value is not None and not torch.equal(tensor, value):
+                (tensor if tensor.shape == value.shape else tensor.resize_as_(value)).copy_(value)
             owner._buffers[attribute] = tensor
 
     def restore_random_state(self) -> None:
@@ -48,7 +41,7 @@ class Snapshot:
 
     def any_poisoned(self) -> Tensor:
         """Tell, without a host sync, whether a buffer has newly become non-finite."""
-        pairs = self._comparable().values()
+        pairs = self._before_and_after().values()
         if not pairs:
             return torch.zeros((), dtype=torch.bool, device=self._device)
         # Joined first, so that a model with many buffers still launches only a few kernels.
@@ -59,23 +52,29 @@ class Snapshot:
         return _newly_non_finite(before, after)
 
     def poisoned_names(self) -> list[str]:
-        return [name for name, pair in self._comparable().items() if _newly_non_finite(*pair)]
+        return [name for name, pair in self._before_and_after().items() if _newly_non_finite(*pair)]
 
-    def _comparable(self) -> dict[str, tuple[Tensor, Tensor]]:
+    @torch.no_grad()
+    def _before_and_after(self) -> dict[str, tuple[Tensor, Tensor]]:
         pairs = {}
-        for name, owner, attribute, _, before in self._saved:
-            after = owner._buffers.get(attribute)
-            if before is None or after is None or before.shape != after.shape:
+        for name, _, _, after in _buffers(self._model):
+            if after is None or not after.is_floating_point():
                 continue
-            if before.is_floating_point() and not before.is_sparse:
-                pairs[name] = (before, after.detach())
+            _, before = self._saved.get(name, (None, None))
+            if before is None or before.shape != after.shape:
+                # A new buffer has no past, so only -inf, as in a mask, is taken to be meant.
+                before = after.masked_fill(after != -math.inf, 0.0)
+            pairs[name] = (before, after)
         return pairs
 
 
-def _copy(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None or nn.parameter.is_lazy(tensor) else tensor.detach().clone()
+def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
+    """Like `named_buffers`, but with those that are still None, and without sparse ones."""
+    for prefix, owner in model.named_modules():
+        for attribute, tensor in owner._buffers.items():
+            if tensor is None or tensor.layout == torch.strided:
+                yield f"{prefix}.{attribute}".lstrip("."), owner, attribute, tensor
 
 
 def _newly_non_finite(before: Tensor, after: Tensor) -> Tensor:
-    # A mask may hold -inf by design.
     return (before.isfinite() & ~after.isfinite()).any()

@@ -32,7 +32,9 @@ def stable_cholesky(matrix: Tensor, *, max_jitter: float = 0.1) -> Cholesky:
     finite = matrix.isfinite().flatten(-2).all(-1)
     while True:
         factor, status = torch.linalg.cholesky_ex(matrix + jitter[..., None, None] * identity)
-        failed = (status != 0) | ~finite
+        # A denormal pivot factors, but the gradient through it overflows.
+        denormal = (factor.diagonal(dim1=-2, dim2=-1).square() < info.tiny).any(-1)
+        failed = (status != 0) | denormal | ~finite
         if not failed.any():
             return Cholesky(factor, jitter)
         if not finite.all():

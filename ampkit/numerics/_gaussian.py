@@ -11,9 +11,16 @@ from ampkit.numerics._series import exp_excess
 
 
 @fp32_island
-def gaussian_kl(p_mean: Tensor, p_logvar: Tensor, q_mean: Tensor, q_logvar: Tensor) -> Tensor:
+def gaussian_kl(
+    p_mean: Tensor, p_logvar: Tensor, q_mean: Tensor | float, q_logvar: Tensor | float
+) -> Tensor:
     """Return KL(p || q) per element, for Gaussians with diagonal covariance."""
-    p_mean, p_logvar, q_mean, q_logvar = common_float(p_mean, p_logvar, q_mean, q_logvar)
+    dtype = torch.promote_types(p_mean.dtype, torch.float32)
+    q = (
+        x if isinstance(x, Tensor) else p_mean.new_full((), x, dtype=dtype)
+        for x in (q_mean, q_logvar)
+    )
+    p_mean, p_logvar, q_mean, q_logvar = common_float(p_mean, p_logvar, *q)
     distance = (p_mean - q_mean) * _inverse_std(q_logvar)
     return 0.5 * (exp_excess(p_logvar - q_logvar) + distance * distance)
 
@@ -45,11 +52,12 @@ def lowrank_gaussian_kl(
     """Return KL(p || q), shaped (...), where a covariance is factor @ factor.T + diag(exp(logvar)).
 
     Means and log-variances are (..., D), and factors (..., D, R); the two ranks may differ.
-    No D × D matrix is formed. The error is absolute, at about 1e-6 for each unit of rank.
+    No D × D matrix is formed. Its terms cancel, so they are taken in float64 where the device has
+    it; that holds until q's diagonal falls to about exp(-45) of its factor's variance.
     """
-    p_mean, p_factor, p_logvar, q_mean, q_factor, q_logvar = common_float(
-        p_mean, p_factor, p_logvar, q_mean, q_factor, q_logvar
-    )
+    inputs = common_float(p_mean, p_factor, p_logvar, q_mean, q_factor, q_logvar)
+    wide = inputs if p_mean.device.type == "mps" else [x.double() for x in inputs]
+    p_mean, p_factor, p_logvar, q_mean, q_factor, q_logvar = wide
     whiten = _inverse_std(q_logvar)[..., None]
     top, bottom, q_logdet = _capacitance(q_factor * whiten)
     *_, p_logdet = _capacitance(p_factor * _inverse_std(p_logvar)[..., None])
@@ -63,7 +71,7 @@ def lowrank_gaussian_kl(
     diagonal = (exp_excess(log_ratio) - log_ratio.exp() * top.square().sum(-1)).sum(-1)
     shift = mahalanobis((p_mean - q_mean)[..., None] * whiten)
     total = diagonal + mahalanobis(p_factor * whiten) + shift + q_logdet - p_logdet
-    return 0.5 * total.clamp_min(0)
+    return 0.5 * total.clamp_min(0).to(inputs[0].dtype)
 
 
 def _capacitance(factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:

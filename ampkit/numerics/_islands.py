@@ -19,8 +19,9 @@ def fp32_island(function_or_module: F) -> F:
     """Make a function, a module or a module class run in fp32. Also a decorator.
 
     Autocast is turned off inside, and half-precision tensors among the arguments are raised to
-    fp32, however deeply they are nested; other dtypes pass as they are. A module is changed in
-    place and returned, so its state-dict keys and its hooks stay as they were.
+    fp32, however deeply they are nested; other dtypes pass as they are. A container that holds
+    a half tensor is passed as a copy. A module is changed in place and returned, so its state-dict
+    keys and its hooks stay as they were; for `nn.DataParallel`, decorate its class instead.
     """
     target: Any = function_or_module
     if isinstance(target, nn.Module):

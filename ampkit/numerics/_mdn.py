@@ -111,6 +111,7 @@ class MDNHead(nn.Module):
 
     The projections run in fp32 too: between 1 and 2, bf16 has a spacing of 8e-3, nine times the
     default floor of sigma. Parameters have the names and layout of nnsvs's `MDNLayer`.
+    Give `mdn_nll` the same `log_sigma_min`.
     """
 
     def __init__(

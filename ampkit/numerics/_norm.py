@@ -84,11 +84,13 @@ class StableLayerNorm(nn.LayerNorm):
 
     @fp32_island
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Normalise the trailing dimensions. `mask` broadcasts to `input`; padding gives 0."""
+        """Normalise the trailing dimensions. `mask` has `input`'s rank; padding gives 0."""
         rank = len(self.normalized_shape)
         if input.shape[-rank:] != self.normalized_shape:
             raise ValueError(
                 f"Expected a shape ending in {self.normalized_shape}, got {tuple(input.shape)}."
             )
+        if mask is not None and mask.dim() != input.dim():
+            raise ValueError(f"Expected a mask with {input.dim()} dimensions, such as (B, T, 1).")
         centred, _, var, _ = _centre(common_float(input)[0], mask, tuple(range(-rank, 0)))
         return _affine(centred * torch.rsqrt(var + self.eps), self.weight, self.bias, mask)

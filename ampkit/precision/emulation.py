@@ -2,7 +2,7 @@
 
 There torch's own half matmuls are up to 150 times slower than fp32, and its LSTM raises. Tensor
 cores multiply half inputs, accumulate in fp32 and round once; the same is done here. The kernels
-are replaced below autograd and autocast, so the backward pass is covered and every tensor keeps
+are wrapped below autograd and autocast, so the backward pass is covered and every tensor keeps
 the dtype, and hence the overflow and underflow, that it would have had.
 """
 
@@ -10,58 +10,67 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPERATORS = (
-    "mm",
-    "addmm",
-    "bmm",
-    "baddbmm",
-    "addmv",
-    "convolution",
-    "convolution_backward",
-    "mkldnn_rnn_layer",
-    "mkldnn_rnn_layer_backward",
+    *("mm", "addmm", "bmm", "baddbmm", "addmv"),
+    *("convolution", "convolution_backward"),
+    *(_ATTENTION, f"{_ATTENTION}_backward"),
 )
+_ONEDNN_OPERATORS = ("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward")
 _HALF = (torch.float16, torch.bfloat16)
+
+_emulating = ContextVar("emulating", default=False)
 
 
 @contextmanager
 def emulated_half() -> Iterator[None]:
-    """Emulate inside this block. It holds for the whole process, so keep the block short."""
-    kernels = _native_kernels()
-    library = torch.library.Library("aten", "IMPL")
+    """Emulate inside this block, on this thread. On a CPU, backward runs on its caller's."""
+    wrap_kernels()
+    token = _emulating.set(True)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, native in kernels.items():
-                kernel = functools.partial(_through_fp32, native)
-                library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
         yield
     finally:
-        # Dropping the last reference does this too, but a traceback can keep one alive.
-        library._destroy()
+        _emulating.reset(token)
 
 
 @functools.cache
-def _native_kernels() -> dict[str, Any]:
-    names = [n for n in _OPERATORS if "mkldnn" not in n or torch.backends.mkldnn.is_available()]
-    return {name: torch.library.get_kernel(f"aten::{name}", "CPU") for name in names}
+def wrap_kernels() -> torch.library.Library:
+    """Install the wrappers, for good: removing one under another thread's matmul crashes.
+
+    Outside `emulated_half` they only pass the call on, which costs some microseconds.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in _OPERATORS + _ONEDNN_OPERATORS * torch.backends.mkldnn.is_available():
+            native = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, functools.partial(_kernel, name, native), "CPU", with_keyset=True)
+    return library
 
 
-def _through_fp32(native: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _kernel(name: str, native: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
     half = args[0].dtype
-    # Mixed dtypes go through untouched, to be refused as they would be on any hardware.
-    floats = (x for x in args if isinstance(x, Tensor) and x.is_floating_point())
-    if half not in _HALF or any(x.dtype != half for x in floats):
+    if half not in _HALF or not _emulating.get() or _mixes_dtypes(name, args):
         return native.call_boxed(keyset, *args, **kwargs)
-    result = native.call_boxed(keyset, *(_cast(x, half, torch.float32) for x in args), **kwargs)
+    wide = {key: _cast(value, half, torch.float32) for key, value in kwargs.items()}
+    result = native.call_boxed(keyset, *(_cast(x, half, torch.float32) for x in args), **wide)
+    if name == _ATTENTION:  # Its second result, a logsumexp, is fp32 on any hardware.
+        return result[0].to(half), result[1]
     if isinstance(result, tuple):
         return tuple(_cast(x, torch.float32, half) for x in result)
     return _cast(result, torch.float32, half)
+
+
+def _mixes_dtypes(name: str, args: tuple[Any, ...]) -> bool:
+    """Such a call must be refused, as it would be on any hardware."""
+    dtypes = {x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}
+    return len(dtypes) > 1 and not name.startswith(_ATTENTION)
 
 
 def _cast(value: Any, source: torch.dtype, target: torch.dtype) -> Any:

@@ -17,12 +17,12 @@ _MARKED_CELLS = 200  # Up to this many also get a marker: one cell can be less t
 
 
 def as_array(value: Any) -> NDArray[np.float64]:
-    """Convert without going through fp16, as TensorBoard does for bf16."""
+    """Convert without going through fp16, as TensorBoard does for bf16. Complex gives magnitude."""
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu().double().numpy()
+        return (value.abs() if value.is_complex() else value).detach().cpu().double().numpy()
     if isinstance(value, list | tuple):
         return np.array([as_array(element) for element in value], dtype=np.float64)
-    return np.asarray(value, dtype=np.float64)
+    return np.asarray(np.abs(value) if np.iscomplexobj(value) else value, dtype=np.float64)
 
 
 def heatmaps(

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,13 @@ class TensorBoardLogger:
     """Write scalars, histograms, text, figures and audio to event files in `directory`.
 
     Values may be tensors of any dtype on any device, arrays or lists. A call that fails logs
-    one warning for its tag, and returns. On a resume, pass the first step that will be logged
+    one warning, and returns. On a resume, pass the first step that will be logged
     again as `purge_step`, and TensorBoard drops the earlier points from there on.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], *, purge_step: int = 0) -> None:
-        # TensorBoard ignores the first purge marker that it meets, so a new run writes one too.
+    def __init__(self, directory: str | os.PathLike[str], *, purge_step: int | None = None) -> None:
+        if purge_step is None and not any(Path(directory).glob("*tfevents*")):
+            purge_step = 0  # TensorBoard ignores the first marker that it meets.
         self._writer = SummaryWriter(os.fspath(directory), purge_step=purge_step, flush_secs=10)
         self._warned: set[str] = set()
 
@@ -35,7 +37,8 @@ class TensorBoardLogger:
     def histogram(self, tag: str, values: Any, step: int) -> None:
         """Log the finite values. Any others are counted in the scalar `<tag>/non_finite`."""
         with self._surviving(tag):
-            everything = as_array(values).ravel()
+            parts = values if isinstance(values, list | tuple) else [values]
+            everything = np.concatenate([as_array(part).ravel() for part in parts])
             finite = everything[np.isfinite(everything)]
             if finite.size < everything.size:
                 self.scalar(f"{tag}/non_finite", everything.size - finite.size, step)
@@ -78,14 +81,20 @@ class TensorBoardLogger:
         """Log sound, mixed down to mono and turned down if it would clip."""
         with self._surviving(tag):
             wave = np.atleast_1d(as_array(samples).squeeze())
+            if str(getattr(samples, "dtype", "")).removeprefix("torch.") == "int16":
+                wave = wave / 2**15
             if wave.ndim > 2 or wave.size == 0:
                 raise ValueError(f"expected one clip, but got shape {wave.shape}")
             if (broken := ~np.isfinite(wave)).any():
-                self._warn(tag, f"{broken.sum()} samples are NaN or inf, and were silenced")
+                self._warn(
+                    tag, "silenced", f"{broken.sum()} samples are NaN or inf, and were silenced"
+                )
                 wave = np.where(broken, 0.0, wave)
             if wave.ndim == 2:
                 wave = wave.mean(axis=int(np.argmin(wave.shape)))
-            self._writer.add_audio(tag, wave / max(1.0, np.abs(wave).max()), int(step), sample_rate)
+            self._writer.add_audio(
+                tag, wave / max(1.0, np.abs(wave).max()), int(step), int(sample_rate)
+            )
 
     def flush(self) -> None:
         with self._surviving("flush"):
@@ -100,9 +109,9 @@ class TensorBoardLogger:
         try:
             yield
         except Exception as error:  # No picture is worth hours of training.
-            self._warn(tag, f"not logged, because {type(error).__name__}: {error}")
+            self._warn(tag, "failed", f"not logged, because {type(error).__name__}: {error}")
 
-    def _warn(self, tag: str, message: str) -> None:
-        if str(tag) not in self._warned:
-            self._warned.add(str(tag))
+    def _warn(self, tag: str, kind: str, message: str) -> None:
+        if (key := f"{kind} {tag}") not in self._warned:
+            self._warned.add(key)
             log.warning("TensorBoard, %s: %s.", tag, message)

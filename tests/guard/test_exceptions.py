@@ -30,6 +30,18 @@ def own_test_with_another_message(loss):
         raise ValueError("training exploded")
 
 
+def own_test_in_steps(loss):
+    sound = all(x.isfinite() for x in [loss / 0])
+    if not sound:
+        message = "bad batch"
+        print(message)
+        raise RuntimeError(message)
+
+
+def nan_spread(loss):
+    return torch.normal(loss, loss * math.nan)
+
+
 # Compiled from text, because pytest would add the expression to the message.
 bare_assert = {}
 exec("def bare_assert(loss):\n    assert (loss / 0).isfinite()", bare_assert)
@@ -38,6 +50,8 @@ NUMERICAL = [
     (singular_cholesky, "not positive-definite"),
     (nan_mean, "Expected parameter loc"),
     (nan_probability, "between 0 and 1"),
+    (own_test_in_steps, "bad batch"),
+    (nan_spread, "std >= 0"),
     (own_message, "decoder loss is NaN"),
     (own_test_with_another_message, "training exploded"),
     (bare_assert["bare_assert"], "AssertionError"),
@@ -54,9 +68,9 @@ def missing_key(loss):
 
 def shape_check_after_a_nan_check(loss):
     if loss.isnan():
-        raise ValueError("training exploded")
+        print("training exploded")
     if loss.dim() != 3:
-        raise ValueError("cannot infer the information's shape")
+        raise ValueError("cannot infer the shape of nan_012.wav")
 
 
 @pytest.mark.parametrize("retry", [True, False])

@@ -205,6 +205,39 @@ def test_buffers_that_are_assigned_or_infinite_by_design():
     assert rig.model.memory.tolist() == [2.0, 2.0]
 
 
+def test_a_buffer_that_the_step_creates_is_checked_and_undone():
+    rig = Rig("fp16")
+
+    def closure():
+        if not hasattr(rig.model, "first_peak"):
+            rig.model.register_buffer("first_peak", rig.model[0](1e6 * rig.x).detach().abs().max())
+            rig.model.register_buffer("mask", torch.tensor(-math.inf))
+        return rig.loss()
+
+    result = rig.guard.step(closure)
+    assert (result.applied, result.reason) == (True, "buffer first_peak became non-finite")
+    assert rig.model.first_peak.isfinite()
+
+
+def test_constants_that_cannot_be_written_to_survive_an_undo():
+    rig = Rig("fp16")
+    with torch.inference_mode():
+        rig.model.register_buffer("cached", torch.ones(2))
+    rig.model.register_buffer("expanded", torch.ones(2).expand(3, 2))
+    rig.model.register_buffer("sparse", torch.eye(2).to_sparse())
+    assert rig.guard.step(rig.forward_overflow).applied
+
+
+def test_a_micro_batch_without_frames_has_no_weight():
+    rig = Rig("fp32")
+
+    def empty():
+        return Loss({"mean": rig.model[0](rig.x[:0]).mean()}, 0)
+
+    assert rig.guard.step([empty, rig.loss, empty]).applied
+    assert rig.guard.step(empty).reason == "the batch has no frames"
+
+
 def test_sparse_gradients_are_unscaled():
     table = nn.Embedding(5, 4, sparse=True)
     guard = StepGuard(table, torch.optim.SGD(table.parameters(), 0.1), max_grad_norm=1.0)
@@ -257,5 +290,11 @@ def test_mistakes_are_explained():
         rig.guard.step(lambda: rig.loss().item())
     with pytest.raises(ValueError, match="Average it to a scalar"):
         rig.guard.step(lambda: rig.model(rig.x))
+    with pytest.raises(ValueError, match="one count"):
+        Loss({"a": rig.loss()}, torch.tensor([3, 4]))
+    with pytest.raises(RuntimeError, match="none of the optimizer's parameters"):
+        rig.guard.step(Rig("fp32").loss)
+    with pytest.raises(ValueError, match="lazy layers"):
+        StepGuard(nn.LazyLinear(1), rig.optimizer)
     with pytest.raises(ValueError, match=r"Remove model\.half"):
         StepGuard(rig.model.half(), rig.optimizer)

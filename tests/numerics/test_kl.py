@@ -128,6 +128,12 @@ def test_full_gaussian_is_accurate_near_1e_6():
     assert relative_error(full_gaussian_kl(*inputs), want) < 2e-3
 
 
+def test_full_gaussian_has_a_finite_gradient_at_a_denormal_variance():
+    logvar = torch.tensor([0.0, -95.0], requires_grad=True)
+    full_gaussian_kl(torch.zeros(2), logvar.exp().diag(), torch.zeros(2), torch.eye(2)).backward()
+    assert logvar.grad.isfinite().all()
+
+
 def test_full_gaussian_survives_a_singular_covariance():
     cov = torch.ones(3, 3, requires_grad=True)
     result = full_gaussian_kl(torch.zeros(3), cov, torch.zeros(3), torch.eye(3))
@@ -149,10 +155,21 @@ def test_lowrank_gaussian_is_accurate_where_the_factor_dominates():
     assert relative_error(lowrank_gaussian_kl(*inputs), want) < 1e-4
 
 
-def test_lowrank_gaussian_is_never_negative():
-    p = lowrank_inputs(4, batch=(200,))
-    result = lowrank_gaussian_kl(*p, *p)
-    assert 0 <= result.min() <= result.max() < 1e-5
+@pytest.mark.parametrize("shift", [0, -30])
+def test_lowrank_gaussian_of_equals_is_zero_and_never_negative(shift):
+    mean, factor, logvar = lowrank_inputs(4, batch=(200,))
+    result = lowrank_gaussian_kl(*[mean, factor, logvar + shift] * 2)
+    assert 0 <= result.min() <= result.max() < 1e-9
+
+
+def test_lowrank_gaussian_with_a_collapsed_posterior():
+    zero, factor = torch.zeros(3), torch.tensor([[1.0], [0.0], [0.0]])
+    result = lowrank_gaussian_kl(zero, factor, zero - 200, zero, 0 * factor, zero)
+    assert result.item() == pytest.approx(199.0)
+
+
+def test_a_prior_may_be_plain_numbers():
+    assert gaussian_kl(torch.tensor([3]), torch.zeros(1).half(), 0.5, 0).tolist() == [3.125]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

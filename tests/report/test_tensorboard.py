@@ -70,6 +70,26 @@ def test_audio_is_mixed_down_and_not_clipped(log, tmp_path, caplog):
     assert "2 samples are NaN or inf" in caplog.text
 
 
+def test_reopening_a_folder_keeps_its_history_unless_told_otherwise(tmp_path):
+    for steps, options in (((0, 1), {}), ((2, 3), {}), ((3, 4), {"purge_step": 3})):
+        log = TensorBoardLogger(tmp_path, **options)
+        for step in steps:
+            log.scalar("loss", 1.0, step)
+        log.close()
+    assert [event.step for event in events(tmp_path).Scalars("loss")] == [0, 1, 2, 3, 4]
+
+
+def test_pcm_complex_and_ragged_values(log, tmp_path):
+    log.audio("voice", np.full(4, 2**14, np.int16), 0, torch.tensor(8000))
+    log.scalar("bin", torch.tensor(3 + 4j), 0)
+    log.histogram("weights", [torch.ones(2, 2), torch.ones(3)], 0)
+    log.close()
+    wave, _ = soundfile.read(io.BytesIO(events(tmp_path).Audio("voice")[0].encoded_audio_string))
+    assert wave[0] == pytest.approx(0.5, abs=1e-3)
+    assert events(tmp_path).Scalars("bin")[0].value == 5
+    assert events(tmp_path).Histograms("weights")[0].histogram_value.num == 7
+
+
 def test_t6_nothing_ends_the_run_and_each_tag_warns_once(log, tmp_path, caplog):
     unparsable = Figure()
     unparsable.suptitle(r"$\nonsense$")
