@@ -115,9 +115,13 @@ def fit_pitch(
 
 
 def off_pitch(labels: Sequence[Label], f0: NDArray[np.float64]) -> bool:
-    """Tell whether most of a phrase's notes are far from their written pitch."""
-    errors = _pitch_errors(labels, f0)
-    return len(errors) >= _FEWEST_NOTES and bool(np.mean(np.abs(errors) < _IN_TUNE) < 0.5)
+    """Tell whether a phrase's vowels spend most of their time away from the written pitch."""
+    near = [
+        np.abs(hz_to_midi(np.maximum(f0[x.start_frame : x.end_frame], 1.0)) - x.pitch) < _IN_TUNE
+        for x in labels
+        if x.pitch is not None and x.end_frame > x.start_frame and is_vowel(x.phoneme)
+    ]
+    return len(near) >= _FEWEST_NOTES and bool(np.concatenate(near).mean() < 0.5)
 
 
 def _pitch_errors(labels: Sequence[Label], f0: NDArray[np.float64]) -> NDArray[np.float64]:
