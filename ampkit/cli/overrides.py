@@ -64,8 +64,8 @@ def for_hydra(argument: str, *, sweep: bool) -> str:
         raise UsageError(f"{key} follows from its group. Write {key.split('.')[0]}={value}.")
     if types.get(key) == list[str]:
         lists = re.split(r"(?<=\]),(?=\[)", value) if sweep else [value]
-        names = (parse_list("" if text == "null" else text) for text in lists)
-        value = ",".join(f"[{','.join(map(_quote, each))}]" for each in names)
+        parsed = (parse_list("" if text == "null" else text) for text in lists)
+        value = ",".join(f"[{','.join(map(_quote, each))}]" for each in parsed)
     elif get_origin(types.get(key)) is list and not value.startswith(("[", "${")):
         value = f"[{value}]"
     elif types.get(key) is str and key not in GROUPS and value != "null":

@@ -32,7 +32,7 @@ def run_command(
     except OSError as error:
         return _fail(f"Error: {error}. Check the path, its permissions and free space.", MISTAKE)
     except KeyboardInterrupt:
-        return _fail("Interrupted. Repeat the command, or resume the run, to go on.", INTERRUPTED)
+        return _fail("Stopped. What was finished is kept.", INTERRUPTED)
     return 0
 
 

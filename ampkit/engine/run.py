@@ -69,7 +69,7 @@ def train(
         raise TrainingDiverged(
             f"{error}\nTo go on from the last good checkpoint: {remedy}"
         ) from None
-    _print_summary(summary, folder)
+    _print_summary(summary, folder, resume)
     return summary
 
 
@@ -149,7 +149,7 @@ def _summarise(
     }
 
 
-def _print_summary(summary: dict[str, Any], folder: RunFolder) -> None:
+def _print_summary(summary: dict[str, Any], folder: RunFolder, resume: str) -> None:
     best, run = summary["best"], _short(folder.path)
     lines = [
         "",
@@ -165,4 +165,6 @@ def _print_summary(summary: dict[str, Any], folder: RunFolder) -> None:
         )
     lines += [f"Listen: {_short(path)}" for path in sorted(folder.samples.glob("*.wav"))]
     lines.append(f"Look:   {command('tensorboard', '--logdir', str(run))}")
+    if summary["status"] == "interrupted":
+        lines.append(f"Resume: {resume}")
     log.info("%s", "\n".join(lines))

@@ -57,12 +57,11 @@ def _follows_finiteness_test(error: Exception) -> bool:
         return False
     code = dis.get_instructions(last.tb_frame.f_code)
     *earlier, raising = (op for op in code if op.offset <= last.tb_lasti)
-    # Walk back to the branch that led here, and then through its condition.
-    tests = itertools.dropwhile(
-        lambda op: "JUMP_" not in op.opname or "_IF_" not in op.opname, reversed(earlier)
-    )
+    if raising.opname != "RAISE_VARARGS":
+        return False
     names: set[str] = set()
-    for op in tests if raising.opname == "RAISE_VARARGS" else ():
+    # Walk back to the branch that led here, and then through its condition.
+    for op in itertools.dropwhile(lambda op: "_IF_" not in op.opname, reversed(earlier)):
         ends_statement = op.opname.startswith(("STORE", "RAISE", "RETURN", "POP_TOP"))
         if ends_statement and op.argval not in names:  # Not the `ok` of `ok = x.isfinite()`.
             break

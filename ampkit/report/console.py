@@ -85,13 +85,14 @@ class Bar:
             console.print(f"{self._title}: {done:.0%}, {text}")
 
 
-def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
-    """Show a bar while `items` are used. The first, which pays for imports, sets no pace."""
+def track(items: Iterable[T], title: str, total: int, *, warm_up: int = 0) -> Iterator[T]:
+    """Show a bar while `items` are used. The first `warm_up` of them do not set the pace."""
+    start = time.monotonic()
     with Bar(title) as bar:
-        for done, item in enumerate(items):
+        for done, item in enumerate(items, start=1):
             yield item
-            if done == 0:
+            if done <= warm_up:
                 start = time.monotonic()
-                continue
-            left = (time.monotonic() - start) / done * (total - done - 1)
-            bar.update((done + 1) / total, left, f"{done + 1} of {total}")
+            else:
+                left = (time.monotonic() - start) / (done - warm_up) * (total - done)
+                bar.update(done / total, left, f"{done} of {total}")

@@ -71,7 +71,8 @@ def read_corpus(settings: CorpusSettings) -> Corpus:
         cause = f"is one of {len(pairing.spare)} spare audio files of songs that have another"
         corpus.repairs.append(Problem(pairing.spare[0], cause, "They are not used"))
     drafts = []
-    for files in track(found, "Reading labels", len(found)):
+    # The first song waits for music21 and librosa, which compiles itself once after an install.
+    for files in track(found, "Reading labels", len(found), warm_up=1):
         with _excluding(corpus, files.name):
             if files.name in unwanted:
                 raise BadFile(files.audio, "is listed in data.exclude", "Unlist it to use it")
