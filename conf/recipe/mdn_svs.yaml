@@ -20,10 +20,10 @@ loss:
   voicing: 0.3
 
 train:
-  max_steps: ${corpus_or_demo:10000,200}
+  max_steps: ${corpus_or_demo:5000,200}
   validate_every: ${corpus_or_demo:250,50}
   monitor: mcd_db
 
 # Not tied to max_steps: a run that is stopped early and resumed must follow the same curve.
 scheduler:
-  steps: ${corpus_or_demo:10000,200}
+  steps: ${corpus_or_demo:5000,200}
