@@ -1,6 +1,6 @@
 """Time the singing recipe's whole guarded step, on the fast path and on the plain one.
 
-    python scripts/step_speed.py [--device cuda] [--rounds 15]
+    python scripts/step_speed.py [--device cuda] [--rounds 40]
 
 The batch is 8 clips of 1,000 frames, with 86 inputs and 199 outputs. A step is forward, backward,
 the verdict, clipping and AdamW. The variants take turns, so that each ratio is taken between
@@ -65,7 +65,7 @@ def spread(values: list[float], digits: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("--device", default="cpu", type=choose_device)
-    parser.add_argument("--rounds", default=15, type=int)
+    parser.add_argument("--rounds", default=40, type=int)
     args = parser.parse_args()
     logging.disable(logging.WARNING)  # The table says what is emulated.
 

@@ -2,4 +2,4 @@ name: adamw
 lr: 2.0e-3
 betas: [0.9, 0.98]
 eps: 1.0e-8
-weight_decay: 0.05
+weight_decay: 0.3
