@@ -2,6 +2,7 @@
 
 import math
 import signal
+import time
 from dataclasses import fields
 from pathlib import Path
 
@@ -101,6 +102,7 @@ def test_t4_a_run_that_turns_non_finite_stops_with_a_good_checkpoint(tmp_path, p
     assert checkpoint["steps_attempted"] == 15
     assert all(tensor.isfinite().all() for tensor in checkpoint["model"].values())
 
+    time.sleep(1)  # Event files are read in the order of their names, which hold the second.
     assert run(tmp_path, "train.max_steps=30")["steps_skipped"] == 0
     assert list(logged(tmp_path, "guard/steps_skipped").items()) == [(10, 0), (20, 0), (30, 0)]
     assert [e.step for e in events(tmp_path / "tensorboard").Scalars("train/loss")] == [10, 20, 30]

@@ -1,5 +1,6 @@
 import io
 import math
+import time
 
 import numpy as np
 import pytest
@@ -76,6 +77,7 @@ def test_reopening_a_folder_keeps_its_history_unless_told_otherwise(tmp_path):
         for step in steps:
             log.scalar("loss", 1.0, step)
         log.close()
+        time.sleep(1)  # Event files are read in the order of their names, which hold the second.
     assert [event.step for event in events(tmp_path).Scalars("loss")] == [0, 1, 2, 3, 4]
 
 
