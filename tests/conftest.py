@@ -49,7 +49,8 @@ def corpus(songs, tmp_path):
 def train(songs, cache, tmp_path, monkeypatch, capsys):
     """Call `ampkit-train` on a tiny voice, in `tmp_path`. Returns its status and its output."""
     monkeypatch.chdir(tmp_path)
-    usual = ["recipe=mdn_svs", "device=cpu", f"data.root={songs}", f"data.cache={cache}", *TINY]
+    usual = ["recipe=mdn_svs", f"data.root={songs}", f"data.cache={cache}", *TINY]
+    usual += ["device=cpu", "precision=fp32"]  # So that tests do not depend on the hardware.
 
     def call(*arguments, bare=False):
         keys = {argument.split("=")[0] for argument in arguments}
