@@ -131,7 +131,7 @@ def _inspect(sums: _Accumulator, norm: Tensor, snapshot: Snapshot) -> Attempt:
     if sums.loss is None:
         return Attempt(Fault.FORWARD, "the batch has no frames")
     frames = sums.frames if isinstance(sums.frames, Tensor) else norm.new_full((), sums.frames)
-    facts = [sums.loss, norm, snapshot.any_poisoned(), frames.reshape(()), *sums.terms.values()]
+    facts = [sums.loss, norm, snapshot.any_poisoned(), frames, *sums.terms.values()]
     loss, grad_norm, poisoned, count, *values = torch.stack([x.to(norm) for x in facts]).tolist()
     terms = dict(zip(sums.terms, values, strict=True))
     fault, reason = None, None

@@ -84,8 +84,7 @@ def _from_score(
     labels: Sequence[Label], path: Path, score: Path, encoding: str | None
 ) -> tuple[list[Label], list[Problem]]:
     notes, problems = read_musicxml(score, encoding)
-    ends = labels[0].phoneme
-    if ends == labels[-1].phoneme and phoneme_class(ends) == "c" and _looks_like_rest(labels):
+    if ends := _rest_by_another_name(labels):
         labels = [replace(x, text=REST) if x.phoneme == ends else x for x in labels]
         problems.append(Problem(path, f"opens and closes with `{ends}`", "It is read as a rest"))
     match = match_labels(labels, notes)
@@ -112,11 +111,14 @@ def _from_score(
     return full_context_labels(match.notes), problems
 
 
-def _looks_like_rest(labels: Sequence[Label]) -> bool:
-    """Tell a rest by another name, such as UTAU's R, from a consonant or a hummed note."""
-    first = labels[0]
-    others = [label for label in labels if label.phoneme != first.phoneme]
-    return first.start == 0 and first.end > TICKS_PER_SECOND // 5 and bool(sung_syllables(others))
+def _rest_by_another_name(labels: Sequence[Label]) -> str | None:
+    """Find a rest such as UTAU's R: it opens and closes the song, and is not all that is sung."""
+    first, name = labels[0], labels[0].phoneme
+    if name != labels[-1].phoneme or phoneme_class(name) != "c":
+        return None
+    if first.start != 0 or first.end <= TICKS_PER_SECOND // 5:
+        return None
+    return name if sung_syllables([label for label in labels if label.phoneme != name]) else None
 
 
 def _describe_lag(match: Match) -> str:
