@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -16,11 +16,19 @@ log = logging.getLogger(__name__)
 # Detection among all encodings misreads about a tenth of short files, so it is given only those
 # in which labels and question files are found.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp932")
+# Transcripts are long enough to choose among more. Without these, I’m in cp1252 reads as I知.
+TRANSCRIPT_ENCODINGS = (*_ENCODINGS, "cp1250", "cp1251", "cp1252", "cp1254", "gb18030", "cp949")
+_LITTER = ("__MACOSX", "$RECYCLE.BIN")
 
 
 def full_path(text: str) -> Path:
     # Path.expanduser raises for a name such as ~draft, which is no user's home.
     return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111
+
+
+def is_litter(name: str) -> bool:
+    """Tell whether a file or folder is one that an operating system left behind."""
+    return name.startswith(".") or name in _LITTER
 
 
 def read_bytes(path: Path) -> bytes:
@@ -30,16 +38,21 @@ def read_bytes(path: Path) -> bytes:
         raise BadFile(path, f"cannot be read ({error.strerror})", "Check the path") from error
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    return decode(read_bytes(path), path, encoding)
+def read_text(
+    path: Path, encoding: str | None = None, candidates: Sequence[str] = _ENCODINGS
+) -> str:
+    return decode(read_bytes(path), path, encoding, candidates)
 
 
-def decode(raw: bytes, path: Path, encoding: str | None) -> str:
+def decode(
+    raw: bytes, path: Path, encoding: str | None, candidates: Sequence[str] = _ENCODINGS
+) -> str:
     """Decode the text of a user's file. This is the only decoder; `encoding` replaces detection."""
+    usual = "cp1252" if "cp1252" in candidates else "cp932"
     name = (
         encoding
         or chardet.detect(
-            raw, include_encodings=_ENCODINGS, no_match_encoding="cp932", max_bytes=len(raw) + 1
+            raw, include_encodings=candidates, no_match_encoding=usual, max_bytes=len(raw) + 1
         )["encoding"]
     )
     remedy = "Save it as UTF-8, or name its encoding with data.encoding"

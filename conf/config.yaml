@@ -7,12 +7,14 @@ defaults:
   - size: small
   - recipe: null
   - optional recipe_size: ${recipe}_${size}
+  - optional tuned: ${recipe}_${size}_${optimizer}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 device: auto
 seed: 0
 run: null
+init_from: null
 
 data:
   root: null
@@ -31,6 +33,7 @@ train:
   accumulate: 1
   ema_decay: 0.999
   tf32: true
+  rehearse: false
 
 guard:
   retry: true

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 # Name: (config class, recipe class). They are in separate modules, so that settings can be
 # checked before torch is loaded.
-RECIPES = {"mdn_svs": ("SingingConfig", "SingingRecipe")}
+RECIPES = {
+    "mdn_svs": ("SingingConfig", "SingingRecipe"),
+    "tacotron2": ("SpeechConfig", "SpeechRecipe"),
+}
 
 
 def config_class(name: str) -> type[RunConfig]:

@@ -18,7 +18,7 @@ import torch
 from ampkit import StepGuard
 from ampkit.cli.composing import compose
 from ampkit.cli.resuming import typed
-from ampkit.engine.optim import make_optimizer
+from ampkit.engine.optim import make_optimizers
 from ampkit.precision.hardware import choose_device, choose_precision
 from ampkit.precision.path import plain_path
 from ampkit.recipes import recipe_class
@@ -34,7 +34,7 @@ def make_step(device: torch.device, precision: str, plain: bool) -> Callable[[],
     sizes = {"inputs": INPUTS, "outputs": OUTPUTS}
     prepared = {name: {"mean": [0.0] * n, "std": [1.0] * n} for name, n in sizes.items()}
     recipe = recipe_class("mdn_svs")(config, prepared).to(device)
-    optimizer = make_optimizer(recipe, config.optimizer)
+    optimizer = make_optimizers(recipe, config.optimizer)
     guard = StepGuard(recipe, optimizer, precision=precision, max_grad_norm=1.0)
     batch = {
         "inputs": torch.rand(CLIPS * FRAMES, INPUTS, device=device),

@@ -29,10 +29,17 @@ def probe(path: Path) -> AudioInfo:
     return AudioInfo(info.samplerate, info.channels, info.duration)
 
 
-def read_audio(path: Path, sample_rate: int) -> NDArray[np.float64]:
-    """Return mono samples at `sample_rate`, mixing down and resampling as needed."""
+def read_audio(
+    path: Path, sample_rate: int, span: tuple[float, float | None] | None = None
+) -> NDArray[np.float64]:
+    """Return mono samples at `sample_rate`, of the whole file or of a `span` in seconds."""
+    start = stop = None
+    if span:
+        start, stop = (x and round(x * probe(path).sample_rate) for x in span)
     try:
-        channels, native_rate = soundfile.read(path, dtype="float64", always_2d=True)
+        channels, native_rate = soundfile.read(
+            path, start=int(start or 0), stop=stop, always_2d=True
+        )
     except soundfile.LibsndfileError as error:
         raise _unreadable(path, error) from error
     samples = channels.mean(axis=1)

@@ -6,11 +6,12 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
@@ -32,7 +33,11 @@ OmegaConf.register_new_resolver("corpus_or_demo", _corpus_or_demo, replace=True)
 
 
 def compose(overrides: Sequence[str]) -> Values:
-    with _explained(), hydra.initialize_config_module("ampkit.conf", version_base=_VERSION):
+    with _explained(), ExitStack() as stack:
+        if not GlobalHydra.instance().is_initialized():  # It is, inside a job.
+            stack.enter_context(
+                hydra.initialize_config_module("ampkit.conf", version_base=_VERSION)
+            )
         return _plain(hydra.compose("config", list(overrides)))
 
 

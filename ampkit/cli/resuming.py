@@ -15,13 +15,13 @@ from ampkit.recipes import config_class
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("recipe", "size", "seed", "optimizer.name", "model", "features")
+_FIXED = ("recipe", "size", "seed", "init_from", "optimizer.name", "model", "features")
 
 
 def typed(values: Values) -> RunConfig:
     if "recipe" not in values:
         raise UsageError(
-            "Choose a recipe, as in recipe=mdn_svs, or name a run to resume with run=."
+            "Set recipe=mdn_svs or recipe=tacotron2, or name a run to resume with run=."
         )
     return build(config_class(values["recipe"]), values)
 

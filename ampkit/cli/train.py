@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ampkit.cli.composing import Values, compose, expand, launch
+from ampkit.cli.inheriting import inherit
 from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_of
 from ampkit.cli.resuming import resumed_config, typed
 from ampkit.cli.shell import run_command
@@ -23,6 +24,8 @@ Prepare a corpus, train on it, validate, and log to TensorBoard.
 
   ampkit-train recipe=mdn_svs                    a singing voice, on a synthesised demo corpus
   ampkit-train recipe=mdn_svs data.root=DIR      on your own audio, labels and scores
+  ampkit-train recipe=tacotron2 data.root=DIR    a speaking voice, on audio and transcripts
+  ampkit-train init_from=RUN data.root=DIR       fine-tune a speaking voice
   ampkit-train run=DIR train.max_steps=20000     resume a run, with changes
   ampkit-train recipe=mdn_svs optimizer.lr=1e-3,3e-3 --multirun      try each value
 
@@ -65,8 +68,10 @@ def _train(arguments: list[str]) -> None:
 
 def _job(values: Values, overrides: list[str]) -> float:
     """Run one job, and return its best validation metric."""
-    named = values["run"] and full_path(values["run"])
+    named, parent = values["run"] and full_path(values["run"]), None
     if not (named and RunFolder(named).last.exists()):
+        if values["init_from"]:
+            values, parent = inherit(values, overrides)
         if named and "recipe" not in values:
             raise UsageError(
                 f"{named}: has no checkpoints/last.pt to resume from. Check the path, or start a "
@@ -85,7 +90,7 @@ def _job(values: Values, overrides: list[str]) -> float:
         config = resumed_config(checkpoint["config"], values, keys) if checkpoint else typed(values)
         config = replace(config, run=str(folder.path))
         try:
-            summary = train(recipe_class(config.recipe), config, folder, checkpoint)
+            summary = train(recipe_class(config.recipe), config, folder, checkpoint, parent)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

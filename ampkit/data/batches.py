@@ -15,6 +15,8 @@ from ampkit.numerics._nested import map_tensors
 
 Collate = Callable[[Sequence[Item]], Batch]
 
+_LENGTH_JITTER = 0.08  # Without it, every epoch would have the same batches.
+
 
 class NamedBatch(NamedTuple):
     ids: list[str]
@@ -32,6 +34,13 @@ def shuffled(count: int, seed: int, position: int) -> Iterator[int]:
         generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
         yield from torch.randperm(count, generator=generator).tolist()[skip:]
         skip = 0
+
+
+def training_plan(clips: Clips, frames: int, seed: int, position: int) -> Iterator[list[int]]:
+    """Yield batches for ever, leaving out the first `position` items."""
+    if not clips.padded:
+        return by_budget(shuffled(len(clips), seed, position), clips, frames)
+    return _by_length(clips, frames, seed, position)
 
 
 def by_budget(indices: Iterable[int], clips: Clips, frames: int) -> Iterator[list[int]]:
@@ -71,6 +80,20 @@ def load_batches(
     )
     for named in loader:
         yield map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), named)
+
+
+def _by_length(clips: Clips, frames: int, seed: int, position: int) -> Iterator[list[int]]:
+    """Batch items of about one length, so that little is padding, and shuffle the batches."""
+    first_epoch, skip = divmod(position, len(clips))
+    for epoch in itertools.count(first_epoch):
+        generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
+        jitter = 1 + _LENGTH_JITTER * torch.rand(len(clips), generator=generator)
+        order = (torch.tensor(clips.lengths) * jitter).argsort(descending=True, stable=True)
+        batches = list(by_budget(order.tolist(), clips, frames))
+        for index in torch.randperm(len(batches), generator=generator).tolist():
+            if batch := batches[index][skip:]:
+                yield batch
+            skip = max(skip - len(batches[index]), 0)
 
 
 def _collate_named(collate: Collate, items: Sequence[Item]) -> NamedBatch:

@@ -15,11 +15,15 @@ def cache_root(configured: str | None) -> Path:
     return Path(configured) if configured else platformdirs.user_cache_path("ampkit")
 
 
+def file_digest(file: Path) -> str:
+    return hashlib.sha256(read_bytes(file)).hexdigest()
+
+
 def entry_path(root: Path, kind: str, settings: Mapping[str, Any], files: Iterable[Path]) -> Path:
     """Name the JSON record for `files`. `kind` carries a version, raised when results change."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for file in files:
-        digest.update(hashlib.sha256(read_bytes(file)).digest())
+        digest.update(bytes.fromhex(file_digest(file)))
     return root / kind / f"{digest.hexdigest()[:32]}.json"
 
 

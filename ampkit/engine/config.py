@@ -42,6 +42,7 @@ class TrainConfig:
     accumulate: Count
     ema_decay: Fraction | None
     tf32: bool
+    rehearse: bool
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,18 @@ class DebugConfig:
 
 
 @dataclass(frozen=True)
+class Synthesis:
+    """What `ampkit-synth` is asked for."""
+
+    out: PathText
+    text: str | None = None
+    text_file: PathText | None = None
+    encoding: Encoding | None = None
+    speaker: str | None = None
+    seed: Annotated[int, Rule(lambda seed: 0 <= seed < 2**63, "from 0 to 2^63")] = 0
+
+
+@dataclass(frozen=True)
 class RunConfig:
     """What every run has. A recipe extends it with sections of its own."""
 
@@ -95,6 +108,7 @@ class RunConfig:
     device: str
     seed: Whole
     run: PathText | None
+    init_from: PathText | None
     data: DataConfig
     train: TrainConfig
     guard: GuardConfig

@@ -36,8 +36,11 @@ class Journal:
         self._window["learning_rate"] = [learning_rate]
         if result.applied:  # The others are on the curve of skips.
             values = {**result.terms, "loss": result.loss, "grad_norm": result.grad_norm}
+            if len(result.grad_norms) > 1:
+                values |= {f"grad_norm_{name}": x for name, x in result.grad_norms.items()}
+            values |= result.outputs.get("curves", {})
             for name, value in values.items():
-                self._window[name].append(value)
+                self._window[name].append(float(value))
 
     def write_steps(self, state: TrainingState) -> None:
         """Log the means over the steps since the last call."""
@@ -48,6 +51,7 @@ class Journal:
         values["guard/loss_scale"] = state.guard.scale
         values["guard/steps_skipped"] = state.progress.skipped
         values["guard/steps_retried"] = state.progress.retried
+        values |= {f"guard/overflows_{x}": n for x, n in state.progress.overflows.items()}
         self._write(state.progress.attempted, values)
         self._window.clear()
         self._frames, self._seconds = 0, 0.0

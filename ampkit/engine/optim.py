@@ -9,10 +9,24 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from ampkit.engine.config import AdamConfig, SchedulerConfig, SgdConfig
+from ampkit.engine.recipe import Recipe
+from ampkit.guard.optimizers import MAIN
 
 
-def make_optimizer(model: nn.Module, config: AdamConfig | SgdConfig) -> torch.optim.Optimizer:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def make_optimizers(
+    recipe: Recipe, config: AdamConfig | SgdConfig
+) -> dict[str, torch.optim.Optimizer]:
+    """Make one for each of the recipe's objectives. "main" has what no other claims."""
+    groups = {name: list(part.parameters()) for name, part in recipe.objectives().items()}
+    claimed = {parameter for group in groups.values() for parameter in group}
+    rest = [parameter for parameter in recipe.parameters() if parameter not in claimed]
+    return {name: _make_optimizer(x, config) for name, x in {MAIN: rest, **groups}.items()}
+
+
+def _make_optimizer(
+    parameters: list[nn.Parameter], config: AdamConfig | SgdConfig
+) -> torch.optim.Optimizer:
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
     decay = config.weight_decay
     if isinstance(config, SgdConfig):
         return torch.optim.SGD(parameters, config.lr, config.momentum, weight_decay=decay)

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import nn
 
 from ampkit.data.clips import Batch, Item, Items, pad_collate
+from ampkit.engine.config import Synthesis
+from ampkit.errors import UsageError
 from ampkit.loss import Loss
 
 if TYPE_CHECKING:
@@ -23,6 +25,9 @@ class Recipe(nn.Module, ABC):
 
     metric_names: ClassVar[tuple[str, ...]] = ()
     """The keys of `metrics`, which `train.monitor` may name besides `loss`. Lower is better."""
+
+    export_formats: ClassVar[tuple[str, ...]] = ()
+    """The formats that `export` writes."""
 
     def __init__(self, config: Any, prepared: Mapping[str, Any]) -> None:
         super().__init__()
@@ -42,13 +47,21 @@ class Recipe(nn.Module, ABC):
         """Return a batch's loss terms.
 
         The harness may call this again for the same step, so it must change nothing but
-        registered buffers, and draw random numbers only from torch.
+        registered buffers, and draw random numbers only from torch. Any scalars in a dict at
+        `Loss.outputs["curves"]` are logged beside the terms.
         """
 
     @staticmethod
     def collate(items: Sequence[Item]) -> Batch:
         """Pad tensors along their first dimension, and add their lengths as `<key>_lengths`."""
         return pad_collate(items)
+
+    def objectives(self) -> dict[str, nn.Module]:
+        """Name the parts that have an optimizer of their own. All the rest is objective "main".
+
+        They share the loss and its backward pass, so such a part should detach its input.
+        """
+        return {}
 
     def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Score the model. This runs in fp32, in eval mode and without gradients."""
@@ -59,3 +72,18 @@ class Recipe(nn.Module, ABC):
 
     def set_step(self, applied: int) -> None:
         """Move any schedule of the recipe's own to `applied` steps."""
+
+    def synthesise(self, request: Synthesis) -> None:
+        """Write what `ampkit-synth` is asked for. This runs as `metrics` does."""
+        raise UsageError(f"ampkit-synth cannot use a run of recipe {self.config.recipe}.")
+
+    def export(self, format: str, out: Path) -> None:
+        """Write one of `export_formats` into the folder `out`. This runs as `metrics` does."""
+
+    def heritage(self) -> dict[str, Any]:
+        """Return the settings, by dotted key, that a run inherits if this is its `init_from`."""
+        raise UsageError(f"init_from cannot use a run of recipe {self.config.recipe}.")
+
+    def descendant(self, config: Any) -> Self:
+        """Return a model for `config` and its corpus, which starts from this one's weights."""
+        raise NotImplementedError("A recipe with a heritage needs a descendant too.")

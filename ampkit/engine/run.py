@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from ampkit.data.batches import derive_seed
+from ampkit.data.batches import by_budget, derive_seed, load_batches
 from ampkit.data.clips import Clips
 from ampkit.engine.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from ampkit.engine.config import RunConfig
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.recipe import Recipe
+from ampkit.engine.restoring import clips_of, restore
 from ampkit.engine.state import Progress, TrainingState
 from ampkit.engine.trainer import Trainer
 from ampkit.engine.validation import validate
@@ -28,9 +29,16 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    kind: type[Recipe], config: RunConfig, folder: RunFolder, checkpoint: Checkpoint | None
+    kind: type[Recipe],
+    config: RunConfig,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    parent: Recipe | None = None,
 ) -> dict[str, Any]:
-    """Start a run in a claimed folder, or resume it from `checkpoint`. Return its summary."""
+    """Resume from `checkpoint`, fine-tune `parent`, or start afresh. Return the run's summary.
+
+    The folder must be claimed.
+    """
     monitors = ["loss", *kind.metric_names]
     if (monitor := config.train.monitor) not in monitors:
         raise UsageError(f"train.monitor={monitor} is not a metric. {suggest(monitor, monitors)}")
@@ -40,11 +48,16 @@ def train(
         log.info("Precision: %s on %s (%s).", precision.name, device, precision.reason)
     allow_tf32(device, config.train.tf32)
 
-    prepared = checkpoint["prepared"] if checkpoint else kind.prepare(config)
     torch.manual_seed(derive_seed(config.seed, "weights"))
-    recipe = kind(config, prepared).to(device)
+    if checkpoint:
+        recipe = kind(config, checkpoint["prepared"])
+    else:
+        recipe = parent.descendant(config) if parent else kind(config, kind.prepare(config))
+    recipe.to(device)
     state = TrainingState(recipe, config, precision.name, checkpoint)
-    clips = {split: _clips(recipe, split) for split in ("train", "valid")}
+    clips = {split: clips_of(recipe, split) for split in ("train", "valid")}
+    if config.train.rehearse:
+        _rehearse(state, clips["train"], config.data.batch_frames)
     if checkpoint:
         _announce_resume(state.progress, config)
         state.progress.best, state.progress.best_step = _score_best(recipe, folder, clips["valid"])
@@ -73,32 +86,26 @@ def train(
     return summary
 
 
-def evaluate(
-    kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint, split: str
-) -> dict[str, float]:
-    """Score a checkpoint's weights, averaged if the run kept an average, on `split`."""
-    device = choose_device(config.device)
-    allow_tf32(device, config.train.tf32)
-    recipe = _restore(kind, config, checkpoint, device)
-    clips = _clips(recipe, split)
-    return {**validate(recipe, clips, config), "clips": clips.recordings}
-
-
-def _restore(
-    kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint, device: torch.device
-) -> Recipe:
-    recipe = kind(config, checkpoint["prepared"])
-    recipe.load_state_dict(checkpoint["model"] | (checkpoint["ema"] or {}))
-    recipe.set_step(checkpoint["progress"]["applied"])
-    return recipe.to(device)
+def _rehearse(state: TrainingState, clips: Clips, frames: int) -> None:
+    """Run out of memory now, if at all, and not hours into the run."""
+    longest_first = sorted(range(len(clips)), key=clips.lengths.__getitem__, reverse=True)
+    # Attention's memory grows with frames times symbols, so with the square of a clip's length.
+    largest = max(
+        by_budget(longest_first, clips, frames),
+        key=lambda batch: len(batch) * clips.lengths[batch[0]] ** 2,
+    )
+    size, length = len(largest), clips.lengths[largest[0]]
+    log.info("Trying the largest batch first: %d clips of up to %d frames.", size, length)
+    device = next(state.recipe.parameters()).device
+    state.rehearse(*load_batches(clips, [largest], state.recipe.collate, device))
 
 
 def _score_best(like: Recipe, folder: RunFolder, valid: Clips) -> tuple[float | None, int | None]:
-    """Score best.pt afresh: a resume may have changed the songs, the loss or the metric."""
+    """Score best.pt afresh: a resume may have changed the clips, the loss or the metric."""
     if not folder.best.exists():
         return None, None
     best, config = load_checkpoint(folder.best), like.config
-    recipe = _restore(type(like), config, best, next(like.parameters()).device)
+    recipe = restore(type(like), config, best)
     value = validate(recipe, valid, config)[config.train.monitor]
     return (value, best["steps_attempted"]) if math.isfinite(value) else (None, None)
 
@@ -110,13 +117,6 @@ def command(*words: str) -> str:
 
 def _short(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
-def _clips(recipe: Recipe, split: str) -> Clips:
-    clips = Clips.of(recipe.dataset(split))
-    if not clips:
-        raise UsageError(f"The {split} set is empty. Check data.root, data.valid and data.exclude.")
-    return clips
 
 
 def _announce_resume(progress: Progress, config: RunConfig) -> None:
@@ -139,6 +139,7 @@ def _summarise(
         "steps_applied": progress.applied,
         "steps_skipped": progress.skipped,
         "steps_retried": progress.retried,
+        "overflows": progress.overflows,
         "seconds": progress.seconds,
         "frames_per_second": progress.frames / (progress.step_seconds or 1.0),
         "clips_train": clips["train"].recordings,

@@ -10,9 +10,10 @@ import torch
 from ampkit.data.batches import NamedBatch, derive_seed
 from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
-from ampkit.engine.optim import WeightAverage, make_optimizer, make_scheduler
+from ampkit.engine.optim import WeightAverage, make_optimizers, make_scheduler
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import TrainingDiverged, UsageError, suggest
+from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepGuard, StepResult
 from ampkit.loss import Loss
 from ampkit.numerics import fp32_island
@@ -24,6 +25,7 @@ class Progress:
     attempted: int = 0
     applied: int = 0
     retried: int = 0
+    overflows: dict[str, int] = field(default_factory=dict)  # Of gradients, by objective.
     position: int = 0  # Items drawn so far, over all epochs.
     frames: int = 0
     step_seconds: float = 0.0
@@ -47,16 +49,21 @@ class TrainingState:
         _make_islands(recipe, config.guard.islands)
         if checkpoint:
             recipe.load_state_dict(checkpoint["model"])
-        self._optimizer = make_optimizer(recipe, config.optimizer)
-        if checkpoint:
-            # The rate and the other settings come from the config, which may have changed.
-            groups = self._optimizer.state_dict()["param_groups"]
-            self._optimizer.load_state_dict({**checkpoint["optimizer"], "param_groups": groups})
+        self._optimizers = make_optimizers(recipe, config.optimizer)
+        for name, optimizer in self._optimizers.items():
+            self.progress.overflows.setdefault(name, 0)
+            if checkpoint:
+                # The rate and the other settings come from the config, which may have changed.
+                groups = optimizer.state_dict()["param_groups"]
+                optimizer.load_state_dict(checkpoint["optimizers"][name] | {"param_groups": groups})
         self.guard = StepGuard(
             recipe,
-            self._optimizer,
+            self._optimizers,
             precision=precision,
-            scheduler=make_scheduler(self._optimizer, config.scheduler, self.progress.applied),
+            scheduler=[
+                make_scheduler(optimizer, config.scheduler, self.progress.applied)
+                for optimizer in self._optimizers.values()
+            ],
             max_grad_norm=config.guard.max_grad_norm,
             retry=config.guard.retry,
             growth_interval=config.guard.growth_interval,
@@ -73,7 +80,7 @@ class TrainingState:
 
     @property
     def learning_rate(self) -> float:
-        return self._optimizer.param_groups[0]["lr"]
+        return self._optimizers[MAIN].param_groups[0]["lr"]
 
     def step(self, batches: Sequence[NamedBatch]) -> StepResult:
         """Attempt one step over these micro-batches."""
@@ -89,12 +96,26 @@ class TrainingState:
             result = self.guard.step(closures, ids=ids)
         progress.retried += result.retried
         progress.frames += result.frames
+        for name in result.overflowed:
+            progress.overflows[name] += 1
         if result.applied:
             progress.applied += 1
             if self._average:
                 self._average.update(progress.applied)
             self.recipe.set_step(progress.applied)
         return result
+
+    def rehearse(self, batch: NamedBatch) -> None:
+        """Take as much memory as the run's last step would for `batch`, and change nothing."""
+        fresh = not self._optimizers[MAIN].state  # Adam's two moments come with its first step.
+        moments = [torch.empty_like(x) for x in self.recipe.parameters() for _ in range(2 * fresh)]
+        self.recipe.set_step(self._config.train.max_steps - 1)
+        try:
+            with plain_path(self._config.debug.plain_path):
+                self.guard._rehearse(partial(self._loss, batch, self._config.seed))
+        finally:
+            del moments
+            self.recipe.set_step(self.progress.applied)
 
     @contextmanager
     def for_validation(self) -> Iterator[Recipe]:
@@ -117,7 +138,7 @@ class TrainingState:
             "prepared": dict(self.recipe.prepared),
             "model": dict(self.recipe.state_dict()),
             "ema": self._average.state_dict() if self._average else None,
-            "optimizer": self._optimizer.state_dict(),
+            "optimizers": {name: x.state_dict() for name, x in self._optimizers.items()},
             "guard": self.guard.state_dict(),
             "progress": asdict(self.progress),
         }

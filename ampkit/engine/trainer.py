@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from ampkit.data.batches import NamedBatch, by_budget, load_batches, shuffled
+from ampkit.data.batches import NamedBatch, load_batches, training_plan
 from ampkit.data.clips import Clips
 from ampkit.data.parallel import usable_cores
 from ampkit.engine.checkpoint import save_checkpoint
@@ -86,9 +86,10 @@ class Trainer:
 
     def _batches(self) -> Iterator[NamedBatch]:
         data, recipe = self._config.data, self._state.recipe
-        order = shuffled(len(self._train), self._config.seed, self._progress.position)
         device = next(recipe.parameters()).device
-        plan = by_budget(order, self._train, data.batch_frames)
+        plan = training_plan(
+            self._train, data.batch_frames, self._config.seed, self._progress.position
+        )
         workers = _default_workers(device) if data.workers is None else data.workers
         return load_batches(self._train, plan, recipe.collate, device, workers)
 

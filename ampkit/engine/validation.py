@@ -24,14 +24,19 @@ def evaluating(recipe: Recipe) -> Iterator[None]:
             module.training = training
 
 
+def batches_of(recipe: Recipe, clips: Clips, frames: int) -> Iterator[Batch]:
+    """Yield every clip once, on the recipe's device, with little padding."""
+    plan = by_budget(sorted(range(len(clips)), key=clips.lengths.__getitem__), clips, frames)
+    device = next(recipe.parameters()).device
+    return (named.batch for named in load_batches(clips, plan, recipe.collate, device))
+
+
 def validate(recipe: Recipe, clips: Clips, config: RunConfig) -> dict[str, float]:
     """Return `loss`, each of its terms, and the recipe's own metrics."""
 
     def batches() -> Iterator[Batch]:
         torch.manual_seed(derive_seed(config.seed, "validation"))
-        plan = by_budget(range(len(clips)), clips, config.data.batch_frames)
-        device = next(recipe.parameters()).device
-        return (named.batch for named in load_batches(clips, plan, recipe.collate, device))
+        return batches_of(recipe, clips, config.data.batch_frames)
 
     sums: dict[str, float] = defaultdict(float)
     frames = 0

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,7 @@ from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES, Precision
 
 Closure = Callable[[], Tensor | Loss]
+Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each.
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,20 @@ class Attempt:
     fault: Fault | None
     reason: str | None
     loss: float = math.nan
-    grad_norm: float = math.nan
+    grad_norms: dict[str, float] = field(default_factory=dict)  # By objective.
     terms: dict[str, float] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
     frames: int = 0
+
+    @property
+    def grad_norm(self) -> float:
+        return math.hypot(*self.grad_norms.values()) if self.grad_norms else math.nan
+
+    @property
+    def overflowed(self) -> tuple[str, ...]:
+        """The objectives whose gradients went non-finite after a sound forward pass."""
+        norms = self.grad_norms.items() if self.fault is Fault.BACKWARD else ()
+        return tuple(name for name, norm in norms if not math.isfinite(norm))
 
 
 class _Accumulator:
@@ -76,14 +87,15 @@ class _Accumulator:
 
 def run_attempt(
     closures: Sequence[Closure],
-    parameters: Sequence[Tensor],
+    objectives: Objectives,
     snapshot: Snapshot,
     precision: Precision,
     scale: float,
     *,
     can_retry: bool,
 ) -> Attempt:
-    """Leave unscaled gradients on `parameters`, and report on them with one host sync."""
+    """Leave unscaled gradients on the parameters, and report on them with one host sync."""
+    parameters = [parameter for group in objectives.values() for parameter in group]
     device, half = parameters[0].device, precision.name != "fp32"
     for parameter in parameters:
         parameter.grad = None
@@ -110,7 +122,8 @@ def run_attempt(
         torch.clear_autocast_cache()  # An enclosing block would keep serving the old weights.
     if sums.loss is not None and not _gradients(parameters):
         raise RuntimeError("The loss depends on none of the optimizer's parameters.")
-    return _inspect(sums, _unscaled_norm(parameters, scale), snapshot)
+    norms = {name: _unscaled_norm(group, scale).to(device) for name, group in objectives.items()}
+    return _inspect(sums, norms, snapshot)
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -124,16 +137,18 @@ def _unscaled_norm(parameters: Sequence[Tensor], scale: float) -> Tensor:
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     # The norm overflows for finite gradients above 1.8e19. That counts as a fault on purpose:
     # clipping would zero them all, and Adam's second moment would become inf for good.
-    return torch.nn.utils.get_total_norm(dense).to(parameters[0].device)
+    return torch.nn.utils.get_total_norm(dense)
 
 
-def _inspect(sums: _Accumulator, norm: Tensor, snapshot: Snapshot) -> Attempt:
+def _inspect(sums: _Accumulator, norms: dict[str, Tensor], snapshot: Snapshot) -> Attempt:
     if sums.loss is None:
         return Attempt(Fault.FORWARD, "the batch has no frames")
-    frames = sums.frames if isinstance(sums.frames, Tensor) else norm.new_full((), sums.frames)
-    facts = [sums.loss, norm, snapshot.any_poisoned(), frames, *sums.terms.values()]
-    loss, grad_norm, poisoned, count, *values = torch.stack([x.to(norm) for x in facts]).tolist()
-    terms = dict(zip(sums.terms, values, strict=True))
+    like = next(iter(norms.values()))
+    frames = sums.frames if isinstance(sums.frames, Tensor) else like.new_full((), sums.frames)
+    facts = [sums.loss, snapshot.any_poisoned(), frames, *norms.values(), *sums.terms.values()]
+    loss, poisoned, count, *values = torch.stack([x.to(like) for x in facts]).tolist()
+    grad_norms = dict(zip(norms, values[: len(norms)], strict=True))
+    terms = dict(zip(sums.terms, values[len(norms) :], strict=True))
     fault, reason = None, None
     if not math.isfinite(loss):
         bad = [f"loss term {name} is {x}" for name, x in terms.items() if not math.isfinite(x)]
@@ -141,13 +156,15 @@ def _inspect(sums: _Accumulator, norm: Tensor, snapshot: Snapshot) -> Attempt:
     elif poisoned:
         names = ", ".join(snapshot.poisoned_names()[:3])
         fault, reason = Fault.FORWARD, f"buffer {names} became non-finite"
-    elif not math.isfinite(grad_norm):
-        fault, reason = Fault.BACKWARD, f"the gradient norm is {grad_norm}"
+    elif bad := [name for name, norm in grad_norms.items() if not math.isfinite(norm)]:
+        whose = {name: f" of objective {name}" * (len(norms) > 1) for name in bad}
+        causes = (f"the gradient norm{whose[name]} is {grad_norms[name]}" for name in bad)
+        fault, reason = Fault.BACKWARD, ", ".join(causes)
     return Attempt(
         fault,
         reason,
         loss,
-        grad_norm,
+        grad_norms,
         terms,
         sums.outputs,
         round(count) if math.isfinite(count) else 0,

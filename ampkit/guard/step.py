@@ -1,16 +1,17 @@
 """`StepGuard`: an optimizer step that never writes NaN into the model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.attempt import Attempt, Closure, run_attempt
+from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.scale import FLOOR, LossScale
 from ampkit.guard.undo import Snapshot
 from ampkit.guard.verdict import Fault, SkipBudget, Verdict, decide
@@ -35,6 +36,8 @@ class StepResult:
     outputs: dict[str, Any]  # Of the last micro-batch.
     frames: int
     reason: str | None  # Why the step was skipped, or else why it was retried.
+    grad_norms: dict[str, float]  # By objective. A lone optimizer's is "main".
+    overflowed: tuple[str, ...]  # The objectives whose gradients were not finite at first.
 
 
 class StepGuard:
@@ -48,8 +51,10 @@ class StepGuard:
     Args:
         model: The module whose buffers are watched and restored. Move it to its device first.
         optimizer: Any torch optimizer whose `step` needs no closure, over fp32 parameters.
+            Or several, by the name of their objective: they share the backward pass, the loss
+            scale and the verdict, and each is clipped by its own norm.
         precision: "fp16", "bf16", "fp32", or "auto" for the fastest on the model's device.
-        scheduler: Advanced once for each applied step.
+        scheduler: One or several, advanced once for each applied step.
         max_grad_norm: The norm to which gradients are clipped.
         retry: If False, a bad step is skipped at once, and fp16's scale halves.
         growth_interval: The clean fp16 steps after which the scale doubles.
@@ -60,27 +65,29 @@ class StepGuard:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer],
         *,
         precision: str = "fp16",
-        scheduler: LRScheduler | None = None,
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         max_grad_norm: float | None = None,
         retry: bool = True,
         growth_interval: int = 2000,
         max_skips_in_a_row: int = 25,
         max_recent_skips: int = 100,
     ) -> None:
-        self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
-        self._max_grad_norm, self._retry = max_grad_norm, retry
+        self._model, self._retry = model, retry
         _check_positive(
             max_grad_norm=max_grad_norm,
             growth_interval=growth_interval,
             max_skips_in_a_row=max_skips_in_a_row,
             max_recent_skips=max_recent_skips,
         )
-        parameters = self._parameters()
-        _check_parts(model, parameters, optimizer, scheduler)
-        self._precision = choose_precision(precision, parameters[0].device)
+        if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+            raise ValueError(
+                "The model has lazy layers. Run one batch through it, then make the guard."
+            )
+        self._optimizers = Optimizers(optimizer, scheduler, max_grad_norm)
+        self._precision = choose_precision(precision, self._optimizers.device)
         if self._precision.emulated:
             wrap_kernels()
             log.warning("%s is %s.", self._precision.name, self._precision.reason)
@@ -105,8 +112,8 @@ class StepGuard:
         closures = list(closure) if isinstance(closure, Sequence) else [closure]
         if not closures or not all(map(callable, closures)):
             raise TypeError("step takes a function that returns the loss, or a list of them.")
-        parameters = self._parameters()
-        snapshot = Snapshot(self._model, parameters[0].device)
+        parameters = self._optimizers.parameters()
+        snapshot = Snapshot(self._model, self._optimizers.device)
         can_retry = self._retry and self._precision.name != "fp32"
         try:
             first = last = run_attempt(
@@ -122,7 +129,7 @@ class StepGuard:
             raise
         applied = decide(last.fault, can_retry=False) is Verdict.APPLY
         if applied:
-            self._apply(parameters, last.grad_norm)
+            self._optimizers.step(last.grad_norms)
         else:
             self._undo(snapshot)
         reason = last.reason or first.reason
@@ -135,6 +142,8 @@ class StepGuard:
             last.outputs,
             last.frames,
             reason,
+            last.grad_norms,
+            first.overflowed,
         )
         self._account(first, result, ids)
         return result
@@ -160,21 +169,21 @@ class StepGuard:
         self._budget.load_state_dict(state["budget"])
         self._steps = state["steps"]
 
-    def _parameters(self) -> list[Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
-
-    def _apply(self, parameters: list[Tensor], grad_norm: float) -> None:
-        if self._max_grad_norm is not None and grad_norm > self._max_grad_norm:
-            gradients = [p.grad for p in parameters if p.grad is not None]
-            torch._foreach_mul_(gradients, self._max_grad_norm / (grad_norm + 1e-6))
-        self._optimizer.step()
-        if self._scheduler is not None:
-            self._scheduler.step()
+    def _rehearse(self, closure: Closure) -> None:
+        """Run forward and backward in each precision that a step may need, and undo it all."""
+        snapshot = Snapshot(self._model, self._optimizers.device)
+        can_retry = self._retry and self._precision.name != "fp32"
+        try:
+            for precision in [self._precision, _FP32][: 1 + can_retry]:
+                parameters = self._optimizers.parameters()
+                run_attempt([closure], parameters, snapshot, precision, 1.0, can_retry=False)
+        finally:
+            self._undo(snapshot)
 
     def _undo(self, snapshot: Snapshot) -> None:
         # The random state moves on: a closure that draws its own batch must not get it again.
         snapshot.restore_buffers()
-        self._optimizer.zero_grad()
+        self._optimizers.zero_grad()
 
     def _account(self, first: Attempt, result: StepResult, ids: Sequence[object] | None) -> None:
         """Move the scale and the budget, and tell the user of any fault."""
@@ -216,24 +225,3 @@ def _check_positive(**options: float | None) -> None:
     for name, value in options.items():
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be above 0, not {value}.")
-
-
-def _check_parts(
-    model: nn.Module,
-    parameters: list[Tensor],
-    optimizer: torch.optim.Optimizer,
-    scheduler: LRScheduler | None,
-) -> None:
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise ValueError("ReduceLROnPlateau needs a metric: step it yourself, outside the guard.")
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise ValueError("LBFGS runs the closure itself, so its steps cannot be guarded.")
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        raise ValueError(
-            "The model has lazy layers. Run one batch through it, then make the guard."
-        )
-    if any(p.requires_grad and p.element_size() < 4 for p in parameters):
-        raise ValueError(
-            "StepGuard needs fp32 parameters, and does the casting to half precision itself. "
-            "Remove model.half() or model.bfloat16()."
-        )

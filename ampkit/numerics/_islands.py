@@ -28,7 +28,7 @@ def fp32_island(function_or_module: F) -> F:
         for tensor in (*target.parameters(), *target.buffers()):
             if (wide := widen(tensor.data)).dtype != tensor.dtype:
                 tensor.data = wide
-        if getattr(target.forward, "func", None) is not _call_in_fp32:
+        if not _is_island(target):
             # Unlike a closure, a partial follows its module through deepcopy and pickle.
             target.forward = functools.partial(_call_in_fp32, target.forward)
         return function_or_module
@@ -41,6 +41,16 @@ def fp32_island(function_or_module: F) -> F:
         return _call_in_fp32(target, *args, **kwargs)
 
     return cast(F, island)
+
+
+def matmul_dtype(module: nn.Module, device: torch.device) -> torch.dtype:
+    """Return the dtype that `module` would multiply in, for fused code that does not call it."""
+    casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
+        device.type
+    )
+    if casting and not _is_island(module):
+        return torch.get_autocast_dtype(device.type)
+    return next(module.parameters()).dtype
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -64,6 +74,10 @@ def autocast_off(device_types: Iterable[str] = ()) -> Iterator[None]:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+def _is_island(module: nn.Module) -> bool:
+    return getattr(module.forward, "func", None) is _call_in_fp32
 
 
 def _call_in_fp32(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -56,17 +56,20 @@ def heatmaps(
     return figure
 
 
-def pitch_curves(curves: Mapping[str, Any], seconds: float) -> Figure:
-    """Draw pitch tracks in Hz, with gaps where they are 0 and a line at each NaN or inf."""
+def line_curves(
+    curves: Mapping[str, Any], seconds: float, ylabel: str, *, gap: float | None = None
+) -> Figure:
+    """Draw curves over time, broken where they equal `gap`, with a line at each NaN or inf."""
     figure = Figure(figsize=(_WIDTH, 3.2), layout="constrained")
     axis = figure.subplots()
-    for name, values in curves.items():
-        hz = as_array(values)
-        time = np.linspace(0, seconds, len(hz), endpoint=False)
-        axis.plot(time, np.where(hz > 0, hz, np.nan), label=_with_count(name, hz), linewidth=1.3)
-        for moment in time[~np.isfinite(hz)][:_MARKED_CELLS]:
+    for name, curve in curves.items():
+        values = as_array(curve)
+        time = np.linspace(0, seconds, len(values), endpoint=False)
+        shown = np.where(values == gap, np.nan, values)
+        axis.plot(time, shown, label=_with_count(name, values), linewidth=1.3)
+        for moment in time[~np.isfinite(values)][:_MARKED_CELLS]:
             axis.axvline(moment, color=NAN_COLOUR, linewidth=0.8)
-    axis.set(xlabel="Seconds", ylabel="F0, Hz", xlim=(0, seconds))
+    axis.set(xlabel="Seconds", ylabel=ylabel, xlim=(0, seconds))
     figure.legend(loc="outside upper center", ncols=len(curves), frameon=False)
     return figure
 

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ampkit.audio.formants import SAMPLE_RATE, SILENCE, SOUNDS, smooth, voice
 from ampkit.audio.io import write_wav
-from ampkit.audio.world import FRAMES_PER_SECOND, interpolate, synthesise_spectra
+from ampkit.audio.world import FRAMES_PER_SECOND, interpolate
 from ampkit.files import write_text
 from ampkit.singing.labels import TICKS_PER_FRAME, note_name
 from ampkit.singing.lyrics import lyric_phonemes
 from ampkit.singing.phonemes import REST
 from ampkit.singing.pitch import midi_to_log_hz
 
-SAMPLE_RATE = 16_000
 _FOLDER = "demo-songs-1"
 _SONGS = 10
 _TEMPO = 120
@@ -23,26 +23,6 @@ _CONSONANT = 14  # Frames, which come before the beat.
 _SCALE = (57, 59, 61, 62, 64, 66, 68, 69)
 _KANA = "あいうえおまみむめもなねのさすせそらりるれろ"
 _RHYTHMS = ((2, 2, 2, 2), (1, 1, 2, 4), (3, 1, 2, 2), (2, 1, 1, 2, 2), (4, 2, 2))
-
-
-class _Sound(NamedTuple):
-    formants: tuple[float, float, float]
-    decibels: float
-    voiced: bool = True
-
-
-_SOUNDS = {
-    "a": _Sound((850, 1250, 2800), 0),
-    "i": _Sound((320, 2500, 3200), -3),
-    "u": _Sound((360, 1300, 2600), -3),
-    "e": _Sound((520, 2100, 2800), -1),
-    "o": _Sound((500, 850, 2800), -1),
-    "m": _Sound((260, 1000, 2300), -12),
-    "n": _Sound((260, 1700, 2700), -12),
-    "r": _Sound((380, 1500, 2400), -9),
-    "s": _Sound((4800, 5800, 6800), -20, voiced=False),
-    REST: _Sound((500, 1500, 2500), -60, voiced=False),
-}
 
 
 class _Note(NamedTuple):
@@ -107,28 +87,12 @@ def _segments(notes: list[_Note]) -> tuple[list[int], list[str], list[int]]:
 def _sing(
     lengths: NDArray[np.int_], phonemes: list[str], pitches: list[int]
 ) -> NDArray[np.float64]:
-    hz = np.linspace(0, SAMPLE_RATE / 2, 513)
-    sounds = [_SOUNDS[phoneme] for phoneme in phonemes]
-    spectra = []
-    for sound in sounds:
-        peaks = sum(1 / (1 + ((hz - f) / (60 + f / 25)) ** 2) for f in sound.formants)
-        tilt = 1 / (1 + (hz / 1200) ** 2) if sound.voiced else 1
-        spectra.append(np.log(0.15 * (peaks + 0.02) * tilt) + sound.decibels * np.log(10) / 10)
-    envelope = np.exp(_smooth(np.repeat(spectra, lengths, axis=0), 7))
     midi = np.repeat(pitches, lengths).astype(np.float64)
-    glide = _smooth(interpolate(midi[:, None], midi > 0), 21)[:, 0]
+    glide = smooth(interpolate(midi[:, None], midi > 0), 21)[:, 0]
     since_onset = np.concatenate([np.arange(length) for length in lengths]) / FRAMES_PER_SECOND
     vibrato = 0.3 * np.clip(2 * since_onset - 0.4, 0, 1) * np.sin(2 * np.pi * 5.5 * since_onset)
-    voiced = np.repeat([sound.voiced for sound in sounds], lengths)
-    f0 = np.where(voiced, np.exp(midi_to_log_hz(glide + vibrato)), 0.0)
-    breath = np.tile(0.002 + 0.3 * (hz / hz[-1]) ** 2, (len(f0), 1))
-    return synthesise_spectra(f0, envelope, breath, SAMPLE_RATE)
-
-
-def _smooth(table: NDArray[np.float64], width: int) -> NDArray[np.float64]:
-    from scipy.ndimage import uniform_filter1d
-
-    return uniform_filter1d(table, width, axis=0, mode="nearest")
+    sounds = [SOUNDS.get(phoneme, SILENCE) for phoneme in phonemes]
+    return voice(sounds, lengths, np.exp(midi_to_log_hz(glide + vibrato)))
 
 
 def _musicxml(bars: list[list[_Note]]) -> str:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from ampkit.audio.io import SUFFIXES as AUDIO_SUFFIXES
 from ampkit.errors import BadFile, Problem
+from ampkit.files import is_litter
 from ampkit.singing.score import SUFFIXES as SCORE_SUFFIXES
 
-_LITTER = ("__MACOSX", "$RECYCLE.BIN")
 _LAST_WORD = re.compile(r"[ _.\-][^ _.\-]*$")
 _SUNG_WORDS = ("song", "vocal", "vocals", "voice")
 
@@ -94,15 +94,11 @@ def _walk(root: Path) -> Iterator[Path]:
         subfolders[:] = [
             name
             for name in sorted(subfolders)
-            if _wanted(name)
+            if not is_litter(name)
             and Path(folder, name).resolve() not in visited
             and not Path(folder, name, "checkpoints", "last.pt").exists()  # A run's samples.
         ]
-        yield from (Path(folder, name) for name in names if _wanted(name))
-
-
-def _wanted(name: str) -> bool:
-    return not name.startswith(".") and name not in _LITTER
+        yield from (Path(folder, name) for name in names if not is_litter(name))
 
 
 def _by_name(files: list[Path], suffixes: Sequence[str]) -> dict[str, list[Path]]:

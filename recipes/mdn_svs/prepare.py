@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.data.split import hold_out
 from ampkit.errors import UsageError
 from ampkit.files import read_text
 from ampkit.recipes.mdn_svs.config import SingingConfig
@@ -48,9 +47,7 @@ def prepare(config: SingingConfig) -> dict[str, Any]:
         text = read_text(source, config.data.encoding)
         parse_questions(text, source)
     corpus = load_corpus(config, config.features.sample_rate)
-    drawn = hold_out(corpus.songs)
-    held_out = {name: name in drawn for name in corpus.songs if not config.data.valid}
-    split = split_songs(corpus, config, held_out)
+    split = split_songs(corpus, config, {})
     songs = split["train"]
     phonemes = sorted({label.phoneme for song in songs for label in song.labels})
     text = text or default_questions(phonemes)

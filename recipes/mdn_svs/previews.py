@@ -7,7 +7,7 @@ import numpy as np
 from ampkit.audio.io import read_audio, write_wav
 from ampkit.audio.world import FRAMES_PER_SECOND, spectral_envelope, synthesise
 from ampkit.recipes.mdn_svs.metrics import Rendition
-from ampkit.report.figures import heatmaps, pitch_curves
+from ampkit.report.figures import heatmaps, line_curves
 from ampkit.report.tensorboard import TensorBoardLogger
 
 _TOP_HZ = 8000  # Of the pictures: the formants lie below.
@@ -35,7 +35,7 @@ def preview(
 
     written = np.exp(phrase.labels.written_log_f0(frames)) * phrase.labels.in_note(frames)
     curves = {"Score": written, "Recording": real.f0, "Predicted": sung.f0}
-    log.figure("preview/f0", pitch_curves(curves, seconds), step)
+    log.figure("preview/f0", line_curves(curves, seconds, "F0, Hz", gap=0), step)
 
     start, stop = (
         frame * sample_rate // FRAMES_PER_SECOND for frame in (frames.start, frames.stop)

@@ -46,7 +46,7 @@ def contents(folder):
         ("data.encoding=klingon", "a text encoding"),
         ("data.exclude=[d]", "the corpus has no recording d"),
         ("data.exclude=[a,b,c]", "holds no song that can be used"),
-        ("data.valid=[a,b,c]", "Every song is held out"),
+        ("data.valid=[a,b,c]", "Every recording is held out"),
         ("data.root=nowhere", "nowhere: does not exist. Set data.root"),
         ("data.root=.", "holds no songs"),
         ("features.questions=none.hed", "none.hed: cannot be read"),

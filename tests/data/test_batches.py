@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from ampkit.data.batches import by_budget, shuffled
 from ampkit.data.clips import Clips, pad_collate
-from ampkit.data.split import hold_out
+from ampkit.data.split import Lottery
+
+hold_out = Lottery(0.1).hold_out
 
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=20), st.integers(1, 300), st.booleans())

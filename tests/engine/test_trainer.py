@@ -64,7 +64,7 @@ def run(path, *overrides, kind=Toy):
 def training_state(path):
     checkpoint = last_checkpoint(path)
     counters = {key: checkpoint["progress"][key] for key in ("position", "applied", "retried")}
-    return [counters, *(checkpoint[key] for key in ("model", "ema", "optimizer", "guard"))]
+    return [counters, *(checkpoint[key] for key in ("model", "ema", "optimizers", "guard"))]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

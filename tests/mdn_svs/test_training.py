@@ -72,7 +72,7 @@ def test_t7_a_resume_needs_only_the_run_and_spawned_loaders_change_nothing(train
     train("run=halves", "train.max_steps=3", "precision=fp16")
     assert train("run=halves", "train.max_steps=6", "data.workers=1", bare=True)[0] == 0
     whole, halves = (last_checkpoint(tmp_path / name) for name in ("whole", "halves"))
-    for key in ("steps_attempted", "model", "ema", "optimizer", "guard"):
+    for key in ("steps_attempted", "model", "ema", "optimizers", "guard"):
         assert_same(whole[key], halves[key])
 
 

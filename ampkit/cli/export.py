@@ -1,0 +1,46 @@
+"""`ampkit-export`."""
+
+from collections.abc import Sequence
+
+from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
+from ampkit.cli.overrides import split_argument
+from ampkit.cli.shell import run_command
+from ampkit.errors import UsageError, suggest
+from ampkit.files import full_path
+
+_HELP = """
+Write what other tools need from a trained run.
+
+  ampkit-export run=DIR format=mels out=DIR
+
+Formats:
+  mels         a speech voice's teacher-forced mels, with the audio that matches them and file
+               lists, for fine-tuning a vocoder
+
+Keys:
+  run          the folder that ampkit-train made
+  checkpoint   best (the default), last, or a .pt file
+  out          a new folder, or an earlier export
+  device       auto (the default), cpu, cuda or cuda:N
+  data.root    another corpus; the other data keys are those of ampkit-eval
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_export, _HELP, argv)
+
+
+def _export(arguments: list[str]) -> None:
+    known = (*RUN_KEYS, *DATA_KEYS, "format", "out")
+    given = dict(split_argument(argument, known) for argument in arguments)
+    if not (given.get("format") and given.get("out")):
+        raise UsageError("Say what to write and where, as in format=mels out=my-mels.")
+    recipe, name = open_run(given), given["format"]
+    if name not in (formats := recipe.export_formats):
+        hint = suggest(name, formats) if formats else "It has none."
+        raise UsageError(f"format={name} is not one of recipe {recipe.config.recipe}'s. {hint}")
+
+    from ampkit.engine.validation import evaluating
+
+    with evaluating(recipe):
+        recipe.export(name, full_path(given["out"]))

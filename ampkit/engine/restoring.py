@@ -1,0 +1,31 @@
+"""Rebuilding a trained model from a checkpoint, and scoring it."""
+
+from ampkit.data.clips import Clips
+from ampkit.engine.checkpoint import Checkpoint
+from ampkit.engine.config import RunConfig
+from ampkit.engine.recipe import Recipe
+from ampkit.engine.validation import validate
+from ampkit.errors import UsageError
+from ampkit.precision.hardware import allow_tf32, choose_device
+
+
+def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Recipe:
+    """Return the model with the weights that users get: averaged, if the run kept an average."""
+    device = choose_device(config.device)
+    allow_tf32(device, config.train.tf32)
+    recipe = kind(config, checkpoint["prepared"])
+    recipe.load_state_dict(checkpoint["model"] | (checkpoint["ema"] or {}))
+    recipe.set_step(checkpoint["progress"]["applied"])
+    return recipe.to(device)
+
+
+def evaluate(recipe: Recipe, split: str) -> dict[str, float]:
+    clips = clips_of(recipe, split)
+    return {**validate(recipe, clips, recipe.config), "clips": clips.recordings}
+
+
+def clips_of(recipe: Recipe, split: str) -> Clips:
+    clips = Clips.of(recipe.dataset(split))
+    if not clips:
+        raise UsageError(f"The {split} set is empty. Check data.root, data.valid and data.exclude.")
+    return clips

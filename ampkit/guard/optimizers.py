@@ -1,0 +1,75 @@
+"""A step's optimizers, one for each objective. They all step, or none does.
+
+No optimizer has a scaler of its own. With two, an overflow can be charged to the wrong one, whose
+scale then halves until its gradients are all 0.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+MAIN = "main"
+
+
+class Optimizers:
+    def __init__(
+        self,
+        optimizer: Optimizer | Mapping[str, Optimizer],
+        scheduler: LRScheduler | Sequence[LRScheduler] | None,
+        max_grad_norm: float | None,
+    ) -> None:
+        self._optimizers = dict(optimizer) if isinstance(optimizer, Mapping) else {MAIN: optimizer}
+        several = scheduler if isinstance(scheduler, Sequence) else [scheduler]
+        self._schedulers = [each for each in several if each is not None]
+        self._max_grad_norm = max_grad_norm
+        self._check()
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self._optimizers.values())).param_groups[0]["params"][0].device
+
+    def parameters(self) -> dict[str, list[Tensor]]:
+        """Look them up afresh, since a group may have been added."""
+        return {
+            name: [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for name, optimizer in self._optimizers.items()
+        }
+
+    def step(self, grad_norms: Mapping[str, float]) -> None:
+        for name, parameters in self.parameters().items():
+            if self._max_grad_norm is not None and grad_norms[name] > self._max_grad_norm:
+                gradients = [p.grad for p in parameters if p.grad is not None]
+                torch._foreach_mul_(gradients, self._max_grad_norm / (grad_norms[name] + 1e-6))
+            self._optimizers[name].step()
+        for scheduler in self._schedulers:
+            scheduler.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self._optimizers.values():
+            optimizer.zero_grad()
+
+    def _check(self) -> None:
+        if not self._optimizers:
+            raise ValueError("StepGuard needs at least one optimizer.")
+        if any(isinstance(each, ReduceLROnPlateau) for each in self._schedulers):
+            raise ValueError(
+                "ReduceLROnPlateau needs a metric: step it yourself, outside the guard."
+            )
+        if any(isinstance(each, torch.optim.LBFGS) for each in self._optimizers.values()):
+            raise ValueError("LBFGS runs the closure itself, so its steps cannot be guarded.")
+        owners: dict[Tensor, str] = {}
+        for name, parameters in self.parameters().items():
+            for parameter in parameters:
+                if (owner := owners.setdefault(parameter, name)) != name:
+                    raise ValueError(
+                        f"The optimizers of {owner} and {name} share a parameter, which would be "
+                        "stepped twice. Give each parameter to one of them."
+                    )
+        if any(p.requires_grad and p.element_size() < 4 for p in owners):
+            raise ValueError(
+                "StepGuard needs fp32 parameters, and does the casting to half precision itself. "
+                "Remove model.half() or model.bfloat16()."
+            )

@@ -1,0 +1,81 @@
+"""One clip's audio: trimmed, analysed and cached."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import librosa
+import numpy as np
+from numpy.typing import NDArray
+
+from ampkit.audio.io import read_audio
+from ampkit.audio.mel import log_mel
+from ampkit.audio.presets import MelPreset
+from ampkit.data.cache import entry_path, load_entry, store_entry
+from ampkit.errors import BadFile, Problem
+from ampkit.files import atomic_write
+from ampkit.speech.listing import Utterance
+
+_KIND = "mel-v1"
+_MARGIN_SECONDS = 0.05  # Kept on each side, since a soft consonant is below the threshold.
+_SILENT = 1e-4  # A peak of three steps of 16-bit audio.
+_SHORTEST_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Analysis:
+    preset: MelPreset
+    trim_db: float | None
+
+    def samples(self, utterance: Utterance) -> NDArray[np.float64]:
+        """Return the audio that the mel is taken from: a whole number of hops."""
+        preset, path = self.preset, utterance.audio
+        samples = read_audio(path, preset.sample_rate, utterance.span)
+        if np.abs(samples).max(initial=0.0) < _SILENT:
+            raise BadFile(path, "is silent", "Record it again, or remove the line")
+        if self.trim_db:
+            _, (start, stop) = librosa.effects.trim(
+                samples - samples.mean(),
+                top_db=self.trim_db,
+                frame_length=preset.fft,
+                hop_length=preset.hop,
+            )
+            margin = round(_MARGIN_SECONDS * preset.sample_rate)
+            samples = samples[max(start - margin, 0) : stop + margin]
+        if len(samples) < _SHORTEST_SECONDS * preset.sample_rate:
+            cause = f"holds only {len(samples) / preset.sample_rate:.2f} s of sound"
+            raise BadFile(path, cause, "Record it again, or remove the line")
+        samples = samples[: len(samples) - len(samples) % preset.hop]
+        peak = max(np.abs(samples).max(), _SILENT)
+        return samples * (preset.peak or min(peak, 1.0)) / peak
+
+    def entry(self, cache: Path, utterance: Utterance, digest: Callable[[Path], str]) -> Path:
+        settings = asdict(self) | {"span": utterance.span, "audio": digest(utterance.audio)}
+        return entry_path(cache, _KIND, settings, [])
+
+    def job(self, utterance: Utterance, entry: Path) -> Callable[[], int | Problem]:
+        """Return picklable work that fills `entry`, and gives the frames or what is wrong."""
+        return functools.partial(_analyse, self, utterance, entry)
+
+
+def cached_frames(entry: Path) -> int | None:
+    record, mel = load_entry(entry), entry.with_suffix(".npy")
+    whole = record and mel.is_file() and mel.stat().st_size == record["bytes"]
+    return record["frames"] if record and whole else None
+
+
+def read_mel(entry: Path) -> NDArray[np.float32]:
+    return np.load(entry.with_suffix(".npy"))
+
+
+def _analyse(analysis: Analysis, utterance: Utterance, entry: Path) -> int | Problem:
+    try:
+        mel = log_mel(analysis.samples(utterance), analysis.preset)
+    except BadFile as error:
+        return error.problem
+    with atomic_write(entry.with_suffix(".npy")) as file:
+        np.save(file, mel)
+        size = file.tell()
+    store_entry(entry, {"frames": len(mel), "bytes": size})
+    return len(mel)

@@ -1,0 +1,95 @@
+"""The speech recipe's own settings. Their defaults are in conf/recipe/ and conf/recipe_size/."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from ampkit.audio.presets import PresetName
+from ampkit.engine.config import DataConfig, RunConfig
+from ampkit.engine.schema import Count, Fraction, NotNegative, PathText, Positive, Rule, Whole
+from ampkit.errors import UsageError
+from ampkit.speech.transcripts import Format
+
+_ODD = Rule(lambda n: n > 0 and n % 2 == 1, "an odd number")
+_EVEN = Rule(lambda n: n > 0 and n % 2 == 0, "an even number")
+_FALLING = Rule(
+    lambda rs: bool(rs) and rs == sorted(rs, reverse=True), "a number, or a falling list of them"
+)
+_SHORTEST_BATCH = 200
+
+
+@dataclass(frozen=True)
+class SpeechDataConfig(DataConfig):
+    format: Literal["auto", Format]
+    audio: PathText | None
+    max_seconds: Positive
+    sentences: PathText | None
+
+
+@dataclass(frozen=True)
+class FeatureConfig:
+    mel: PresetName
+    trim_db: Positive | None
+    lowercase: bool
+    english: bool | None
+    phonemes: bool
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    encoder_width: Annotated[int, _EVEN]
+    prenet_width: Count
+    decoder_width: Count
+    attention_width: Count
+    attention_kernel: Annotated[int, _ODD]
+    postnet_width: Count
+    postnet_layers: Count
+    encoder_dropout: Fraction
+    prenet_dropout: Fraction
+    decoder_dropout: Fraction
+    postnet_dropout: Fraction
+    r: Annotated[list[Count], _FALLING]
+    r_every: Count
+    ddc: bool
+    coarse_r: Count
+    coarse_width: Count
+    prosody_size: Whole
+
+    def r_at(self, applied: int) -> int:
+        return self.r[min(applied // self.r_every, len(self.r) - 1)]
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    decoder_mel: NotNegative
+    postnet_mel: NotNegative
+    decoder_diff: NotNegative
+    postnet_diff: NotNegative
+    decoder_ssim: NotNegative
+    postnet_ssim: NotNegative
+    stop: NotNegative
+    coarse_mel: NotNegative
+    ddc_attention: NotNegative
+    guided_attention: NotNegative
+    prosody_kl: NotNegative
+    stop_emphasis: Positive
+    guide_sigma: Positive
+    kl_warmup: Count
+
+
+@dataclass(frozen=True)
+class SpeechConfig(RunConfig):
+    data: SpeechDataConfig
+    features: FeatureConfig
+    model: ModelConfig
+    loss: LossConfig
+
+    def __post_init__(self) -> None:
+        if self.data.batch_frames < _SHORTEST_BATCH:
+            raise UsageError(
+                f"data.batch_frames counts mel frames, not clips, and must be at least "
+                f"{_SHORTEST_BATCH}, not {self.data.batch_frames}."
+            )
+        if not (self.loss.decoder_mel or self.loss.postnet_mel):
+            raise UsageError("loss.decoder_mel and loss.postnet_mel are both 0. Raise one.")
+        if self.features.phonemes and self.features.english is False:
+            raise UsageError("features.phonemes is for English. Leave features.english=false out.")

@@ -1,0 +1,109 @@
+"""The corpus as items."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ampkit.audio.presets import PRESETS
+from ampkit.data.cache import cache_root
+from ampkit.data.clips import Item
+from ampkit.data.parallel import usable_cores
+from ampkit.data.split import Lottery
+from ampkit.recipes.tacotron2.config import SpeechConfig
+from ampkit.speech.corpus import Clip, Corpus, check_any, read_corpus, report_excluded
+from ampkit.speech.demo import demo_corpus
+from ampkit.speech.listing import list_corpus
+from ampkit.speech.recordings import Analysis
+from ampkit.speech.text import TextRules, show, unknown_symbols
+
+# By the name without its folder, so that a sentence is held out for all who read it, or for none.
+LOTTERY = Lottery(0.04, ticket=lambda name: name.rpartition("/")[2])
+
+_loaded: dict[int, Corpus] = {}
+
+
+def analysis_of(config: SpeechConfig) -> Analysis:
+    return Analysis(PRESETS[config.features.mel], config.features.trim_db)
+
+
+def load_corpus(config: SpeechConfig) -> Corpus:
+    """Read the corpus once for a run, though both `prepare` and the datasets ask for it."""
+    if id(config) not in _loaded:
+        _loaded[id(config)] = _read(config)
+        weakref.finalize(config, _loaded.pop, id(config))
+    return _loaded[id(config)]
+
+
+def _read(config: SpeechConfig) -> Corpus:
+    data, cache = config.data, cache_root(config.data.cache)
+    listing = list_corpus(
+        Path(data.root) if data.root else demo_corpus(cache),
+        None if data.format == "auto" else data.format,
+        data.encoding,
+        Path(data.audio) if data.audio else None,
+    )
+    return read_corpus(
+        listing,
+        analysis_of(config),
+        cache=cache,
+        exclude=data.exclude,
+        max_seconds=data.max_seconds,
+        workers=data.prepare_workers or usable_cores(),
+    )
+
+
+class Vocabulary:
+    """The ids of a voice's symbols and speakers."""
+
+    def __init__(self, prepared: Mapping[str, Any]) -> None:
+        self.rules = TextRules(**prepared["text_rules"])
+        self.symbols = {symbol: index for index, symbol in enumerate(prepared["symbols"])}
+        self.speakers = {speaker: index for index, speaker in enumerate(prepared["speakers"])}
+
+    def readable(self, corpus: Corpus) -> Corpus:
+        """Leave out what the voice has no embedding for, as when clips were added to a corpus."""
+        problems = {}
+        theirs = {clip.utterance.speaker for clip in corpus.clips.values()}
+        # A voice of one speaker takes a corpus of strangers, or a renamed folder, for its own.
+        lone = len(self.speakers) == 1 and theirs.isdisjoint(self.speakers)
+        for name, clip in corpus.clips.items():
+            said, remedy = clip.utterance, "To learn it, fine-tune a new run with init_from"
+            if unknown := unknown_symbols(self.rules.symbols(said.text), self.symbols):
+                problems[name] = said.problem(f"has {show(unknown)}, new to this voice", remedy)
+            elif said.speaker not in self.speakers and not lone:
+                cause = f"has the speaker `{said.speaker}`, not one of {', '.join(self.speakers)}"
+                problems[name] = said.problem(cause, remedy)
+        report_excluded(problems)
+        clips = {name: clip for name, clip in corpus.clips.items() if name not in problems}
+        return Corpus(check_any(clips, problems), corpus.excluded | problems)
+
+    def item(self, symbols: Sequence[str], speaker: str) -> dict[str, Any]:
+        return {
+            "text": torch.tensor([self.symbols[symbol] for symbol in symbols]),
+            "speaker": torch.tensor(self.speakers[speaker] if len(self.speakers) > 1 else 0),
+        }
+
+
+@dataclass(frozen=True)
+class ClipItems:
+    clips: Sequence[Clip]
+    vocabulary: Vocabulary
+    training: bool
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def __getitem__(self, index: int) -> Item:
+        clip, vocabulary = self.clips[index], self.vocabulary
+        said = clip.utterance
+        symbols = vocabulary.rules.symbols(said.text, training=self.training)
+        return {
+            "id": said.name,
+            **vocabulary.item(symbols, said.speaker),
+            "mel": torch.from_numpy(clip.mel()),
+            "utterance": said,
+        }

@@ -1,0 +1,71 @@
+"""Teacher-forced mels with their audio, laid out for fine-tuning HiFi-GAN or BigVGAN."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from ampkit.audio.io import write_wav
+from ampkit.audio.mel import write_mel
+from ampkit.data.clips import Batch
+from ampkit.errors import BadFile
+from ampkit.files import is_litter, write_text
+from ampkit.recipes.tacotron2.voice import Voice
+from ampkit.report.console import track
+from ampkit.speech.recordings import Analysis
+
+log = logging.getLogger(__name__)
+
+_FORMAT_VERSION = 1
+_MANIFEST = "mels.json"
+_LISTS = {"train": "training.txt", "valid": "validation.txt"}
+
+
+def check_free(out: Path) -> None:
+    """Refuse a folder whose files would be overwritten, such as the corpus with its own wavs/."""
+    taken = out.is_file() or (out.is_dir() and not all(is_litter(x.name) for x in out.iterdir()))
+    if taken and not (out / _MANIFEST).is_file():
+        raise BadFile(out, "exists, and is not an earlier export", "Set out to a new folder")
+
+
+def export_mels(
+    voice: Voice,
+    analysis: Analysis,
+    batches: Iterable[Batch],
+    sides: Mapping[str, Sequence[str]],
+    out: Path,
+) -> None:
+    manifest = {"format_version": _FORMAT_VERSION, **asdict(voice.preset)}
+    write_text(out / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
+    stems, lines = _file_stems(name for names in sides.values() for name in names), {}
+    clips = (
+        (utterance, mel[:frames])
+        for batch in batches
+        for utterance, mel, frames in zip(
+            batch["utterance"], voice.force(batch).postnet.cpu(), batch["mel_lengths"], strict=True
+        )
+    )
+    for utterance, mel in track(clips, "Exporting", len(stems)):
+        stem = stems[utterance.name]
+        write_mel(out / "mels" / f"{stem}.npy", mel.numpy())
+        write_wav(
+            out / "wavs" / f"{stem}.wav", analysis.samples(utterance), voice.preset.sample_rate
+        )
+        lines[utterance.name] = f"{stem}|{utterance.text.replace('|', ' ')}\n"
+    for side, names in sides.items():
+        write_text(out / _LISTS[side], "".join(lines[name] for name in names))
+    log.info("Wrote the mels and audio of %d clips to %s.", len(stems), out)
+
+
+def _file_stems(names: Iterable[str]) -> dict[str, str]:
+    """Give each clip a file name that is legal everywhere, and its own even where case is lost."""
+    stems, taken = {}, set()
+    for name in dict.fromkeys(names):
+        stem = re.sub(r'[\x00-\x1f/\\:*?"<>|.]', "_", name)
+        while stem.casefold() in taken:
+            stem += "_"
+        taken.add(stem.casefold())
+        stems[name] = stem
+    return stems

@@ -1,0 +1,76 @@
+"""What a run learns from its corpus before training: the vocabulary, the split and statistics."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from ampkit.recipes.tacotron2.config import FeatureConfig, SpeechConfig
+from ampkit.recipes.tacotron2.dataset import LOTTERY, load_corpus
+from ampkit.recipes.tacotron2.features import mel_statistics
+from ampkit.speech.corpus import Clip
+from ampkit.speech.english import looks_english, pronounce
+from ampkit.speech.text import TextRules, show, unknown_symbols
+
+log = logging.getLogger(__name__)
+
+
+def prepare(config: SpeechConfig, inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`inherited` is what was prepared for a voice that this run fine-tunes."""
+    if config.features.phonemes:
+        pronounce("")  # A missing dictionary should not wait for the analysis.
+    corpus = load_corpus(config)
+    clips = corpus.clips
+    sides = LOTTERY.divide(clips, corpus.excluded, config.data.valid, {})
+    train = [clips[name] for name in sides["train"]]
+    rules = _text_rules([clip.utterance.text for clip in clips.values()], config.features)
+    trained = {x for clip in train for x in rules.symbols(clip.utterance.text, training=True)}
+    # Fine-tuning keeps the old symbols: a small corpus may well lack a rare letter.
+    trained.update(inherited["symbols"] if inherited else [])
+    symbols = trained | _untrained(clips, rules, trained)
+    speakers = Counter(clip.utterance.speaker for clip in clips.values())
+    log.info("Symbols: %d, read as %s.", len(symbols), _describe(rules))
+    if len(speakers) > 1:
+        log.info(
+            "Speakers: %s.", ", ".join(f"{x} ({n} clips)" for x, n in sorted(speakers.items()))
+        )
+    for speaker in sorted(speakers.keys() - {clip.utterance.speaker for clip in train}):
+        log.warning("Speaker %s has no clip in training. Add clips, or set data.valid.", speaker)
+    lengths = [len(rules.symbols(clip.utterance.text)) for clip in train]
+    return {
+        "text_rules": asdict(rules),
+        "symbols": sorted(symbols),
+        "speakers": sorted(speakers),
+        "held_out": {name: side == "valid" for side in sides for name in sides[side]},
+        "frames_per_symbol": sum(clip.frames for clip in train) / sum(lengths),
+        "longest_text": max(*lengths, inherited["longest_text"] if inherited else 0),
+        "mel": inherited["mel"] if inherited else mel_statistics(clip.mel() for clip in train),
+    }
+
+
+def _text_rules(texts: list[str], features: FeatureConfig) -> TextRules:
+    rules = TextRules(features.lowercase, True, features.phonemes, dotless_i=False)
+    if features.phonemes or (
+        looks_english(texts) if features.english is None else features.english
+    ):
+        return rules
+    return replace(rules, english=False, dotless_i=any("ı" in text for text in texts))
+
+
+def _describe(rules: TextRules) -> str:
+    if rules.phonemes:
+        return "English phonemes"
+    if rules.english:
+        return "English, with numbers in words (features.english=false turns that off)"
+    return "written (features.english=true would put numbers in English words)"
+
+
+def _untrained(clips: Mapping[str, Clip], rules: TextRules, trained: set[str]) -> set[str]:
+    found: set[str] = set()
+    for name, clip in clips.items():
+        if unknown := unknown_symbols(rules.symbols(clip.utterance.text), trained | found):
+            found.update(unknown)
+            cause = f"has {show(unknown)}, which no training clip has"
+            log.warning("%s: %s", name, clip.utterance.problem(cause, "Add clips that have it"))
+    return found

@@ -1,0 +1,144 @@
+"""The `tacotron2` recipe."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from ampkit.audio.presets import PRESETS
+from ampkit.data.clips import Batch, Clips
+from ampkit.engine.config import Synthesis
+from ampkit.engine.recipe import Recipe
+from ampkit.engine.validation import batches_of
+from ampkit.errors import UsageError
+from ampkit.loss import Loss
+from ampkit.recipes.tacotron2.config import SpeechConfig
+from ampkit.recipes.tacotron2.dataset import (
+    LOTTERY,
+    ClipItems,
+    Vocabulary,
+    analysis_of,
+    load_corpus,
+)
+from ampkit.recipes.tacotron2.export import check_free, export_mels
+from ampkit.recipes.tacotron2.features import MelScaler
+from ampkit.recipes.tacotron2.losses import align_error, loss_terms
+from ampkit.recipes.tacotron2.metrics import METRICS, score
+from ampkit.recipes.tacotron2.model import Tacotron2, steps_for
+from ampkit.recipes.tacotron2.prepare import prepare
+from ampkit.recipes.tacotron2.previews import preview
+from ampkit.recipes.tacotron2.synthesis import read_lines, synthesise, texts_in
+from ampkit.recipes.tacotron2.transfer import transfer
+from ampkit.recipes.tacotron2.voice import Voice
+from ampkit.report.tensorboard import TensorBoardLogger
+from ampkit.speech.corpus import Corpus
+
+log = logging.getLogger(__name__)
+
+_TEST_SENTENCES = 3
+
+
+class SpeechRecipe(Recipe):
+    config: SpeechConfig
+    metric_names = METRICS
+    export_formats = ("mels",)
+
+    def __init__(self, config: SpeechConfig, prepared: Mapping[str, Any]) -> None:
+        super().__init__(config, prepared)
+        vocabulary, preset = Vocabulary(prepared), PRESETS[config.features.mel]
+        sizes = len(vocabulary.symbols), len(vocabulary.speakers), preset.mels
+        self.tacotron = Tacotron2(*sizes, config.model)
+        self.scaler = MelScaler(prepared["mel"], preset.floor)
+        self.voice = Voice(self.tacotron, self.scaler, vocabulary, preset, prepared)
+        self.set_step(0)
+
+    @classmethod
+    def prepare(cls, config: SpeechConfig) -> dict[str, Any]:
+        return prepare(config)
+
+    def heritage(self) -> dict[str, Any]:
+        model = asdict(self.config.model) | {"r": [self.tacotron.r]}
+        features = asdict(self.config.features)
+        del features["english"]  # The new corpus may be in another language.
+        sections = {"model": model, "features": features}
+        return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}
+
+    def descendant(self, config: SpeechConfig) -> Self:
+        if PRESETS[config.features.mel] != self.voice.preset:
+            raise UsageError(
+                f"features.mel={config.features.mel}: the voice in init_from was trained on "
+                f"{self.config.features.mel} mels, which cannot change. Leave it out."
+            )
+        child = type(self)(config, prepare(config, self.prepared))
+        transfer(self.voice, child.voice)
+        return child
+
+    def dataset(self, split: str) -> Clips:
+        corpus = self._corpus
+        names = corpus.clips if split == "all" else self._sides[split]
+        clips = [corpus.clips[name] for name in names]
+        lengths = [clip.frames for clip in clips]
+        minutes = sum(lengths) / self.voice.preset.frames_per_second / 60
+        log.info("Clips in %s: %d, with %.1f minutes of speech.", split, len(clips), minutes)
+        if split == "train":
+            _ = self._sentences  # A mistake in them should not wait for the first preview.
+        items = ClipItems(clips, self.voice.vocabulary, training=split == "train")
+        return Clips(items, lengths, len(clips), len(corpus.excluded))
+
+    def objectives(self) -> dict[str, nn.Module]:
+        return {"stop": self.tacotron.stop}
+
+    def set_step(self, applied: int) -> None:
+        self.tacotron.r = self.config.model.r_at(applied)
+        self._kl_share = min((applied + 1) / self.config.loss.kl_warmup, 1.0)
+
+    def loss(self, batch: Batch) -> Loss:
+        model, weights, frames = self.tacotron, self.config.loss, batch["mel_lengths"]
+        target = self.scaler.normalise(batch["mel"])
+        out = model(batch, target)
+        terms = loss_terms(model, out, batch | {"mel": target}, self.scaler, weights)
+        terms = {name: getattr(weights, name) * term for name, term in terms.items()}
+        if "prosody_kl" in terms:
+            terms["prosody_kl"] = self._kl_share * terms["prosody_kl"]
+        error = align_error(out.alignment.detach(), steps_for(frames, model.r))
+        return Loss(terms, frames.sum(), {"curves": {"align_error": error, "r": model.r}})
+
+    def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
+        return score(self.voice, batches)
+
+    def preview(self, batch: Batch, log: TensorBoardLogger, step: int, samples: Path) -> None:
+        preview(self.voice, batch, self._sentences, log, step, samples)
+
+    def synthesise(self, request: Synthesis) -> None:
+        synthesise(self.voice, request)
+
+    def export(self, format: str, out: Path) -> None:
+        check_free(out)
+        batches = batches_of(self, self.dataset("all"), self.config.data.batch_frames)
+        export_mels(self.voice, analysis_of(self.config), batches, self._sides, out)
+
+    @functools.cached_property
+    def _corpus(self) -> Corpus:
+        return self.voice.vocabulary.readable(load_corpus(self.config))
+
+    @functools.cached_property
+    def _sides(self) -> dict[str, list[str]]:
+        corpus, past = self._corpus, self.prepared["held_out"]
+        return LOTTERY.divide(corpus.clips, corpus.excluded, self.config.data.valid, past)
+
+    @functools.cached_property
+    def _sentences(self) -> list[tuple[list[str], str]]:
+        """The user's test sentences or some held-out ones, with the speakers taking turns."""
+        data, vocabulary = self.config.data, self.voice.vocabulary
+        if data.sentences:
+            lines = read_lines(self.voice, texts_in(Path(data.sentences), data.encoding))
+            pieces = [piece for line in lines.values() for piece in line]
+        else:
+            clips = (self._corpus.clips[name] for name in self._sides["valid"][:_TEST_SENTENCES])
+            pieces = [vocabulary.rules.symbols(clip.utterance.text) for clip in clips]
+        return list(zip(pieces, itertools.cycle(vocabulary.speakers)))
