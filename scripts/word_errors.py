@@ -47,7 +47,8 @@ def listener(name: str) -> Callable[[Sequence[Path], Sequence[str]], float]:
     def error_rate(paths: Sequence[Path], texts: Sequence[str]) -> float:
         heard = [x for i in range(0, len(paths), _BATCH) for x in transcribe(paths[i : i + _BATCH])]
         # Whisper's own normaliser, so that "22" and "twenty-two" are the same words.
-        return jiwer.wer(*([processor.tokenizer.normalize(x) for x in xs] for xs in (texts, heard)))
+        plain = processor.tokenizer.normalize
+        return jiwer.wer(list(map(plain, texts)), list(map(plain, heard)))
 
     return error_rate
 

@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 
 RUN_KEYS = ("run", "checkpoint", "recipe", "device")
 # What describes one corpus, and so starts afresh when data.root names another.
-_OF_A_CORPUS = {"exclude": [], "valid": [], "encoding": None, "format": "auto", "audio": None}
+_OF_A_CORPUS: dict[str, object] = {
+    "exclude": [],
+    "valid": [],
+    "encoding": None,
+    "format": "auto",
+    "audio": None,
+}
 DATA_KEYS = ("data.root", "data.cache", *(f"data.{key}" for key in _OF_A_CORPUS if key != "valid"))
 
 

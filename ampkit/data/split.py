@@ -20,8 +20,12 @@ class Lottery:
 
     def hold_out(self, names: Collection[str]) -> set[str]:
         """Draw at least one recording, and all only if there is just one."""
-        ranked = sorted(names, key=lambda name: (self._lot(name), name))
-        return {ranked[0], *filter(self._drawn, ranked[:-1])}
+        lots = {name: self._lot(name) for name in names}
+        low, high = min(lots.values()), max(lots.values())
+        drawn = {
+            name for name, lot in lots.items() if lot < high and (lot == low or lot < self.share)
+        }
+        return drawn or {min(names)}
 
     def divide(
         self,
@@ -36,7 +40,7 @@ class Lottery:
         """
         if name := min(excluded.keys() & set(listed), default=None):
             raise UsageError(f"data.valid: {name} cannot be used. {excluded[name]}")
-        kept = {name for name in names if past and past.get(name, self._drawn(name))}
+        kept = {name for name in names if past and past.get(name, self._lot(name) < self.share)}
         unseen = [name for name in names if name not in past]
         valid = check_names("data.valid", listed, names) or kept or self.hold_out(unseen or names)
         if len(names) > 1 and len(valid) == len(names):
@@ -51,9 +55,6 @@ class Lottery:
             "train": [name for name in names if name not in valid or len(names) == 1],
             "valid": [name for name in names if name in valid],
         }
-
-    def _drawn(self, name: str) -> bool:
-        return self._lot(name) < self.share
 
     def _lot(self, name: str) -> float:
         return int.from_bytes(hashlib.sha256(self.ticket(name).encode()).digest()[:8]) / 2**64

@@ -43,7 +43,8 @@ class TextRules:
 
     def symbols(self, text: str, *, training: bool = False) -> list[str]:
         """Return characters, or phonemes for the words that the dictionary has."""
-        text, symbols = self.normalise(text), []
+        text = self.normalise(text)
+        symbols: list[str] = []
         for index, part in enumerate(_WORD.split(text) if self.phonemes else [text]):
             # Training leaves some words in letters, or the voice could read no unknown word.
             spelled = training and zlib.crc32(f"{index} {text}".encode()) % _SPELLED_ONE_IN == 0

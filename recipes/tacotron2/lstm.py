@@ -27,6 +27,11 @@ def update_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
 class Lstm(nn.LSTM):
     """One layer in one direction, which starts from zeros."""
 
+    weight_ih_l0: Tensor
+    weight_hh_l0: Tensor
+    bias_ih_l0: Tensor
+    bias_hh_l0: Tensor
+
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__(inputs, width)
 
