@@ -1,3 +1,4 @@
+import functools
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from hypothesis import settings
 
 from ampkit.cli import train as train_command
 from ampkit.singing.demo import write_song
-from tests.helpers import TINY
+from tests.helpers import PINNED, SENTENCES, TINY, TINY_SPEECH, write_speech
 
 settings.register_profile("ampkit", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("ampkit")
@@ -45,26 +46,49 @@ def corpus(songs, tmp_path):
     return Path(shutil.copytree(songs, tmp_path / "corpus"))
 
 
+@pytest.fixture(scope="session")
+def sentences(tmp_path_factory):
+    """Five short sentences in LJSpeech's format. Do not change them: use `speech`."""
+    return write_speech(tmp_path_factory.mktemp("speech") / "anna", SENTENCES)
+
+
 @pytest.fixture
-def train(songs, cache, tmp_path, monkeypatch, capsys):
-    """Call `ampkit-train` on a tiny voice, in `tmp_path`. Returns its status and its output."""
+def speech(sentences, tmp_path):
+    return Path(shutil.copytree(sentences, tmp_path / "anna"))
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch, capsys):
+    """Call a command in `tmp_path`, adding what is `usual`. Returns its status and output."""
     monkeypatch.chdir(tmp_path)
-    usual = ["recipe=mdn_svs", f"data.root={songs}", f"data.cache={cache}", *TINY]
-    usual += ["device=cpu", "precision=fp32"]  # So that tests do not depend on the hardware.
 
-    def call(*arguments, bare=False):
+    def run(command, *arguments, usual=(), bare=False):
         keys = {argument.split("=")[0] for argument in arguments}
-        kept = [x for x in [*usual, "run=run"] if not bare and x.split("=")[0] not in keys]
-        status = train_command.main([*kept, *arguments])
-        return status, "".join(capsys.readouterr())
+        kept = [x for x in usual if not bare and x.split("=")[0] not in keys]
+        return command.main([*kept, *arguments]), "".join(capsys.readouterr())
 
-    return call
+    return run
+
+
+@pytest.fixture
+def train(call, songs, cache):
+    """Call `ampkit-train` on a tiny singing voice."""
+    usual = ["recipe=mdn_svs", f"data.root={songs}", f"data.cache={cache}", *TINY, *PINNED]
+    return functools.partial(call, train_command, usual=usual)
+
+
+@pytest.fixture
+def train_speech(call, sentences, cache):
+    """Call `ampkit-train` on a tiny speaking voice."""
+    usual = ["recipe=tacotron2", f"data.root={sentences}", f"data.cache={cache}", *PINNED]
+    return functools.partial(call, train_command, usual=[*usual, *TINY_SPEECH, "train.max_steps=1"])
 
 
 @pytest.fixture
 def no_previews(monkeypatch):
     """Pictures and sound take most of a tiny run's time."""
-    monkeypatch.setattr("ampkit.recipes.mdn_svs.recipe.preview", lambda *_: None)
+    for recipe in ("mdn_svs", "tacotron2"):
+        monkeypatch.setattr(f"ampkit.recipes.{recipe}.recipe.preview", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

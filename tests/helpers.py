@@ -7,10 +7,26 @@ from pathlib import Path
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ampkit.speech.demo import write_sentence
+
 ROOT = Path(__file__).resolve().parents[1]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 PRECISIONS = ["fp32", "bf16", "fp16"]
 TINY = ["model.width=16", "model.blocks=2", "data.batch_frames=400", "data.prepare_workers=1"]
+TINY_SPEECH = [
+    *(f"model.{part}_width=8" for part in ("encoder", "prenet", "attention", "postnet", "coarse")),
+    *("model.decoder_width=12", "model.attention_kernel=5", "data.batch_frames=200"),
+]
+PINNED = ["device=cpu", "precision=fp32", "run=run"]  # So that tests do not depend on the hardware.
+SENTENCES = {"a": "The sun.", "b": "She ran, no?", "c": "A rose.", "d": "Not one, she.", "e": "Us?"}
+
+
+def write_speech(folder, texts, **voice):
+    for name, text in texts.items():
+        write_sentence(folder / "wavs" / f"{name}.wav", text, **voice)
+    lines = (f"{name}|{text}\n" for name, text in texts.items())
+    (folder / "metadata.csv").write_text("".join(lines), "utf-8")
+    return folder
 
 
 def autocast(device, dtype):

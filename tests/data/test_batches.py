@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ampkit.data.batches import by_budget, shuffled
+from ampkit.data.batches import shuffled, training_plan
 from ampkit.data.clips import Clips, pad_collate
 from ampkit.data.split import Lottery
 
@@ -17,9 +17,7 @@ def test_batches_keep_the_budget_and_resume_from_any_boundary(lengths, budget, p
     clips = Clips(lengths, lengths, len(lengths), padded=padded)
 
     def plan(position, count):
-        return list(
-            itertools.islice(by_budget(shuffled(len(clips), 7, position), clips, budget), count)
-        )
+        return list(itertools.islice(training_plan(clips, budget, 7, position), count))
 
     batches = plan(0, 45)
     for batch in batches:
@@ -29,6 +27,18 @@ def test_batches_keep_the_budget_and_resume_from_any_boundary(lengths, budget, p
     drawn = list(itertools.chain(*batches))
     assert sorted(drawn[len(clips) : 2 * len(clips)]) == list(range(len(clips)))
     assert plan(sum(map(len, batches[:10])), 35) == batches[10:]
+
+
+def test_padded_batches_hold_little_padding_and_differ_between_epochs():
+    lengths = torch.randint(100, 900, (1000,)).tolist()
+    clips = Clips(lengths, lengths, len(lengths))
+    first, second = (
+        list(itertools.islice(training_plan(clips, 8000, 0, n), 60)) for n in (0, 1000)
+    )
+    padded = sum(len(batch) * max(lengths[i] for i in batch) for batch in first)
+    assert sum(lengths[i] for batch in first for i in batch) > 0.92 * padded
+    assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < 3
+    assert [len(batch) for batch in first] != sorted(len(batch) for batch in first)
 
 
 def test_the_order_changes_with_the_seed_and_the_epoch():

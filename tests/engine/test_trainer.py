@@ -17,7 +17,8 @@ from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.config import RunConfig, SchedulerConfig
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.optim import rate_factor
-from ampkit.engine.run import evaluate, train
+from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.run import train
 from ampkit.engine.schema import build
 from ampkit.errors import UsageError
 from tests.helpers import PRECISIONS, assert_same, events, last_checkpoint, logged, summary
@@ -208,9 +209,12 @@ def test_best_follows_the_monitored_metric_and_holds_the_weights_that_scored_it(
     options = ["train.monitor=distance", "train.validate_every=2", "train.max_steps=8"]
     assert run(tmp_path, *options, kind=Peaked)["best"]["step"] == 4
     best = load_checkpoint(RunFolder(tmp_path).best)
-    scores = evaluate(Peaked, configure(), best, "valid")
+    scores = evaluate(restore(Peaked, configure(), best), "valid")
     assert scores["loss"] == logged(tmp_path, "valid/loss")[4]
-    assert scores["loss"] != evaluate(Peaked, configure(), best | {"ema": None}, "valid")["loss"]
+    assert (
+        scores["loss"]
+        != evaluate(restore(Peaked, configure(), best | {"ema": None}), "valid")["loss"]
+    )
 
 
 def test_a_failed_save_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):

@@ -1,0 +1,121 @@
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import soundfile
+
+from ampkit.audio.presets import PRESETS
+from ampkit.errors import UsageError
+from ampkit.speech import recordings
+from ampkit.speech.corpus import read_corpus
+from ampkit.speech.listing import list_corpus
+from ampkit.speech.recordings import Analysis
+from tests.helpers import SENTENCES
+
+ANALYSIS = Analysis(PRESETS["hifigan"], 35.0)
+
+
+def read(root, exclude=(), analysis=ANALYSIS, workers=1):
+    listing, cache = list_corpus(root, None, None, None), root.with_name("cache")
+    return read_corpus(
+        listing, analysis, cache=cache, exclude=exclude, max_seconds=20, workers=workers
+    )
+
+
+def tone(seconds, rate=16_000):
+    return 0.3 * np.sin(2 * np.pi * 440 * np.arange(round(seconds * rate)) / rate)
+
+
+def add(root, file, samples, rate=16_000, text="A tone."):
+    if samples is not None:
+        soundfile.write(root / "wavs" / file, samples, rate)
+    with (root / "metadata.csv").open("a") as metadata:
+        metadata.write(f"{file.split('.')[0]}|{text}\n")
+
+
+def test_p3_p4_any_rate_codec_and_channel_count_gives_the_same_frames(speech, caplog):
+    caplog.set_level(logging.INFO)
+    rates = {"x.wav": 16_000, "y.flac": 22_050, "z.ogg": 44_100, "w.mp3": 48_000}
+    for file, rate in rates.items():
+        add(speech, file, tone(1, rate), rate)
+    add(speech, "v.wav", np.column_stack([0 * tone(1), tone(1)]))
+    clips = read(speech).clips
+    assert {clips[name].frames for name in "vwxyz"} == {22_050 // 256}
+    assert len({clips[name].mel().mean(0).argmax() for name in "vwxyz"}) == 1
+    np.testing.assert_allclose(np.exp(clips["v"].mel()), np.exp(clips["x"].mel()), atol=1e-2)
+    assert "mixed down to one channel: 1." in caplog.text
+    assert "1 from 44100 Hz" in caplog.text
+
+
+def test_silence_is_trimmed_unless_that_is_turned_off(speech):
+    add(speech, "x.wav", np.concatenate([np.zeros(16_000), tone(1), np.zeros(8000)]) + 0.02)
+    assert read(speech).clips["x"].frames * 256 / 22_050 == pytest.approx(1.13, abs=0.04)
+    assert read(speech, analysis=replace(ANALYSIS, trim_db=None)).clips["x"].frames == 215
+
+
+def test_t9_each_bad_clip_is_named_with_its_line_and_the_rest_is_kept(speech, caplog, monkeypatch):
+    add(speech, "long.flac", np.zeros(200 * 8000), 8000)
+    add(speech, "missing.wav", None)
+    add(speech, "mute.wav", tone(1), text="")
+    add(speech, "silent.wav", np.zeros(16_000))
+    add(speech, "wordy.wav", tone(1), text="word " * 100)
+    add(speech, "broken.wav", None)
+    add(speech, "click.wav", tone(0.05), text="a")
+    (speech / "wavs" / "broken.wav").write_bytes(b"RIFF, but no more")
+    decoded, decode = [], recordings.read_audio
+    monkeypatch.setattr(
+        recordings, "read_audio", lambda x, *y: decoded.append(x.stem) or decode(x, *y)
+    )
+    corpus = read(speech)
+    causes = {
+        "long": "lasts 200.0 s, which is over data.max_seconds=20",
+        "missing": "is missing",
+        "mute": "has no text",
+        "silent": "is silent",
+        "wordy": "has 499 characters for 1.0 s",
+        "broken": "cannot be read as audio",
+        "click": "holds only 0.05 s",
+    }
+    assert (corpus.clips.keys(), corpus.excluded.keys()) == (SENTENCES.keys(), causes.keys())
+    for line, (name, cause) in enumerate(causes.items(), start=len(SENTENCES) + 1):
+        assert cause in corpus.excluded[name].cause
+        assert f"Excluded {name}: {speech / 'metadata.csv'}:{line}: " in caplog.text
+    assert "long" not in decoded
+
+
+def test_a_corpus_with_no_usable_clip_gives_an_example(speech):
+    (speech / "metadata.csv").write_text("x|One\ny|Two\n")
+    with pytest.raises(UsageError, match=r"None of the 2 clips.*metadata.csv:1: x is missing"):
+        read(speech)
+
+
+def test_exclusions_are_counted_and_checked(speech):
+    assert read(speech, ["b"]).excluded.keys() == {"b"}
+    with pytest.raises(UsageError, match="no recording z"):
+        read(speech, ["z"])
+
+
+def test_the_cache_follows_the_content_and_mends_itself(speech, monkeypatch):
+    first = read(speech).clips
+    first["a"].entry.with_suffix(".npy").write_bytes(b"cut short")
+    soundfile.write(speech / "wavs" / "b.wav", tone(1), 16_000)
+    analysed, mel = [], recordings.log_mel
+    monkeypatch.setattr(recordings, "log_mel", lambda *x: analysed.append(1) or mel(*x))
+    again = read(speech).clips
+    assert len(analysed) == 2
+    assert (len(again["a"].mel()), again["b"].frames) == (first["a"].frames, 86)
+
+
+def test_kaldi_segments_are_cut_from_a_long_recording(tmp_path):
+    root = tmp_path / "kaldi"
+    root.mkdir()
+    soundfile.write(
+        root / "tape.wav", np.concatenate([tone(1), np.zeros(480_000), tone(2)]), 16_000
+    )
+    (root / "wav.scp").write_text("tape tape.wav\n")
+    (root / "text").write_text("a One\nb Two\nc Three\n")
+    (root / "segments").write_text("a tape 0 1\nb tape 31 33\nc tape 32 36\n")
+    corpus = read(root)
+    assert {name: clip.frames for name, clip in corpus.clips.items()} == {"a": 86, "b": 172}
+    assert "runs past the end" in corpus.excluded["c"].cause

@@ -1,0 +1,181 @@
+import json
+import unicodedata
+
+import pytest
+import torch
+
+from ampkit.cli import evaluate
+from ampkit.guard import step as guard_step
+from ampkit.recipes.tacotron2.model import Tacotron2
+from tests.helpers import (
+    PRECISIONS,
+    SENTENCES,
+    assert_same,
+    events,
+    last_checkpoint,
+    logged,
+    summary,
+    write_speech,
+)
+
+SCHEDULE = ["model.r=6,4", "model.r_every=3", "train.log_every=1"]
+
+
+def test_a_run_logs_every_term_picture_and_sound(train_speech, tmp_path):
+    (tmp_path / "test.txt").write_text("A sun, no?\n")
+    status, output = train_speech("model.prosody_size=2", "data.sentences=test.txt")
+    tags = events(tmp_path / "run" / "tensorboard").Tags()
+    terms = [
+        f"{part}_{kind}" for part in ("decoder", "postnet") for kind in ("mel", "diff", "ssim")
+    ]
+    terms += [
+        "stop",
+        "coarse_mel",
+        "ddc_attention",
+        "guided_attention",
+        "prosody_kl",
+        "align_error",
+    ]
+    assert (status, "failed" in output, output.count("read as ljspeech")) == (0, False, 1)
+    assert {f"{side}/{x}" for side in ("train", "valid") for x in terms} < set(tags["scalars"])
+    assert {"train/grad_norm_stop", "guard/overflows_stop", "valid/stop_rate"} < set(
+        tags["scalars"]
+    )
+    pictures = {f"preview/{x}" for x in ("alignment", "alignment_free", "mel", "stop")}
+    assert set(tags["images"]) == pictures
+    assert set(tags["audio"]) == {f"preview/{x}" for x in ("recording", "predicted", "sentence_1")}
+
+
+@pytest.mark.usefixtures("no_previews")
+class TestRuns:
+    @pytest.mark.parametrize("precision", PRECISIONS)
+    def test_t7_t8_a_resumed_run_has_the_same_bits_and_switches_r_on_time(
+        self, train_speech, tmp_path, precision
+    ):
+        usual = [
+            *SCHEDULE,
+            f"precision={precision}",
+            "model.prosody_size=2",
+            "guard.growth_interval=2",
+        ]
+        train_speech(*usual, "run=whole", "train.max_steps=6")
+        for steps in (3, 6):
+            train_speech(*usual, "run=parts", f"train.max_steps={steps}")
+        whole, parts = (last_checkpoint(tmp_path / name) for name in ("whole", "parts"))
+        for key in ("model", "ema", "optimizers", "guard"):
+            assert_same(whole[key], parts[key])
+        assert whole["optimizers"].keys() == {"main", "stop"}
+        assert {
+            x["step"].item() for o in whole["optimizers"].values() for x in o["state"].values()
+        } == {6}
+        assert list(logged(tmp_path / "parts", "train/r").values()) == [6, 6, 6, 4, 4, 4]
+        assert logged(tmp_path / "parts", "train/loss") == logged(tmp_path / "whole", "train/loss")
+
+    def test_the_voice_and_its_stop_network_learn(self, train_speech, tmp_path):
+        train_speech("train.max_steps=50", "optimizer.lr=0.02", "scheduler.warmup=0")
+        for tag in ("train/postnet_mel", "train/stop", "train/guided_attention"):
+            first, *_, last = logged(tmp_path / "run", tag).values()
+            assert last < 0.8 * first
+
+    def test_t3_the_run_names_and_counts_a_stop_network_that_overflows(
+        self, train_speech, tmp_path
+    ):
+        _, output = train_speech("precision=fp16", "loss.stop=1e8", "train.max_steps=18")
+        result = summary(tmp_path / "run")
+        assert (result["overflows"]["stop"], result["steps_applied"]) == (18, 18)
+        assert "rescued in fp32 (rescue 1): the gradient norm of objective stop" in output
+
+    def test_the_largest_batch_is_tried_in_both_precisions_at_the_last_r_and_leaves_no_trace(
+        self, train_speech, tmp_path, monkeypatch
+    ):
+        usual = [*SCHEDULE, "precision=bf16", "train.max_steps=4"]
+        train_speech(*usual, "run=without")
+        seen, forward = [], Tacotron2.forward
+
+        def watch(model, batch, mel):
+            seen.append((torch.is_autocast_enabled("cpu"), model.r, mel.shape[1]))
+            return forward(model, batch, mel)
+
+        monkeypatch.setattr(Tacotron2, "forward", watch)
+        train_speech(*usual, "train.rehearse=true")
+        longest = max(frames for *_, frames in seen[2:6])
+        assert seen[:2] == [(True, 4, longest), (False, 4, longest)]
+        assert_same(*(last_checkpoint(tmp_path / name)["model"] for name in ("run", "without")))
+
+    def test_a_retry_that_would_not_fit_stops_the_run_at_once(
+        self, train_speech, tmp_path, monkeypatch
+    ):
+        attempt = guard_step.run_attempt
+
+        def small_memory(closures, parameters, snapshot, precision, *rest, **options):
+            if precision.name == "fp32":
+                raise torch.OutOfMemoryError
+            return attempt(closures, parameters, snapshot, precision, *rest, **options)
+
+        monkeypatch.setattr(guard_step, "run_attempt", small_memory)
+        status, output = train_speech(
+            "precision=bf16", "train.rehearse=true", "data.batch_frames=400"
+        )
+        assert (status, "data.batch_frames=200 train.accumulate=2" in output) == (2, True)
+        assert not (tmp_path / "run").exists()
+
+    def test_p5_the_vocabulary_comes_from_the_data_and_is_stored(self, train_speech, tmp_path):
+        texts = {"a": "Gözəl 3 gün", "b": unicodedata.normalize("NFD", "GÜN İŞIĞI"), "c": "Işıq ж"}
+        root = write_speech(tmp_path / "azeri", texts)
+        _, output = train_speech(f"data.root={root}", "data.valid=c")
+        symbols = last_checkpoint(tmp_path / "run")["prepared"]["symbols"]
+        assert set(symbols) == {*"gözəl 3ünişığqж", "<end>"}
+        assert "metadata.csv:3: has `q`, `ж` (U+0436), which no training clip has" in output
+
+    def test_a_clip_added_with_an_unknown_symbol_is_named_and_the_rest_trains(
+        self, train_speech, speech, tmp_path
+    ):
+        train_speech(f"data.root={speech}")
+        write_speech(speech, SENTENCES | {"f": "A zoo.", "g": "A son."})
+        status, output = train_speech(f"data.root={speech}", "train.max_steps=2")
+        result = summary(tmp_path / "run")
+        assert (status, result["clips_train"] + result["clips_valid"]) == (0, 6)
+        assert f"Excluded f: {speech / 'metadata.csv'}:6: has `z`" in output
+
+    def test_eval_repeats_the_validation_and_scores_another_corpus(
+        self, train_speech, call, tmp_path
+    ):
+        train_speech("data.valid=[a,b]")
+        call(evaluate, "run=run", "out=own.json", "device=cpu")
+        own = json.loads((tmp_path / "own.json").read_text())
+        assert own == summary(tmp_path / "run")["valid"] | {"clips": 2}
+        assert {"mel_l1", "align_error", "mcd_dtw_db", "stop_rate"} < own.keys()
+        other = write_speech(tmp_path / "ben", {"x": "Sun.", "y": "Rose?", "z": "No."}, pitch=100)
+        call(evaluate, "run=run", f"data.root={other}", "out=other.json")
+        assert json.loads((tmp_path / "other.json").read_text())["clips"] == 3
+
+    @pytest.mark.parametrize(
+        ("argument", "message"),
+        [
+            ("model.r=4,6", "falling list"),
+            ("features.mel=hifi-gan", "Did you mean hifigan?"),
+            ("data.format=kaldy", "Did you mean kaldi?"),
+            ("model.attention_kernel=4", "an odd number"),
+            ("data.batch_frames=32", "counts mel frames"),
+            ("data.sentences=nowhere.txt", "cannot be read"),
+            ("model.blocks=2", "model.blocks is not a setting"),
+            ("init_from=nowhere", "holds no checkpoints"),
+        ],
+    )
+    def test_a_mistake_is_explained_and_leaves_nothing(
+        self, train_speech, tmp_path, argument, message
+    ):
+        status, output = train_speech(argument)
+        assert (status, message in output, list(tmp_path.iterdir())) == (2, True, [])
+
+    def test_the_demo_corpus_trains_and_has_every_letter(self, train_speech, tmp_path):
+        assert train_speech("data.root=null")[0] == 0
+        prepared = last_checkpoint(tmp_path / "run")["prepared"]
+        assert set(prepared["symbols"]) > set("abcdefghijklmnopqrstuvwxyz .,?!'")
+        assert prepared["text_rules"]["english"]
+
+    def test_ljspeech_trains_as_it_is(self, train_speech, shared, tmp_path):
+        train_speech(f"data.root={shared / 'corpora' / 'ljspeech'}", "features.phonemes=true")
+        result = summary(tmp_path / "run")
+        assert (result["clips_train"] + result["clips_valid"], result["steps_applied"]) == (24, 1)
+        assert "@AH0" in last_checkpoint(tmp_path / "run")["prepared"]["symbols"]
