@@ -16,6 +16,7 @@ from ampkit.engine.schema import (
     Rule,
     Whole,
 )
+from ampkit.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class DataConfig:
     valid: list[str]
     workers: Whole | None
     prepare_workers: Count | None
+
+    def check_batch(self, least: int, unit: str) -> None:
+        """Catch a batch size that was meant as a number of clips."""
+        if self.batch_frames < least:
+            raise UsageError(
+                f"data.batch_frames counts {unit}, not clips, and must be at least {least}, "
+                f"not {self.batch_frames}."
+            )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import SupportsFloat
 
 from ampkit.data.batches import load_batches
 from ampkit.data.clips import Clips
@@ -26,7 +27,7 @@ class Journal:
     def __init__(self, folder: RunFolder, first_step: int) -> None:
         self._folder = folder
         self._board = TensorBoardLogger(folder.tensorboard, purge_step=first_step)
-        self._window: dict[str, list[float]] = defaultdict(list)
+        self._window: dict[str, list[SupportsFloat]] = defaultdict(list)
         self._frames, self._seconds = 0, 0.0
         self._previewed = -math.inf
 
@@ -40,13 +41,15 @@ class Journal:
                 values |= {f"grad_norm_{name}": x for name, x in result.grad_norms.items()}
             values |= result.outputs.get("curves", {})
             for name, value in values.items():
-                self._window[name].append(float(value))
+                self._window[name].append(value)  # A tensor is read later: reading it syncs.
 
     def write_steps(self, state: TrainingState) -> None:
         """Log the means over the steps since the last call."""
         if not self._window:
             return
-        values = {f"train/{name}": statistics.fmean(x) for name, x in self._window.items()}
+        values = {
+            f"train/{name}": statistics.fmean(map(float, x)) for name, x in self._window.items()
+        }
         values["train/frames_per_second"] = self._frames / self._seconds
         values["guard/loss_scale"] = state.guard.scale
         values["guard/steps_skipped"] = state.progress.skipped

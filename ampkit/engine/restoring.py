@@ -15,8 +15,13 @@ def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Re
     allow_tf32(device, config.train.tf32)
     recipe = kind(config, checkpoint["prepared"])
     recipe.load_state_dict(checkpoint["model"] | (checkpoint["ema"] or {}))
-    recipe.set_step(checkpoint["progress"]["applied"])
+    recipe.set_step(last_step(checkpoint["progress"]["applied"]))
     return recipe.to(device)
+
+
+def last_step(applied: int) -> int:
+    """Weights are used as they were last trained: the next step may have an r that is new."""
+    return max(applied - 1, 0)
 
 
 def evaluate(recipe: Recipe, split: str) -> dict[str, float]:

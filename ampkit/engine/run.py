@@ -89,15 +89,14 @@ def train(
 def _rehearse(state: TrainingState, clips: Clips, frames: int) -> None:
     """Run out of memory now, if at all, and not hours into the run."""
     longest_first = sorted(range(len(clips)), key=clips.lengths.__getitem__, reverse=True)
-    # Attention's memory grows with frames times symbols, so with the square of a clip's length.
-    largest = max(
-        by_budget(longest_first, clips, frames),
-        key=lambda batch: len(batch) * clips.lengths[batch[0]] ** 2,
-    )
-    size, length = len(largest), clips.lengths[largest[0]]
-    log.info("Trying the largest batch first: %d clips of up to %d frames.", size, length)
+    batches = list(by_budget(longest_first, clips, frames))
     device = next(state.recipe.parameters()).device
-    state.rehearse(*load_batches(clips, [largest], state.recipe.collate, device))
+    # Most memory goes with a batch's frames, but attention's with the square of a clip's length.
+    fullest = max(batches, key=lambda batch: len(batch) * clips.lengths[batch[0]])
+    for batch in batches[:1] + [fullest] * (fullest is not batches[0]):
+        size, length = len(batch), clips.lengths[batch[0]]
+        log.info("Trying a large batch first: %d clips of up to %d frames.", size, length)
+        state.rehearse(*load_batches(clips, [batch], state.recipe.collate, device))
 
 
 def _score_best(like: Recipe, folder: RunFolder, valid: Clips) -> tuple[float | None, int | None]:
@@ -105,6 +104,9 @@ def _score_best(like: Recipe, folder: RunFolder, valid: Clips) -> tuple[float | 
     if not folder.best.exists():
         return None, None
     best, config = load_checkpoint(folder.best), like.config
+    if best["config"]["data"] != (data := asdict(config.data)):
+        best["config"]["data"] = data  # So that ampkit-eval follows a corpus that has moved.
+        save_checkpoint(best, [folder.best])
     recipe = restore(type(like), config, best)
     value = validate(recipe, valid, config)[config.train.monitor]
     return (value, best["steps_attempted"]) if math.isfinite(value) else (None, None)

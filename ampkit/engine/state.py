@@ -12,6 +12,7 @@ from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
 from ampkit.engine.optim import WeightAverage, make_optimizers, make_scheduler
 from ampkit.engine.recipe import Recipe
+from ampkit.engine.restoring import last_step
 from ampkit.errors import TrainingDiverged, UsageError, suggest
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepGuard, StepResult
@@ -109,10 +110,12 @@ class TrainingState:
         """Take as much memory as the run's last step would for `batch`, and change nothing."""
         fresh = not self._optimizers[MAIN].state  # Adam's two moments come with its first step.
         moments = [torch.empty_like(x) for x in self.recipe.parameters() for _ in range(2 * fresh)]
-        self.recipe.set_step(self._config.train.max_steps - 1)
+        self.recipe.set_step(last_step(self._config.train.max_steps))
         try:
             with plain_path(self._config.debug.plain_path):
-                self.guard._rehearse(partial(self._loss, batch, self._config.seed))
+                # From the second micro-batch on, the gradients take memory during forward too.
+                count = min(self._config.train.accumulate, 2)
+                self.guard._rehearse([partial(self._loss, batch, self._config.seed)] * count)
         finally:
             del moments
             self.recipe.set_step(self.progress.applied)
@@ -123,8 +126,12 @@ class TrainingState:
         weights: AbstractContextManager[None] = (
             self._average.in_model() if self._average else nullcontext()
         )
-        with weights, plain_path(self._config.debug.plain_path):
-            yield self.recipe
+        self.recipe.set_step(last_step(self.progress.applied))
+        try:
+            with weights, plain_path(self._config.debug.plain_path):
+                yield self.recipe
+        finally:
+            self.recipe.set_step(self.progress.applied)
 
     def checkpoint(self) -> Checkpoint:
         if not all(parameter.isfinite().all() for parameter in self.recipe.parameters()):

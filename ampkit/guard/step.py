@@ -169,14 +169,14 @@ class StepGuard:
         self._budget.load_state_dict(state["budget"])
         self._steps = state["steps"]
 
-    def _rehearse(self, closure: Closure) -> None:
+    def _rehearse(self, closures: Sequence[Closure]) -> None:
         """Run forward and backward in each precision that a step may need, and undo it all."""
         snapshot = Snapshot(self._model, self._optimizers.device)
         can_retry = self._retry and self._precision.name != "fp32"
         try:
             for precision in [self._precision, _FP32][: 1 + can_retry]:
                 parameters = self._optimizers.parameters()
-                run_attempt([closure], parameters, snapshot, precision, 1.0, can_retry=False)
+                run_attempt(closures, parameters, snapshot, precision, 1.0, can_retry=False)
         finally:
             self._undo(snapshot)
 

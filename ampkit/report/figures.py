@@ -52,6 +52,8 @@ def heatmaps(
         axis.set_title(_with_count(title, array), parse_math=False, fontsize=10)
         axis.set_ylabel(ylabel)
     axes[-1].set_xlabel(xlabel)
+    if not extent:  # Or the last panel would crop any that is wider.
+        axes[-1].set_xlim(-0.5, max(array.shape[1] for array in arrays.values()) - 0.5)
     figure.colorbar(image, ax=list(axes), pad=0.01)
     return figure
 

@@ -37,6 +37,6 @@ loss:
   kl_warmup: 2000
 
 train:
-  monitor: mcd_dtw_db
+  monitor: speech_error
   # Short, because batch norm's statistics are those of the latest weights.
   ema_decay: 0.995

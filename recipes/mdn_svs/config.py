@@ -52,8 +52,4 @@ class SingingConfig(RunConfig):
     loss: LossConfig
 
     def __post_init__(self) -> None:
-        if self.data.batch_frames < _SHORTEST_BATCH:
-            raise UsageError(
-                f"data.batch_frames counts 5 ms frames, not clips, and must be at least "
-                f"{_SHORTEST_BATCH}, not {self.data.batch_frames}."
-            )
+        self.data.check_batch(_SHORTEST_BATCH, "5 ms frames")

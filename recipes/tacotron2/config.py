@@ -84,11 +84,7 @@ class SpeechConfig(RunConfig):
     loss: LossConfig
 
     def __post_init__(self) -> None:
-        if self.data.batch_frames < _SHORTEST_BATCH:
-            raise UsageError(
-                f"data.batch_frames counts mel frames, not clips, and must be at least "
-                f"{_SHORTEST_BATCH}, not {self.data.batch_frames}."
-            )
+        self.data.check_batch(_SHORTEST_BATCH, "mel frames")
         if not (self.loss.decoder_mel or self.loss.postnet_mel):
             raise UsageError("loss.decoder_mel and loss.postnet_mel are both 0. Raise one.")
         if self.features.phonemes and self.features.english is False:

@@ -12,7 +12,7 @@ from ampkit.data.clips import Batch
 from ampkit.recipes.tacotron2.model import steps_for
 from ampkit.recipes.tacotron2.voice import Voice
 
-METRICS = ("mel_l1", "align_error", "mcd_dtw_db")
+METRICS = ("mel_l1", "align_error", "mcd_dtw_db", "speech_error")
 
 Array = NDArray[np.float32]
 
@@ -22,12 +22,14 @@ _LENGTH_TOLERANCE = 0.3
 
 def score(voice: Voice, batches: Iterable[Batch]) -> dict[str, float]:
     rows = [row for batch in batches for row in _measure(voice, batch)]
-    frames, l1, steps, blur, mcd, stopped = np.array(rows, dtype=np.float64).T
+    frames, l1, steps, blur, mcd, stopped, in_time = np.array(rows, dtype=np.float64).T
     return {
         "mel_l1": np.average(l1, weights=frames),
         "align_error": np.average(blur, weights=steps),
         "mcd_dtw_db": np.average(mcd, weights=frames),
-        "stop_rate": stopped.mean(),
+        "stop_rate": (stopped * in_time).mean(),
+        # Warping hides a tail of silence or droning, so a sentence that never stops counts double.
+        "speech_error": np.average(mcd * (2 - stopped), weights=frames),
     }
 
 
@@ -42,7 +44,8 @@ def _measure(voice: Voice, batch: Batch) -> Iterator[tuple[float, ...]]:
             steps,
             1 - alignment[:steps].max(axis=1).mean(),
             mcd_dtw(free.mel.cpu().numpy(), real[:frames]),
-            free.stopped and abs(len(free.mel) / frames - 1) <= _LENGTH_TOLERANCE,
+            free.stopped,
+            abs(len(free.mel) / frames - 1) <= _LENGTH_TOLERANCE,
         )
 
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from ampkit import TensorBoardLogger
+from ampkit.report.figures import heatmaps
 from tests.helpers import DTYPES, events
 
 
@@ -106,3 +107,8 @@ def test_t6_nothing_ends_the_run_and_each_tag_warns_once(log, tmp_path, caplog):
     log.close()
     assert len(caplog.records) == 6
     assert events(tmp_path).Tags()["tensors"] == ["note/text_summary"]
+
+
+def test_a_narrow_panel_does_not_crop_a_wide_one():
+    figure = heatmaps({"real": torch.rand(4, 300), "free": torch.rand(4, 12)}, xlabel="", ylabel="")
+    assert figure.axes[0].get_xlim() == (-0.5, 299.5)

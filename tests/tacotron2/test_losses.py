@@ -86,7 +86,7 @@ def test_the_kl_is_annealed_by_applied_steps():
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_t5_a_collapsed_posterior_trains_and_a_nan_gradient_is_skipped(device, precision):
-    recipe, batch = make_recipe("loss.kl_warmup=1").to(device), make_batch(device)
+    recipe, batch = make_recipe("loss.kl_warmup=1", "optimizer=adam").to(device), make_batch(device)
     posterior = recipe.tacotron.prosody.posterior
     with torch.no_grad():
         posterior.weight.zero_()
@@ -112,6 +112,15 @@ def test_mcd_ignores_pace_and_level_and_is_in_decibels():
     tilt = idct(np.eye(80)[2])
     one_db = tilt / tilt.std() * math.log(10) / 20
     assert mcd_dtw(mel + one_db, mel) == pytest.approx(1, 1e-3)
+
+
+def test_a_voice_that_never_stops_cannot_be_the_best():
+    recipe, scores = make_recipe().eval().requires_grad_(False), []
+    for logit in (-100.0, 100.0):
+        recipe.tacotron.stop[2].bias.fill_(logit)
+        scores.append(recipe.metrics([make_batch(items=make_items([(6, 3), (60, 3)]))]))
+    assert [x["speech_error"] / x["mcd_dtw_db"] for x in scores] == pytest.approx([2, 1])
+    assert [x["stop_rate"] for x in scores] == [0, 0.5]
 
 
 def test_mcd_does_not_reward_a_voice_that_drones_on():
