@@ -17,7 +17,11 @@ log = logging.getLogger(__name__)
 # in which labels and question files are found.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp932")
 # Transcripts are long enough to choose among more. Without these, I’m in cp1252 reads as I知.
-TRANSCRIPT_ENCODINGS = (*_ENCODINGS, "cp1250", "cp1251", "cp1252", "cp1254", "gb18030", "cp949")
+TRANSCRIPT_ENCODINGS = (
+    *_ENCODINGS,
+    *(f"cp{page}" for page in (1250, 1251, 1252, 1253, 1254, 1255, 1256, 874, 949)),
+    *("gb18030", "big5"),
+)
 _LITTER = ("__MACOSX", "$RECYCLE.BIN")
 
 
@@ -64,7 +68,8 @@ def decode(
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadFile(path, f"is not valid {name}", remedy, line) from error
     if not encoding and not name.lower().startswith("utf") and not raw.isascii():
-        log.info("%s: read as %s.", path, name)
+        sample = next(line for line in text.splitlines() if not line.isascii())[:80]
+        log.warning("%s: read as %s. If this is garbled, set data.encoding: %s", path, name, sample)
     return text.removeprefix("\ufeff")
 
 

@@ -21,7 +21,7 @@ Keys:
   run          the folder that ampkit-train made
   checkpoint   best (the default), last, or a .pt file
   text         what to say
-  text_file    a file of many lines to say; encoding names its encoding, if need be
+  text_file    a file of many lines to say; data.encoding names its encoding, if need be
   out          x.wav or x.npy for one file; a folder, or a name with {n} in it, for one a line
   speaker      who says it, if the voice has several
   seed         another number gives another reading; the default is 0
@@ -34,9 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _synthesise(arguments: list[str]) -> None:
-    own = [field.name for field in fields(Synthesis)]
+    own = {{"encoding": "data.encoding"}.get(x.name, x.name): x.name for x in fields(Synthesis)}
     given = dict(split_argument(argument, [*RUN_KEYS, *own]) for argument in arguments)
-    values: dict[str, Any] = {key: text for key, text in given.items() if key in own}
+    values: dict[str, Any] = {own[key]: text for key, text in given.items() if key in own}
     if values.get("seed", "").isdecimal():
         values["seed"] = int(values["seed"])
     request = build(Synthesis, values)

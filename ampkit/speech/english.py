@@ -20,6 +20,8 @@ _ABBREVIATIONS = {
     "ltd": "limited",
     "mr": "mister",
     "mrs": "missus",
+    "ms": "miz",
+    "mt": "mount",
     "prof": "professor",
     "rev": "reverend",
     "sgt": "sergeant",
@@ -35,9 +37,10 @@ _NUMBER = re.compile(
     r"(?P<minus>(?<!\S)[-−])?(?P<currency>[$£€])?"
     r"(?:(?P<hour>[012]?\d):(?P<minute>[0-5]\d)(?!\d)|"
     r"(?P<whole>\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.(?P<fraction>\d+))?)"
-    r"(?P<suffix>(?:st|nd|rd|th|'?s)\b|\s?%|(?(currency)\s(?:thousand|[mb]illion|trillion)\b|(?!)))?",
+    r"(?P<suffix>(?:st|nd|rd|th|'?s)\b|\s?%|(?(currency)(?:\s(?:thousand|[mb]illion|trillion)|k|m|bn?)\b|(?!)))?",
     re.IGNORECASE | re.ASCII,
 )
+_SCALES = {"k": "thousand", "m": "million", "b": "billion", "bn": "billion"}
 _LONGEST_NUMBER = 15  # More digits than this are read one by one.
 
 
@@ -89,13 +92,15 @@ def _say(match: re.Match[str]) -> str:
         words = _in_pairs(int(whole[:2]), int(whole[2:]), "hundred")
     else:
         words = _decimal(whole, fraction)
+    if suffix == "s" and fraction:
+        return f"{words} seconds"
     if suffix.endswith("s"):  # The 1990s.
         return re.sub(r"y$", "ie", words).replace("six", "sixe", words.endswith("six")) + "s"
     return words + " percent" * (suffix == "%")
 
 
 def _money(whole: str, fraction: str | None, scale: str, names: tuple[str, ...]) -> str:
-    if scale.isalpha() and len(scale) > 2:
+    if (scale := _SCALES.get(scale, scale)).endswith(("thousand", "illion")):
         return f"{_decimal(whole, fraction)} {scale} {names[1]}"
     if fraction and len(fraction) > 2:
         return f"{_decimal(whole, fraction)} {names[1]}"

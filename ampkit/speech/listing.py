@@ -13,8 +13,8 @@ from ampkit.speech.transcripts import Entry, Format, Transcript, read_transcript
 
 log = logging.getLogger(__name__)
 
-_USUAL_LISTS = ("metadata.csv", "wav.scp")
 _LIST_SUFFIXES = (".csv", ".txt", ".tsv", ".list", ".psv")
+_SPLITS = {"train", "dev", "val", "valid", "validation", "eval", "test"}
 _NOT_LISTS = ("readme", "license", "licence", "copying")
 
 
@@ -52,7 +52,7 @@ def list_corpus(
         )
         how = "" if chosen else "; data.format overrides this"
         log.info("%s: read as %s%s.", path, transcript.description, how)
-        _add(listing, transcript, AudioFinder(path.parent, audio), group)
+        _add(listing, transcript, AudioFinder(path.parent, audio, group), group)
     return listing
 
 
@@ -63,30 +63,37 @@ def _find_lists(root: Path, chosen: Format | None) -> dict[str, Path]:
         return {"": root}
     if not root.is_dir():
         raise BadFile(root, "does not exist", remedy)
-    if own := _list_in(root, chosen):
-        return {"": own}
     folders = [path for path in visible(root) if path.is_dir()]
+    # A stray text file must not hide the speakers' folders beside it.
+    speakers = any(_usual_list_in(folder, chosen) for folder in folders)
+    if own := (_usual_list_in if speakers else _list_in)(root, chosen):
+        return {"": own}
     found = {_composed(x.name): path for x in folders if (path := _list_in(x, chosen))}
+    if len(found) > 1 and "train" in found and found.keys() & _SPLITS - {"train"}:
+        cause = f"holds {', '.join(found)}, which are splits and not speakers"
+        raise BadFile(root, cause, f"Set data.root={root / 'train'}")
     if not found:
         raise BadFile(root, "holds no list of transcripts", remedy)
     return found if len(found) > 1 else {"": found.popitem()[1]}
 
 
+def _usual_list_in(folder: Path, chosen: Format | None) -> Path | None:
+    names = ["wav.scp"] if chosen == "kaldi" else ["metadata.csv", *["wav.scp"] * (not chosen)]
+    files = {path.name.lower(): path for path in visible(folder)}
+    return next((files[name] for name in names if name in files), None)
+
+
 def _list_in(folder: Path, chosen: Format | None) -> Path | None:
-    files = {path.name.lower(): path for path in visible(folder) if path.is_file()}
-    if chosen == "kaldi":
-        return files.get("wav.scp")
-    for name in _USUAL_LISTS[: 1 if chosen else None]:
-        if name in files:
-            return files[name]
+    if (usual := _usual_list_in(folder, chosen)) or chosen == "kaldi":
+        return usual
     others = [
         path
-        for name, path in files.items()
-        if name.endswith(_LIST_SUFFIXES) and not name.startswith(_NOT_LISTS)
+        for path in visible(folder)
+        if path.suffix.lower() in _LIST_SUFFIXES and not path.name.lower().startswith(_NOT_LISTS)
     ]
     if len(others) > 1:
         names = ", ".join(path.name for path in others[:5])
-        remedy = "Set data.root to the one list that holds every clip"
+        remedy = "Set data.root to the list to train on, or join the lists into metadata.csv"
         raise BadFile(
             folder, f"has no metadata.csv, and several files that may be lists: {names}", remedy
         )
@@ -98,7 +105,7 @@ def _add(listing: Listing, transcript: Transcript, finder: AudioFinder, group: s
     listing.problems |= {prefix + name: problem for name, problem in transcript.problems.items()}
     entries = [replace(x, audio=_composed(x.audio.replace("\\", "/"))) for x in transcript.entries]
     stems = Counter(AudioFinder.stem(path) for path in {entry.audio for entry in entries})
-    lines: dict[str, int] = {}
+    lines: dict[object, int] = {}  # By name, and by audio.
     for entry in entries:
         name = prefix + _name(entry, stems)
         if name in lines:
@@ -112,6 +119,10 @@ def _add(listing: Listing, transcript: Transcript, finder: AudioFinder, group: s
         except BadFile as error:
             listing.problems[name] = error.problem
             continue
+        if (other := lines.setdefault((audio, entry.span), entry.line)) != entry.line:
+            cause = f"leads to {audio}, as line {other} does"
+            remedy = "Remove one, or set data.audio to the folder above the speakers' folders"
+            raise BadFile(entry.file, cause, remedy, entry.line)
         speaker = _composed(entry.speaker or group or entry.file.parent.name)
         listing.utterances.append(
             Utterance(name, speaker, entry.text, audio, entry.span, entry.file, entry.line)

@@ -1,6 +1,7 @@
 """From the id or path in a list to the audio file, whatever system the list was written on."""
 
 import functools
+import itertools
 import os
 import unicodedata
 from collections import defaultdict
@@ -20,10 +21,17 @@ def visible(folder: Path) -> list[Path]:
 
 
 class AudioFinder:
-    """Looks beside the list in `folder`, or only in `audio` if that is given."""
+    """Looks beside the list in `folder`, or only in `audio` if that is given.
 
-    def __init__(self, folder: Path, audio: Path | None) -> None:
-        self._folder, self._audio = folder, audio
+    A list that is one `speaker`'s among several looks in that speaker's folder of `audio`.
+    """
+
+    def __init__(self, folder: Path, audio: Path | None, speaker: str) -> None:
+        self._folder, self._audio, self._own_audio = (
+            folder,
+            audio and audio / speaker,
+            bool(speaker),
+        )
         self._contents = functools.cache(_contents)
 
     @staticmethod
@@ -60,20 +68,29 @@ class AudioFinder:
         return next((path for path in alike if path.name == name), alike[0] if alike else None)
 
     def _remedy(self, entry: Entry) -> str:
-        if found := self._nearby.get(_folded(self.stem(entry.audio))):
-            if found.name.lower().endswith(PurePosixPath(entry.audio).suffix.lower()):
-                return f"It is in {found.parent}: set data.audio to that folder"
-            return f"There is {found}: write that name in the list"
-        return "Add the file, or set data.audio to the folder that holds the clips"
+        written = PurePosixPath(entry.audio)
+        if not (alike := self._nearby.get(_folded(self.stem(entry.audio)))):
+            return "Add the file, or set data.audio to the folder that holds the clips"
+        found = max(alike, key=lambda path: _shared_folders(path, written))
+        if self._own_audio or not found.name.lower().endswith(written.suffix.lower()):
+            return f"There is {found}: write its path in the list"
+        folder = found.parents[_shared_folders(found, written)]
+        return f"It is in {folder}: set data.audio to that folder"
 
     @functools.cached_property
-    def _nearby(self) -> dict[str, Path]:
-        return {
-            _folded(self.stem(name)): Path(folder, name)
-            for folder, _, names in os.walk(self._folder)
-            for name in names
-            if name.lower().endswith(SUFFIXES)
-        }
+    def _nearby(self) -> dict[str, list[Path]]:
+        found = defaultdict(list)
+        for folder, _, names in os.walk(self._folder):
+            for name in names:
+                if name.lower().endswith(SUFFIXES):
+                    found[_folded(self.stem(name))].append(Path(folder, name))
+        return found
+
+
+def _shared_folders(found: Path, written: PurePosixPath) -> int:
+    """Count the innermost folders that the two have in common, such as a speaker's."""
+    pairs = zip(found.parent.parts[:0:-1], written.parent.parts[::-1], strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _contents(folder: Path) -> dict[str, list[Path]]:

@@ -10,8 +10,11 @@ from ampkit.speech.text import END, TextRules, is_spoken, show, unknown_symbols
 
 log = logging.getLogger(__name__)
 
-# After a full stop that does not follow an initial; after a comma and its like; between words.
-_SENTENCE_END = re.compile(r"(?<!\b\w\.)(?<=[.!?])\s+|(?<=[.!?][\"')])\s+|(?<=[。！？।؟])\s*")
+# A full stop after an initial or St ends no sentence.
+_SENTENCE_END = re.compile(
+    r"(?<!\b\w\.)(?<!\b[sS]t\.)(?<=[.!?])\s+|(?<=[.!?][\"')])\s+|(?<=[。！？।؟])\s*"
+)
+# Where to divide a long sentence, the best first.
 _BREAKS = (re.compile(r"[,;:—、，；،]\s*"), re.compile(r"\s+"), re.compile(r"\B|\b"))
 
 
@@ -37,6 +40,7 @@ def _within(text: str, rules: TextRules, vocabulary: Collection[str], place: str
     swaps = {x: letter for x, letter in bare.items() if letter in vocabulary}
     gap = " " if " " in vocabulary else ""
     swaps |= {x: "" if x == "'" else gap for x in unknown if not is_spoken(x)}
+    swaps |= {x: "" for x in bare if unicodedata.category(x) == "Mn" and unicodedata.combining(x)}
     if refused := [symbol for symbol in unknown if symbol not in swaps]:
         known = "".join(x for x in vocabulary if len(x) == 1 and x != END)
         listed = f" It knows: {known.strip()}" if len(known) <= 100 else ""

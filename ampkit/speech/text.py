@@ -15,7 +15,7 @@ _PLAIN = str.maketrans(
     dict.fromkeys("‘’‚", "'")
     | dict.fromkeys("“”„", '"')
     | dict.fromkeys("‐‑", "-")
-    | dict.fromkeys("\u00ad\u200b\u200e\u200f\u2060\ufeff", "")
+    | dict.fromkeys("\0\u00ad\u200b\u200e\u200f\u2060\ufeff", "")
     | {"…": "..."}
 )
 _WORD = re.compile(r"([a-zA-Z]+(?:'[a-zA-Z]+)*)")
@@ -51,6 +51,11 @@ class TextRules:
             phonemes = pronounce(part.lower()) if index % 2 and not spelled else None
             symbols += [_PHONEME + phoneme for phoneme in phonemes] if phonemes else part
         return [*symbols, END]
+
+
+def all_symbols(text: str, rules: TextRules) -> list[str]:
+    """Return what a model must know to take `text` both in training and outside it."""
+    return rules.symbols(text) + rules.symbols(text, training=True) * rules.phonemes
 
 
 def is_spoken(symbol: str) -> bool:

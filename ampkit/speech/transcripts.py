@@ -1,5 +1,7 @@
 """Transcript lists: one clip a line, in columns."""
 
+import csv
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,23 +13,41 @@ from typing import Literal
 from ampkit.errors import BadFile, Problem
 from ampkit.files import TRANSCRIPT_ENCODINGS, content_lines, read_text
 
-Format = Literal["ljspeech", "path_text", "path_speaker_text", "coqui", "kaldi"]
+Format = Literal[
+    "ljspeech", "path_text", "path_speaker_text", "path_text_speaker", "coqui", "kaldi"
+]
 
+# Where a header has two headings of one role, the earlier here wins.
 _HEADINGS = {
-    "audio": {"audio_file", "audio", "file", "file_name", "filename", "id", "path", "wav"},
-    "text": {"text", "transcript", "transcription", "sentence"},
-    "normalized": {"normalized", "normalized_text", "normalized_transcription"},
-    "speaker": {"speaker_name", "speaker", "speaker_id"},
+    "audio": (
+        *("audio_file", "audio_path", "audio_filepath", "audio", "wav_file", "wav_filename"),
+        *(
+            "wav_path",
+            "wav",
+            "file_name",
+            "filename",
+            "file_path",
+            "filepath",
+            "file",
+            "path",
+            "id",
+        ),
+    ),
+    "text": ("text", "transcript", "transcription", "sentence"),
+    "normalized": ("normalized", "normalized_text", "normalized_transcription"),
+    "speaker": ("speaker_name", "speaker", "speaker_id"),
 }
 _LAYOUTS = {
     ("ljspeech", 2): ("audio", "text"),
     ("ljspeech", 3): ("audio", "text", "normalized"),
     ("path_text", 2): ("audio", "text"),
     ("path_speaker_text", 3): ("audio", "speaker", "text"),
+    ("path_text_speaker", 3): ("audio", "text", "speaker"),
 }
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.(wav|flac|mp3|ogg|aiff?)$", re.IGNORECASE)
 _SAMPLED_ROWS = 200
+_TITLE_LINES = 5  # A header is looked for in these.
 
 
 @dataclass(frozen=True)
@@ -57,29 +77,24 @@ def read_lines(path: Path, encoding: str | None) -> list[tuple[int, str]]:
 def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> Transcript:
     """Read a list in the `chosen` format, or else in the one that it appears to have."""
     lines = read_lines(path, encoding)
-    bar = max("|\t", key=lambda mark: sum(mark in line for _, line in lines))
-    rows = [(number, _fields(line, bar)) for number, line in lines]
+    header, rows = _table(lines)
     widths = Counter(len(fields) for _, fields in rows if len(fields) > 1)
     if not widths:
-        cause = "has no line with columns" if rows else "is empty"
+        cause = "has no line with columns" if rows else "lists no clips"
         raise BadFile(path, cause, "Write one clip a line, as id|text")
     # The narrower of two equally common widths: a stray bar is likelier than a lost column.
     width = min(widths, key=lambda count: (-widths[count], count))
-    first = next(index for index, (_, fields) in enumerate(rows) if len(fields) > 1)
-    header = _header(rows[first][1])
-    if header:
-        rows = rows[first + 1 :]
     if chosen == "coqui" or (header and not chosen):
         if not header:
-            raise BadFile(path, "has no header", "Begin it with audio_file|text", rows[first][0])
+            raise BadFile(path, "has no header", "Begin it with audio_file|text", rows[0][0])
         kind, columns = "coqui", header
     else:
         kind = chosen or _detect([fields for _, fields in rows if len(fields) == width])
         columns = _layout(path, kind, width, widths)
     entries, problems = [], {}
     for number, fields in rows:
-        if len(fields) == len(columns):
-            row = dict(zip(columns, fields, strict=True))
+        if len(fields) == len(columns) or columns[len(fields) :] == ("normalized",):
+            row = dict(zip(columns, fields, strict=False))
             text = row.get("normalized") or row["text"]
             entries.append(Entry(row["audio"], text, row.get("speaker") or None, path, number))
         else:
@@ -89,46 +104,74 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
     return Transcript(f"{kind} ({'|'.join(columns)})", entries, problems)
 
 
+def _table(lines: Sequence[tuple[int, str]]) -> tuple[tuple[str, ...], list[tuple[int, list[str]]]]:
+    """Return the header, if there is one, and the rows below it with their line numbers."""
+    bar = max("|\t", key=lambda mark: sum(mark in line for _, line in lines))
+    header: tuple[str, ...] = ()
+    # Speech is full of commas, so only a header can show that they divide the columns.
+    for index, mark in itertools.product(range(min(len(lines), _TITLE_LINES)), "|\t,;"):
+        if header := _header(_fields(lines[index][1], mark)):
+            bar, lines = mark, lines[index + 1 :]
+            break
+    rows = [(number, fields) for number, line in lines if any(fields := _fields(line, bar))]
+    if not header and all(len(fields) > 2 and not fields[-1] for _, fields in rows):
+        rows = [(number, fields[:-1]) for number, fields in rows]  # A bar ends every line.
+    return header, rows
+
+
 def _fields(line: str, bar: str) -> list[str]:
-    # Not the csv module: LJSpeech's own quotes are unbalanced, and would swallow whole lines.
+    if bar in ",;":
+        return [field.strip() for field in next(csv.reader([line], delimiter=bar))]
+    # Not the csv module: LJSpeech's own quotes are unbalanced, and would swallow whole columns.
     fields = (field.strip() for field in line.split(bar))
     return [m[1].replace('""', '"') if (m := _QUOTED.fullmatch(x)) else x for x in fields]
 
 
 def _header(fields: Sequence[str]) -> tuple[str, ...]:
     """Return the role of each column, or nothing if this row is no header."""
-    roles = {heading: role for role, headings in _HEADINGS.items() for heading in headings}
     names = [field.lower().replace(" ", "_") for field in fields]
-    columns = tuple(roles.get(name, name) for name in names)
-    return columns if {"audio", "text"} <= set(columns) else ()
+    found = {role: next(filter(names.__contains__, x), None) for role, x in _HEADINGS.items()}
+    roles = {heading: role for role, heading in found.items()}
+    return (
+        tuple(roles.get(name, "ignored") for name in names)
+        if found["audio"] and found["text"]
+        else ()
+    )
 
 
 def _layout(path: Path, kind: str, width: int, widths: Counter[int]) -> tuple[str, ...]:
     fitting = [(widths[n], columns) for (name, n), columns in _LAYOUTS.items() if name == kind]
     count, columns = max(fitting, key=lambda fit: (fit[0], -len(fit[1])))
-    if not count or width > max(n for _, n in _LAYOUTS):
+    if width > max(n for _, n in _LAYOUTS):
+        remedy = "Name them in a first line, such as audio_file|speaker_name|other|text"
+        raise BadFile(path, f"has {width} columns", remedy)
+    if not count:
         cause = f"has {width} columns, which is not the {kind} format"
-        remedy = "Set data.format, or name the columns in a header, as audio_file|text|speaker_name"
-        raise BadFile(path, cause, remedy)
+        raise BadFile(path, cause, "Set data.format to another, or leave it out")
     return columns
 
 
 def _detect(rows: Sequence[Sequence[str]]) -> Format:
     rows = rows[:: len(rows) // _SAMPLED_ROWS + 1]
-    if rows and len(rows[0]) == 3 and _names_speakers(rows):
-        return "path_speaker_text"
+    if rows and len(rows[0]) == 3:
+        _, middle, last = zip(*rows, strict=True)
+        if _are_speakers(middle, last):
+            return "path_speaker_text"
+        if _are_speakers(last, middle):
+            return "path_text_speaker"
     paths = sum(bool(_LOOKS_LIKE_PATH.search(row[0])) for row in rows)
     return "path_text" if 2 * paths > len(rows) and len(rows[0]) == 2 else "ljspeech"
 
 
-def _names_speakers(rows: Sequence[Sequence[str]]) -> bool:
-    """Tell whether the middle of three columns is a speaker, rather than the text as written."""
+def _are_speakers(column: Sequence[str], texts: Sequence[str]) -> bool:
+    """Tell whether a column names speakers, rather than giving `texts` in another form."""
+    pairs = list(zip(column, texts, strict=True))
     alike = sum(
-        not last or SequenceMatcher(None, middle.lower(), last.lower()).ratio() > 0.6
-        for _, middle, last in rows
+        not (one and text) or SequenceMatcher(None, one.lower(), text.lower()).ratio() > 0.6
+        for one, text in pairs
     )
-    if 2 * alike >= len(rows):
+    if 2 * alike >= len(pairs) or len(set(column)) > len(set(texts)):
         return False
-    # Unlike its reading, as kanji are unlike kana, a written text is about as long and is unique.
-    repeated = 2 * len({middle for _, middle, _ in rows}) <= len(rows)
-    return repeated or all(2 * len(middle) < len(last) for _, middle, last in rows)
+    # Kanji are unlike their reading in kana too, but they are about as long, and do not repeat.
+    repeated = 2 * len(set(column)) <= len(pairs)
+    return repeated or all(2 * len(one) < len(text) for one, text in pairs)

@@ -18,7 +18,7 @@ from ampkit.speech.corpus import Clip, Corpus, check_any, read_corpus, report_ex
 from ampkit.speech.demo import demo_corpus
 from ampkit.speech.listing import list_corpus
 from ampkit.speech.recordings import Analysis
-from ampkit.speech.text import TextRules, show, unknown_symbols
+from ampkit.speech.text import TextRules, all_symbols, show, unknown_symbols
 
 # By the name without its folder, so that a sentence is held out for all who read it, or for none.
 LOTTERY = Lottery(0.04, ticket=lambda name: name.rpartition("/")[2])
@@ -72,7 +72,7 @@ class Vocabulary:
         lone = len(self.speakers) == 1 and theirs.isdisjoint(self.speakers)
         for name, clip in corpus.clips.items():
             said, remedy = clip.utterance, "To learn it, fine-tune a new run with init_from"
-            if unknown := unknown_symbols(self.rules.symbols(said.text), self.symbols):
+            if unknown := unknown_symbols(all_symbols(said.text, self.rules), self.symbols):
                 problems[name] = said.problem(f"has {show(unknown)}, new to this voice", remedy)
             elif said.speaker not in self.speakers and not lone:
                 cause = f"has the speaker `{said.speaker}`, not one of {', '.join(self.speakers)}"

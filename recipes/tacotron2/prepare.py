@@ -11,7 +11,7 @@ from ampkit.recipes.tacotron2.dataset import LOTTERY, load_corpus
 from ampkit.recipes.tacotron2.features import mel_statistics
 from ampkit.speech.corpus import Clip
 from ampkit.speech.english import looks_english, pronounce
-from ampkit.speech.text import TextRules, show, unknown_symbols
+from ampkit.speech.text import TextRules, all_symbols, show, unknown_symbols
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,9 @@ def _text_rules(texts: list[str], features: FeatureConfig) -> TextRules:
         looks_english(texts) if features.english is None else features.english
     ):
         return rules
-    return replace(rules, english=False, dotless_i=any("ı" in text for text in texts))
+    # In Turkish, ı is half as common as i. A few names in another language do not count.
+    whole = "".join(texts)
+    return replace(rules, english=False, dotless_i=10 * whole.count("ı") > whole.count("i"))
 
 
 def _describe(rules: TextRules) -> str:
@@ -69,7 +71,7 @@ def _describe(rules: TextRules) -> str:
 def _untrained(clips: Mapping[str, Clip], rules: TextRules, trained: set[str]) -> set[str]:
     found: set[str] = set()
     for name, clip in clips.items():
-        if unknown := unknown_symbols(rules.symbols(clip.utterance.text), trained | found):
+        if unknown := unknown_symbols(all_symbols(clip.utterance.text, rules), trained | found):
             found.update(unknown)
             cause = f"has {show(unknown)}, which no training clip has"
             log.warning("%s: %s", name, clip.utterance.problem(cause, "Add clips that have it"))

@@ -64,7 +64,6 @@ class SpeechRecipe(Recipe):
     def heritage(self) -> dict[str, Any]:
         model = asdict(self.config.model) | {"r": [self.tacotron.r]}
         features = asdict(self.config.features)
-        del features["english"]  # The new corpus may be in another language.
         sections = {"model": model, "features": features}
         return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}
 

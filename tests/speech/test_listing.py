@@ -41,6 +41,8 @@ def texts_of(listing):
         ("wavs/{0}.wav|{1}", "", "path_text", {"anna"}),
         ("wavs\\{0}.WAV\t{1}", "# A comment\n\n", "path_text", {"anna"}),
         ("wavs/{0}.wav|{2}|{1}", "", "path_speaker_text", {"0", "1"}),
+        ("wavs/{0}.wav|{1}|{2}", "", "path_text_speaker", {"0", "1"}),
+        ("x|{0}|{1}|{2}", "id|audio_path|text|speaker\n", "coqui", {"0", "1"}),
         ("{0}|p{2}|{1}", "", "path_speaker_text", {"p0", "p1"}),
         (
             "wavs/{0}.wav|{1}|s{2}|sad",
@@ -49,6 +51,7 @@ def texts_of(listing):
             {"s0", "s1"},
         ),
         ('{1} | "{0}"', "My corpus\nText|ID\n", "coqui", {"anna"}),
+        ("{0}|{1}|{1}|", "|||\n", "ljspeech", {"anna"}),
     ],
 )
 def test_each_format_is_detected_and_named(root, caplog, row, head, kind, speakers):
@@ -59,6 +62,13 @@ def test_each_format_is_detected_and_named(root, caplog, row, head, kind, speake
     assert {x.speaker for x in listing.utterances} == speakers
     assert [x.audio for x in listing.utterances] == sorted((root / "wavs").iterdir())
     assert f"read as {kind}" in caplog.text
+
+
+@pytest.mark.parametrize("mark", ",;")
+def test_a_spreadsheet_with_a_header_loads(root, mark):
+    text = 'Title,\nfile_name,transcription\nwavs/a.wav,"One, ""two"""\n,\n'.replace(",", mark)
+    (root / "metadata.csv").write_text(text)
+    assert texts_of(read(root)) == {"a": f'One{mark} "two"'}
 
 
 def test_the_format_can_be_overridden(root):
@@ -90,6 +100,11 @@ def test_p1_a_stray_bar_is_reported_by_line_and_the_rest_loads(root):
         ("utf-16", "Bu gün hava çox gözəldir"),
         ("cp1252", "I’m sure that the café is closed"),
         ("cp1251", "Сегодня очень хорошая погода"),
+        ("cp1253", "Καλημέρα, ο καιρός είναι πολύ καλός σήμερα"),
+        ("cp1256", "الطقس جميل جدا اليوم في المدينة"),
+        ("big5", "今天的天氣非常好，我們去公園散步"),
+        ("cp1250", "Dzisiaj jest bardzo ładna pogoda, więc idę"),
+        ("cp1254", "Bugün hava çok güzel, dışarı çıkalım"),
         ("cp932", "今日はとても良い天気ですね"),
     ],
 )
@@ -106,6 +121,25 @@ def test_p7_missing_files_are_listed_with_the_remedy_which_works(root):
     assert f"train.txt:2: DUMMY/b.wav is missing. It is in {root / 'wavs'}" in str(problems["b"])
     assert "data.audio" in problems["b"].remedy
     assert texts_of(read(path, audio=root / "wavs")) == TEXTS
+
+
+def test_the_remedy_keeps_speakers_folders_apart(root):
+    for speaker in ("p1", "p2"):
+        (root / "wavs" / speaker).mkdir()
+        (root / "wavs" / speaker / "x.wav").touch()
+    path = write(
+        root / "all.txt", "DUMMY/{0}/x.wav|{0}|{1}", texts={"p1": "Hello", "p2": "Goodbye"}
+    )
+    remedies = {problem.remedy for problem in read(path).problems.values()}
+    assert remedies == {f"It is in {root / 'wavs'}: set data.audio to that folder"}
+    assert [x.audio.parent.name for x in read(path, audio=root / "wavs").utterances] == ["p1", "p2"]
+    with pytest.raises(BadFile, match="as line 1 does"):
+        read(path, audio=root / "wavs" / "p1")
+
+
+def test_ljspeech_rows_may_lack_their_third_column(root):
+    (root / "metadata.csv").write_text("a|In 1 day|In one day\nb|Now\nc|Then|Then\n")
+    assert texts_of(read(root)) == {"a": "In one day", "b": "Now", "c": "Then"}
 
 
 def test_paths_may_be_absolute_or_start_above_the_list_in_any_unicode_form(root):
@@ -127,6 +161,8 @@ def test_folders_of_corpora_are_speakers_and_clips_of_one_name_stay_apart(root):
     other = root.with_name("ben")
     write(root / "metadata.csv", "{0}|{1}")
     write(other / "metadata.csv", "../anna/wavs/{0}.wav|{1}", texts={"a": "Mine"})
+    (root.parent / "notes.txt").write_text("To do")
+    assert not read(root.parent, audio=root / "wavs").utterances
     listing = read(root.parent)
     assert {x.name: x.speaker for x in listing.utterances}["ben/a"] == "ben"
     assert texts_of(listing).keys() == {"anna/a", "anna/b", "anna/c", "ben/a"}
@@ -164,15 +200,17 @@ def test_kaldi_segments_are_spans_of_a_recording(root):
     ("files", "message"),
     [
         ({}, "holds no list of transcripts"),
-        ({"metadata.csv": ""}, "is empty"),
+        ({"metadata.csv": ""}, "lists no clips"),
         ({"metadata.csv": "a,One\n"}, "has no line with columns"),
         ({"metadata.csv": "a|b|c|d\n"}, "has 4 columns"),
         ({"train.txt": "a|One", "val.txt": "b|Two"}, "several files that may be lists"),
+        ({"train/wav.scp": "", "test/wav.scp": ""}, "splits and not speakers"),
         ({"wav.scp": "a wavs/a.wav"}, "text: cannot be read"),
     ],
 )
 def test_a_corpus_that_cannot_be_read_says_why(root, files, message):
     for name, content in files.items():
+        (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_text(content)
     with pytest.raises(BadFile, match=message):
         read(root)

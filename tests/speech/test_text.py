@@ -29,6 +29,7 @@ LETTERS = [*"abcdefghijklmnopqrstuvwxyz ,.?'", END]
         ("3.14 and .5", "three point one four and point five"),
         ("$1, $2.50, $0.01", "one dollar, two dollars fifty cents, one cent"),
         ("£1.5 million", "one point five million pounds"),
+        ("Ms. Lee won $5M in 1.5s", "miz lee won five million dollars in one point five seconds"),
         ("$1999", "one thousand nine hundred ninety nine dollars"),
         ("50% at -3, pages 3-4", "fifty percent at minus three, pages three-four"),
         ("9:05 or 12:00", "nine oh five or twelve o'clock"),
@@ -101,6 +102,7 @@ def test_dividing_loses_no_letter(text, longest):
 
 def test_p5_unknown_marks_are_dropped_aloud_and_unknown_letters_are_refused(caplog):
     assert read("Café (now)!") == ["cafe now"]
+    assert read("за\u0301мок", rules=PLAIN, known=[*"замок", END]) == ["замок"]
     assert "`é` (U+00E9), so it is read as `e`" in caplog.text
     assert "`!`, so it is left out" in caplog.text
     with pytest.raises(UsageError, match=r"text: has `ж` \(U\+0436\), which this voice never"):

@@ -1,10 +1,13 @@
 import json
 import unicodedata
+from pathlib import Path
 
 import pytest
 import torch
 
 from ampkit.cli import evaluate
+from ampkit.cli.opening import open_run
+from ampkit.engine.restoring import evaluate as score
 from ampkit.guard import step as guard_step
 from ampkit.recipes.tacotron2.model import Tacotron2
 from tests.helpers import (
@@ -71,6 +74,25 @@ class TestRuns:
         assert list(logged(tmp_path / "parts", "train/r").values()) == [6, 6, 6, 4, 4, 4]
         assert logged(tmp_path / "parts", "train/loss") == logged(tmp_path / "whole", "train/loss")
 
+    def test_weights_are_scored_and_used_at_the_r_that_they_were_trained_at(self, train_speech):
+        train_speech(*SCHEDULE, "train.max_steps=3")
+        recipe = open_run({"run": "run", "device": "cpu"})
+        assert recipe.tacotron.r == 6
+        assert score(recipe, "valid") == summary(Path("run"))["valid"] | {"clips": 1}
+
+    def test_eval_follows_a_corpus_that_a_resume_has_found_again(self, train_speech, call, speech):
+        train_speech(f"data.root={speech}")
+        train_speech(f"data.root={speech.rename(speech.with_name('moved'))}")
+        status, output = call(evaluate, "run=run")
+        assert (status, '"clips": 1' in output) == (0, True)
+
+    def test_a_clip_whose_spelled_word_has_a_new_letter_is_excluded(self, train_speech, speech):
+        usual = [f"data.root={speech}", "features.phonemes=true"]
+        train_speech(*usual)
+        write_speech(speech, SENTENCES | {"f": "the rose sun."})
+        status, output = train_speech(*usual, "train.max_steps=6")
+        assert (status, "Excluded f" in output) == (0, True)
+
     def test_the_voice_and_its_stop_network_learn(self, train_speech, tmp_path):
         train_speech("train.max_steps=50", "optimizer.lr=0.02", "scheduler.warmup=0")
         for tag in ("train/postnet_mel", "train/stop", "train/guided_attention"):
@@ -88,18 +110,23 @@ class TestRuns:
     def test_the_largest_batch_is_tried_in_both_precisions_at_the_last_r_and_leaves_no_trace(
         self, train_speech, tmp_path, monkeypatch
     ):
-        usual = [*SCHEDULE, "precision=bf16", "train.max_steps=4"]
+        texts = dict.fromkeys("abcd", "A sun.") | {"long": "A sun, a sun, a sun."}
+        root = write_speech(tmp_path / "uneven", texts)
+        usual = [*SCHEDULE, f"data.root={root}", "data.valid=a", "precision=bf16"]
+        usual += ["train.max_steps=4", "data.batch_frames=240"]
         train_speech(*usual, "run=without")
         seen, forward = [], Tacotron2.forward
 
         def watch(model, batch, mel):
-            seen.append((torch.is_autocast_enabled("cpu"), model.r, mel.shape[1]))
+            seen.append((torch.is_autocast_enabled("cpu"), model.r, *mel.shape[:2]))
             return forward(model, batch, mel)
 
         monkeypatch.setattr(Tacotron2, "forward", watch)
         train_speech(*usual, "train.rehearse=true")
-        longest = max(frames for *_, frames in seen[2:6])
-        assert seen[:2] == [(True, 4, longest), (False, 4, longest)]
+        tried, trained = seen[:-6], seen[-6:-2]  # Validation takes two passes.
+        assert [row[:2] for row in tried] == [(True, 4), (False, 4)] * 2
+        for cost in (lambda row: row[3], lambda row: row[2] * row[3]):
+            assert max(map(cost, tried)) >= max(map(cost, trained))
         assert_same(*(last_checkpoint(tmp_path / name)["model"] for name in ("run", "without")))
 
     def test_a_retry_that_would_not_fit_stops_the_run_at_once(
