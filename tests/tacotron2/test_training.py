@@ -110,7 +110,7 @@ class TestRuns:
     def test_the_largest_batch_is_tried_in_both_precisions_at_the_last_r_and_leaves_no_trace(
         self, train_speech, tmp_path, monkeypatch
     ):
-        texts = dict.fromkeys("abcd", "A sun.") | {"long": "A sun, a sun, a sun."}
+        texts = dict.fromkeys("abcdef", "A sun.") | {"long": "A sun, a sun, a sun."}
         root = write_speech(tmp_path / "uneven", texts)
         usual = [*SCHEDULE, f"data.root={root}", "data.valid=a", "precision=bf16"]
         usual += ["train.max_steps=4", "data.batch_frames=240"]
