@@ -15,6 +15,9 @@ model:
   ddc: false
   coarse_width: 1024
 
+loss:
+  ddc_steps: 60000
+
 data:
   batch_frames: 24000
 

@@ -15,6 +15,9 @@ model:
   ddc: true
   coarse_width: 128
 
+loss:
+  ddc_steps: 4000
+
 data:
   batch_frames: ${corpus_or_demo:3600,1000}
 

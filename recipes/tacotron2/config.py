@@ -74,6 +74,7 @@ class LossConfig:
     stop_emphasis: Positive
     guide_sigma: Positive
     kl_warmup: Count
+    ddc_steps: Count
 
 
 @dataclass(frozen=True)

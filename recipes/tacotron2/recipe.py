@@ -94,7 +94,11 @@ class SpeechRecipe(Recipe):
 
     def set_step(self, applied: int) -> None:
         self.tacotron.r = self.config.model.r_at(applied)
-        self._kl_share = min((applied + 1) / self.config.loss.kl_warmup, 1.0)
+        # The coarse decoder helps the other to align, but in the end it only blurs its attention.
+        self._shares = {
+            "ddc_attention": float(applied < self.config.loss.ddc_steps),
+            "prosody_kl": min((applied + 1) / self.config.loss.kl_warmup, 1.0),
+        }
 
     def loss(self, batch: Batch) -> Loss:
         model, weights, frames = self.tacotron, self.config.loss, batch["mel_lengths"]
@@ -102,8 +106,9 @@ class SpeechRecipe(Recipe):
         out = model(batch, target)
         terms = loss_terms(model, out, batch | {"mel": target}, self.scaler, weights)
         terms = {name: getattr(weights, name) * term for name, term in terms.items()}
-        if "prosody_kl" in terms:
-            terms["prosody_kl"] = self._kl_share * terms["prosody_kl"]
+        terms |= {
+            name: share * terms[name] for name, share in self._shares.items() if name in terms
+        }
         error = align_error(out.alignment.detach(), steps_for(frames, model.r))
         return Loss(terms, frames.sum(), {"curves": {"align_error": error, "r": model.r}})
 

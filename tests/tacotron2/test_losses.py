@@ -84,6 +84,14 @@ def test_the_kl_is_annealed_by_applied_steps():
     assert [x / values[-1] for x in values] == pytest.approx([0.1, 0.5, 1, 1])
 
 
+def test_the_alignments_are_drawn_together_only_at_first():
+    recipe, batch, values = make_recipe("loss.ddc_steps=5"), make_batch(), []
+    for step in (4, 5):
+        recipe.set_step(step)
+        values.append(recipe.loss(batch).terms["ddc_attention"].item())
+    assert values[0] > values[1] == 0
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_t5_a_collapsed_posterior_trains_and_a_nan_gradient_is_skipped(device, precision):
     recipe, batch = make_recipe("loss.kl_warmup=1", "optimizer=adam").to(device), make_batch(device)
