@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from ampkit.precision.hardware import DTYPES, Precision
 Closure = Callable[[], Tensor | Loss]
 Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each.
 
+_NAMED = 3
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -32,6 +34,10 @@ class Attempt:
     terms: dict[str, float] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
     frames: int = 0
+    raised: bool = False
+    bug: bool = False  # It raised, and not about numbers.
+    poisoned: tuple[str, ...] = ()  # The buffers that became non-finite.
+    ranks: tuple[int, ...] = (0,)  # Those that failed, if any did.
 
     @property
     def grad_norm(self) -> float:
@@ -90,16 +96,20 @@ def run_attempt(
     objectives: Objectives,
     snapshot: Snapshot,
     precision: Precision,
-    scale: float,
+    scale: float | None,
     *,
-    can_retry: bool,
+    tolerant: bool,
 ) -> Attempt:
-    """Leave unscaled gradients on the parameters, and report on them with one host sync."""
+    """Leave unscaled gradients on the parameters, and report on them with one host sync.
+
+    A `scale` of None leaves the backward pass out. An exception about numbers is a fault, and if
+    `tolerant` so is any other.
+    """
     parameters = [parameter for group in objectives.values() for parameter in group]
     device, half = parameters[0].device, precision.name != "fp32"
     for parameter in parameters:
         parameter.grad = None
-    sums = _Accumulator(parameters, scale)
+    sums = _Accumulator(parameters, scale or 1.0)
     in_backward = False
     try:
         # The caller may be inside an autocast block, which must not reach the backward pass.
@@ -110,34 +120,48 @@ def run_attempt(
                     value = closure()
                 scaled = sums.add(value)
                 in_backward = True
-                if scaled is not None:
+                if scaled is not None and scale:
                     scaled.backward()
     except Exception as error:
         # fp32 would need more memory still.
-        if is_out_of_memory(error) or not (can_retry or is_numerical(error)):
+        if is_out_of_memory(error) or not (tolerant or is_numerical(error)):
             raise
         sound_forward = in_backward and sums.loss is not None and bool(sums.loss.isfinite())
-        return Attempt(Fault.BACKWARD if sound_forward else Fault.FORWARD, summarise(error))
+        fault = Fault.BACKWARD if sound_forward else Fault.FORWARD
+        return Attempt(fault, summarise(error), raised=True, bug=not is_numerical(error))
     finally:
         torch.clear_autocast_cache()  # An enclosing block would keep serving the old weights.
-    if sums.loss is not None and not _gradients(parameters):
+    gradients = _gradients(parameters)
+    if scale and sums.loss is not None and not gradients:
         raise RuntimeError("The loss depends on none of the optimizer's parameters.")
-    norms = {name: _unscaled_norm(group, scale).to(device) for name, group in objectives.items()}
-    return _inspect(sums, norms, snapshot)
+    if gradients and scale and scale != 1:
+        torch._foreach_mul_(gradients, 1 / scale)
+    return _inspect(sums, gradient_norms(objectives), snapshot)
+
+
+def gradient_norms(objectives: Objectives) -> dict[str, Tensor]:
+    # A norm overflows for finite gradients above 1.8e19. That counts as a fault on purpose:
+    # clipping would zero them all, and Adam's second moment would become inf for good.
+    norms = {}
+    for name, parameters in objectives.items():
+        dense = [g.coalesce().values() if g.is_sparse else g for g in _gradients(parameters)]
+        norms[name] = torch.nn.utils.get_total_norm(dense).to(parameters[0].device)
+    return norms
+
+
+def judge_norms(attempt: Attempt) -> Attempt:
+    """Find fault with an attempt whose forward pass was sound, if its gradients are not."""
+    norms = attempt.grad_norms
+    causes = [
+        f"the gradient norm{f' of objective {name}' * (len(norms) > 1)} is {norm}"
+        for name, norm in norms.items()
+        if not math.isfinite(norm)
+    ]
+    return replace(attempt, fault=Fault.BACKWARD, reason=", ".join(causes)) if causes else attempt
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def _unscaled_norm(parameters: Sequence[Tensor], scale: float) -> Tensor:
-    gradients = _gradients(parameters)
-    if gradients and scale != 1:
-        torch._foreach_mul_(gradients, 1 / scale)
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    # The norm overflows for finite gradients above 1.8e19. That counts as a fault on purpose:
-    # clipping would zero them all, and Adam's second moment would become inf for good.
-    return torch.nn.utils.get_total_norm(dense)
 
 
 def _inspect(sums: _Accumulator, norms: dict[str, Tensor], snapshot: Snapshot) -> Attempt:
@@ -149,23 +173,15 @@ def _inspect(sums: _Accumulator, norms: dict[str, Tensor], snapshot: Snapshot) -
     loss, poisoned, count, *values = torch.stack([x.to(like) for x in facts]).tolist()
     grad_norms = dict(zip(norms, values[: len(norms)], strict=True))
     terms = dict(zip(sums.terms, values[len(norms) :], strict=True))
-    fault, reason = None, None
+    frames = round(count) if math.isfinite(count) else 0
+    attempt = Attempt(None, None, loss, grad_norms, terms, sums.outputs, frames)
     if not math.isfinite(loss):
-        bad = [f"loss term {name} is {x}" for name, x in terms.items() if not math.isfinite(x)]
-        fault, reason = Fault.FORWARD, ", ".join(bad) or f"the loss is {loss}"
-    elif poisoned:
-        names = ", ".join(snapshot.poisoned_names()[:3])
-        fault, reason = Fault.FORWARD, f"buffer {names} became non-finite"
-    elif bad := [name for name, norm in grad_norms.items() if not math.isfinite(norm)]:
-        whose = {name: f" of objective {name}" * (len(norms) > 1) for name in bad}
-        causes = (f"the gradient norm{whose[name]} is {grad_norms[name]}" for name in bad)
-        fault, reason = Fault.BACKWARD, ", ".join(causes)
-    return Attempt(
-        fault,
-        reason,
-        loss,
-        grad_norms,
-        terms,
-        sums.outputs,
-        round(count) if math.isfinite(count) else 0,
-    )
+        bad = [name for name, x in terms.items() if not math.isfinite(x)]
+        reason = f"loss term {bad[0]} is {terms[bad[0]]}" if bad else f"the loss is {loss}"
+        reason += f" (and {len(bad) - 1} more)" * (len(bad) > 1)
+        return replace(attempt, fault=Fault.FORWARD, reason=reason)
+    if poisoned:
+        names = tuple(snapshot.poisoned_names())
+        reason = f"buffer {', '.join(names[:_NAMED])} became non-finite"
+        return replace(attempt, fault=Fault.FORWARD, reason=reason, poisoned=names)
+    return judge_norms(attempt)

@@ -5,6 +5,7 @@ scale then halves until its gradients are all 0.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +39,13 @@ class Optimizers:
             for name, optimizer in self._optimizers.items()
         }
 
+    def groups(self) -> dict[str, dict[str, Any]]:
+        return {
+            f"{index} of optimizer {name}": group
+            for name, optimizer in self._optimizers.items()
+            for index, group in enumerate(optimizer.param_groups)
+        }
+
     def step(self, grad_norms: Mapping[str, float]) -> None:
         for name, parameters in self.parameters().items():
             if self._max_grad_norm is not None and grad_norms[name] > self._max_grad_norm:
@@ -46,10 +54,6 @@ class Optimizers:
             self._optimizers[name].step()
         for scheduler in self._schedulers:
             scheduler.step()
-
-    def zero_grad(self) -> None:
-        for optimizer in self._optimizers.values():
-            optimizer.zero_grad()
 
     def _check(self) -> None:
         if not self._optimizers:

@@ -1,7 +1,7 @@
 """`StepGuard`: an optimizer step that never writes NaN into the model."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +10,25 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
-from ampkit.guard.attempt import Attempt, Closure, run_attempt
+from ampkit.guard.alarms import Alarms
+from ampkit.guard.attempt import Closure
+from ampkit.guard.doctor import Diagnosis, Doctor, report
+from ampkit.guard.healing import STRIKES
 from ampkit.guard.optimizers import Optimizers
-from ampkit.guard.scale import FLOOR, LossScale
-from ampkit.guard.undo import Snapshot
-from ampkit.guard.verdict import Fault, SkipBudget, Verdict, decide
+from ampkit.guard.outcome import Outcome, settle
+from ampkit.guard.peers import Peers
+from ampkit.guard.scale import LossScale
+from ampkit.guard.trial import FP32, Trial
+from ampkit.guard.verdict import SkipBudget
 from ampkit.precision.emulation import wrap_kernels
-from ampkit.precision.hardware import Precision, choose_precision
+from ampkit.precision.hardware import choose_precision
 
 log = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
-_FP32 = Precision("fp32", "a retry")
+
+# Called for each fault, while the weights are still those that it met. Returns the report's lines.
+Observer = Callable[[Trial, Outcome, Diagnosis | None], dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -38,18 +45,21 @@ class StepResult:
     reason: str | None  # Why the step was skipped, or else why it was retried.
     grad_norms: dict[str, float]  # By objective. A lone optimizer's is "main".
     overflowed: tuple[str, ...]  # The objectives whose gradients were not finite at first.
+    diagnosis: str | None  # The report, if this fault was one of those that are looked into.
+    notices: tuple[str, ...]  # Any alarm or promotion. These are logged too.
 
 
 class StepGuard:
     """Run forward, backward and the update, and apply only a step that is finite.
 
     A step that fails in half precision is undone and run again in fp32. One that fails in fp32
-    is undone and skipped. The closure may therefore be called twice: it must change nothing but
-    `model`'s registered buffers, and draw random numbers only from torch. It must not open an
-    autocast block of its own, or the retry would not be in fp32.
+    is undone and skipped. To explain a fault, the closure is run several times more. So it must
+    change nothing but `model`'s registered buffers, and draw random numbers only from torch. It
+    must not open an autocast block of its own, or the retry would not be in fp32.
 
     Args:
         model: The module whose buffers are watched and restored. Move it to its device first.
+            If it is or holds a `DistributedDataParallel`, the guard takes over its averaging.
         optimizer: Any torch optimizer whose `step` needs no closure, over fp32 parameters.
             Or several, by the name of their objective: they share the backward pass, the loss
             scale and the verdict, and each is clipped by its own norm.
@@ -57,9 +67,12 @@ class StepGuard:
         scheduler: One or several, advanced once for each applied step.
         max_grad_norm: The norm to which gradients are clipped.
         retry: If False, a bad step is skipped at once, and fp16's scale halves.
+        diagnose: If False, no fault is looked into, and so nothing is promoted.
+        promote: Keep a module in fp32 for good once its overflows have needed three rescues.
         growth_interval: The clean fp16 steps after which the scale doubles.
         max_skips_in_a_row: This many raise `TrainingDiverged`.
         max_recent_skips: So do this many within the last 200 steps.
+        process_group: The ranks to average over, for a model with equal weights and no DDP.
     """
 
     def __init__(
@@ -71,11 +84,14 @@ class StepGuard:
         scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         max_grad_norm: float | None = None,
         retry: bool = True,
+        diagnose: bool = True,
+        promote: bool = True,
         growth_interval: int = 2000,
         max_skips_in_a_row: int = 25,
         max_recent_skips: int = 100,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
-        self._model, self._retry = model, retry
+        self._model, self._retry, self._diagnose = model, retry, diagnose
         _check_positive(
             max_grad_norm=max_grad_norm,
             growth_interval=growth_interval,
@@ -91,15 +107,24 @@ class StepGuard:
         if self._precision.emulated:
             wrap_kernels()
             log.warning("%s is %s.", self._precision.name, self._precision.reason)
+        self._peers = Peers(model, process_group)
+        self._doctor = Doctor(model, self._peers, promote=promote)
+        self._alarms = Alarms(model, self._optimizers, self._precision)
         self._scale = LossScale(growth_interval)
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
-        self._steps = 0
-        self._rescues = 0
+        self._observer: Observer = _own_report
+        self._steps = self._rescues = 0
+        self._last_report: str | None = None
 
     @property
     def scale(self) -> float:
         """The loss scale of the next step. It is 1.0 outside fp16."""
         return self._scale.value if self._precision.name == "fp16" else 1.0
+
+    @property
+    def promoted(self) -> tuple[str, ...]:
+        """The names of the modules that the guard has promoted to fp32."""
+        return tuple(self._doctor.promotions.names)
 
     def step(
         self, closure: Closure | Sequence[Closure], *, ids: Sequence[object] | None = None
@@ -112,41 +137,44 @@ class StepGuard:
         closures = list(closure) if isinstance(closure, Sequence) else [closure]
         if not closures or not all(map(callable, closures)):
             raise TypeError("step takes a function that returns the loss, or a list of them.")
-        parameters = self._optimizers.parameters()
-        snapshot = Snapshot(self._model, self._optimizers.device)
-        can_retry = self._retry and self._precision.name != "fp32"
+        trial, names = Trial(self._model, self._optimizers, closures), [] if ids is None else ids
         try:
-            first = last = run_attempt(
-                closures, parameters, snapshot, self._precision, self.scale, can_retry=can_retry
-            )
-            retried = decide(first.fault, can_retry=can_retry) is Verdict.RETRY_IN_FP32
-            if retried:
-                snapshot.restore_buffers()
-                snapshot.restore_random_state()
-                last = run_attempt(closures, parameters, snapshot, _FP32, 1.0, can_retry=False)
+            with self._alarms.watching_sigmas():
+                outcome = settle(trial, self._peers, self._precision, self.scale, retry=self._retry)
+            diagnosis, text = self._look_into(trial, outcome, names)
         except BaseException:
-            self._undo(snapshot)
+            trial.undo()
             raise
-        applied = decide(last.fault, can_retry=False) is Verdict.APPLY
-        if applied:
+        last, notices = outcome.last, []
+        if outcome.applied:
+            scale = self.scale if self._precision.name == "fp16" and not outcome.retried else None
+            may_probe = self._retry and self._diagnose
+            self._alarms.check_gradients(trial, last.grad_norms, scale, may_probe=may_probe)
             self._optimizers.step(last.grad_norms)
+            self._peers.share_buffers(self._model)
+            if diagnosis and (promoted := self._doctor.heal(diagnosis)):
+                notices.append(
+                    f"Promoted to fp32 from now on, after {STRIKES} rescues: {', '.join(promoted)}."
+                )
         else:
-            self._undo(snapshot)
-        reason = last.reason or first.reason
-        result = StepResult(
-            applied,
-            retried,
-            last.loss,
-            last.grad_norm,
-            last.terms,
-            last.outputs,
-            last.frames,
-            reason,
-            last.grad_norms,
-            first.overflowed,
+            trial.undo()
+        self._account(outcome, names, text)
+        for notice in (notices := [*notices, *self._alarms.take()]):
+            log.warning("%s", notice)
+        return StepResult(
+            applied=outcome.applied,
+            retried=outcome.retried,
+            loss=last.loss,
+            grad_norm=last.grad_norm,
+            terms=last.terms,
+            outputs=last.outputs,
+            frames=last.frames,
+            reason=outcome.reason,
+            grad_norms=last.grad_norms,
+            overflowed=outcome.first.overflowed,
+            diagnosis=text,
+            notices=tuple(notices),
         )
-        self._account(first, result, ids)
-        return result
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data. The optimizer and the scheduler are for the caller to save."""
@@ -156,10 +184,11 @@ class StepGuard:
             "clean_steps": self._scale.clean_steps,
             "budget": self._budget.state_dict(),
             "steps": self._steps,
+            "doctor": self._doctor.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load a state that was saved in this precision or in any other."""
+        """Load a state that was saved in this precision or in any other, promotions included."""
         if state.get("format_version") != _FORMAT_VERSION:
             raise ValueError(
                 f"Not a StepGuard state of format {_FORMAT_VERSION}: it has format_version "
@@ -168,57 +197,60 @@ class StepGuard:
         self._scale.value, self._scale.clean_steps = state["scale"], state["clean_steps"]
         self._budget.load_state_dict(state["budget"])
         self._steps = state["steps"]
+        if "doctor" in state:
+            self._doctor.load_state_dict(state["doctor"])
+        if self.promoted:
+            log.info("Promoted to fp32 earlier: %s.", ", ".join(self.promoted))
 
     def _rehearse(self, closures: Sequence[Closure]) -> None:
         """Run forward and backward in each precision that a step may need, and undo it all."""
-        snapshot = Snapshot(self._model, self._optimizers.device)
+        trial = Trial(self._model, self._optimizers, closures)
         can_retry = self._retry and self._precision.name != "fp32"
-        try:
-            for precision in [self._precision, _FP32][: 1 + can_retry]:
-                parameters = self._optimizers.parameters()
-                run_attempt(closures, parameters, snapshot, precision, 1.0, can_retry=False)
-        finally:
-            self._undo(snapshot)
+        with trial.aside():
+            for precision in [self._precision, FP32][: 1 + can_retry]:
+                trial.run(precision, 1.0, tolerant=False)
 
-    def _undo(self, snapshot: Snapshot) -> None:
-        # The random state moves on: a closure that draws its own batch must not get it again.
-        snapshot.restore_buffers()
-        self._optimizers.zero_grad()
+    def _look_into(
+        self, trial: Trial, outcome: Outcome, ids: Sequence[object]
+    ) -> tuple[Diagnosis | None, str | None]:
+        if outcome.first.fault is None or outcome.routine or outcome.unrepeatable:
+            return None, None
+        diagnosis = None
+        with trial.aside():
+            if self._diagnose and self._doctor.is_due(self._steps, applied=outcome.applied):
+                diagnosis = self._doctor.examine(trial, *outcome.failure(), ids)
+            lines = self._observer(trial, outcome, diagnosis)
+        return diagnosis, report(lines) or None
 
-    def _account(self, first: Attempt, result: StepResult, ids: Sequence[object] | None) -> None:
+    def _account(self, outcome: Outcome, ids: Sequence[object], text: str | None) -> None:
         """Move the scale and the budget, and tell the user of any fault."""
         self._steps += 1
-        # A gradient overflow that a lower scale will cure is how fp16 finds its scale.
-        scale_at_fault = first.fault is Fault.BACKWARD and (result.applied or not result.retried)
-        routine = scale_at_fault and self.scale > FLOOR
+        fault = outcome.first.fault
         if self._precision.name == "fp16":
-            if first.fault is None:
+            if fault is None:
                 self._scale.record_clean_step()
-            elif scale_at_fault or not self._retry:
+            elif outcome.scale_at_fault or not self._retry:
                 self._scale.back_off()
-        spent = self._budget.record(skipped=not result.applied)
-        if first.fault is None:
+            if outcome.scale_at_fault and not outcome.routine:
+                self._alarms.note_overflow_at_floor()
+        spent = self._budget.record(skipped=not outcome.applied)
+        if fault is None:
             return
-        step = f"Step {self._steps}"
-        if ids is not None:
-            step += f" ({', '.join(map(str, ids))})"
-        fault = f"{result.reason} in {'fp32' if result.retried else self._precision.name}"
+        self._last_report = text or self._last_report
+        step = f"Step {self._steps}" + f" ({', '.join(map(str, ids))})" * bool(len(ids))
         if spent:
-            raise TrainingDiverged(f"Training diverged: {spent}. {step}: {fault}. {self._advice()}")
-        if not result.applied:
-            log.log(
-                logging.INFO if routine else logging.WARNING, "%s was skipped: %s.", step, fault
-            )
-        elif not routine:
-            self._rescues += 1
-            if self._rescues.bit_count() == 1:  # The 1st, 2nd, 4th and so on, lest they flood.
-                message = "%s was rescued in fp32 (rescue %d): %s in %s."
-                log.warning(message, step, self._rescues, first.reason, self._precision.name)
+            headline = f"Training diverged: {spent}. {outcome.headline(step)}"
+            raise TrainingDiverged("\n".join(filter(None, [headline, self._last_report])))
+        self._rescues += outcome.applied and not outcome.routine
+        # Of rescues, only the diagnosed ones and the 1st, 2nd, 4th and so on, lest they flood.
+        if text or not outcome.applied or (not outcome.routine and self._rescues.bit_count() == 1):
+            quiet = outcome.routine and not outcome.unrepeatable
+            message = "\n".join(filter(None, [outcome.headline(step), text]))
+            log.log(logging.INFO if quiet else logging.WARNING, "%s", message)
 
-    def _advice(self) -> str:
-        if self._retry or self._precision.name == "fp32":
-            return "It fails with autocast off: lower the learning rate, or check the data."
-        return "Turn retry on, so that such steps are run again in fp32."
+
+def _own_report(trial: Trial, outcome: Outcome, diagnosis: Diagnosis | None) -> dict[str, str]:
+    return diagnosis.blame.lines() | {"Remedy": diagnosis.remedy()} if diagnosis else {}
 
 
 def _check_positive(**options: float | None) -> None:

@@ -34,17 +34,20 @@ def choose_device(requested: str) -> torch.device:
                 torch.__version__,
             )
         return torch.device("cpu")
-    known = ["auto", "cpu"]
-    if torch.cuda.is_available():
-        known += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if torch.backends.mps.is_available():
-        known.append("mps")
-    if requested not in known:
+    if requested not in (known := devices()):
         raise UsageError(
             f"device={requested}: torch {torch.__version__} finds no such device here. "
             f"Choose from {', '.join(known)}."
         )
     return torch.device(requested)
+
+
+def devices() -> list[str]:
+    """Return the values that `device` may have on this machine."""
+    known = ["auto", "cpu"]
+    if torch.cuda.is_available():
+        known += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    return known + ["mps"] * torch.backends.mps.is_available()
 
 
 def choose_precision(requested: str, device: torch.device) -> Precision:
@@ -64,6 +67,11 @@ def choose_precision(requested: str, device: torch.device) -> Precision:
     if requested == "bf16" and device.type == "cuda" and not _gpu_has_bf16(device):
         return Precision(requested, "as requested, but this GPU lacks bf16 and is faster in fp16")
     return Precision(requested, "as requested")
+
+
+def runs_bf16(device: torch.device) -> bool:
+    """Tell whether bf16 is a fair thing to advise. A CPU emulates it as well as it does fp16."""
+    return device.type == "cpu" or (device.type == "cuda" and _gpu_has_bf16(device))
 
 
 def allow_tf32(device: torch.device, allowed: bool) -> None:

@@ -1,0 +1,148 @@
+"""Warnings of a run that is finite, and yet is not learning. Each is given once."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.scale import CAP
+from ampkit.guard.trial import FP32, Trial
+from ampkit.numerics import MDNHead
+from ampkit.numerics._mdn import Mixture
+from ampkit.precision.hardware import Precision, runs_bf16
+
+_EARLY_CHECKS, _CHECK_EVERY = (10, 40), 250  # In applied steps.
+_OVERFLOWS_AT_FLOOR = 10
+_MOSTLY_ZERO = 0.9  # Rectifiers and embeddings leave many gradients at 0, but not this many.
+_LOST = 0.25
+_COLLAPSED = 0.5
+
+
+class Alarms:
+    def __init__(self, model: nn.Module, optimizers: Optimizers, precision: Precision) -> None:
+        self._model, self._optimizers, self._precision = model, optimizers, precision
+        self._safer = "precision=bf16" if runs_bf16(optimizers.device) else "precision=fp32"
+        self._applied = self._at_floor = 0
+        self._given: set[str] = set()
+        self._pending: list[str] = []
+        self._groups: dict[str, tuple[list[float], bool]] = {}
+
+    def take(self) -> tuple[str, ...]:
+        taken, self._pending = tuple(self._pending), []
+        return taken
+
+    def note_overflow_at_floor(self) -> None:
+        self._at_floor += 1
+        if self._at_floor == _OVERFLOWS_AT_FLOOR:
+            self._give(
+                "floor",
+                f"The loss scale is stuck at its floor of 1, where the gradients of "
+                f"{self._at_floor} steps have still overflowed. Use {self._safer}.",
+            )
+
+    @contextmanager
+    def watching_sigmas(self, *, always: bool = False) -> Iterator[None]:
+        """Watch each `MDNHead`'s next output, if this step is one of those that are checked."""
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules() if always or self._is_due() else ():
+                if isinstance(module, MDNHead):
+                    hook = functools.partial(self._check_sigmas, name or "the model")
+                    stack.enter_context(module.register_forward_hook(hook))
+            yield
+
+    def check_gradients(
+        self, trial: Trial, norms: Mapping[str, float], scale: float | None, *, may_probe: bool
+    ) -> None:
+        """Look over a step that is about to be applied. `scale` is None unless it ran in fp16."""
+        due = self._is_due()
+        self._applied += 1
+        for name, parameters in trial.objectives.items():
+            key = f"zeros {name}"
+            if key not in self._given and (due or norms[name] == 0) and _looks_lost(parameters):
+                self._check_zeros(trial, name, scale, may_probe)
+        if due:
+            self._check_groups()
+
+    def _is_due(self) -> bool:
+        return self._applied + 1 in _EARLY_CHECKS or (self._applied + 1) % _CHECK_EVERY == 0
+
+    def _give(self, key: str, message: str) -> None:
+        if key not in self._given:
+            self._given.add(key)
+            self._pending.append(message)
+
+    def _check_zeros(self, trial: Trial, name: str, scale: float | None, may_probe: bool) -> None:
+        whose = f" of objective {name}" * (len(trial.objectives) > 1)
+        zeros = {x: x.grad == 0 for x in trial.objectives[name] if _has_dense_gradient(x)}
+        if scale and may_probe:
+            with trial.aside():
+                sound = not trial.probe(FP32, 1.0).fault
+                lost = {
+                    x: float((zero & (x.grad != 0)).sum() / (x.grad != 0).sum().clamp_min(1))
+                    for x, zero in zeros.items()
+                    if sound and x.grad is not None
+                }
+            names = [n for n, x in self._model.named_parameters() if lost.get(x, 0) > _LOST]
+            if names:
+                faster = " A lower growth_interval lets the scale rise sooner." * (scale < CAP)
+                self._give(
+                    f"zeros {name}",
+                    f"Gradients{whose} underflow to zero in fp16 at a loss scale of {scale:g}, in "
+                    f"{len(names)} of {len(zeros)} parameters, such as {', '.join(names[:3])}."
+                    f"{faster} Use {self._safer}.",
+                )
+        if all(zero.all() for zero in zeros.values()):
+            cause = f"Use {self._safer}" if scale and not may_probe else "Check the loss's weights"
+            message = (
+                f"Every gradient{whose} is zero, or has underflowed to it, so nothing is learned."
+            )
+            self._give(f"zeros {name}", f"{message} {cause}.")
+
+    def _check_groups(self) -> None:
+        for label, group in self._optimizers.groups().items():
+            if not (parameters := [x for x in group["params"] if x.requires_grad]):
+                continue  # Frozen on purpose.
+            gradients = [x.grad for x in parameters if x.grad is not None]
+            sizes = torch.stack(torch._foreach_norm([x.detach() for x in parameters])).tolist()
+            unreached = not any(x.is_sparse or x.any() for x in gradients)
+            sizes_before, unreached_before = self._groups.get(label, (None, False))
+            self._groups[label] = sizes, unreached
+            if unreached and unreached_before:
+                cause = "it gets no gradient. Check for a detach, or a loss weight of 0"
+            elif sizes == sizes_before:
+                cause = f"its weights stay the same at a learning rate of {group.get('lr', 0):g}"
+            else:
+                continue
+            first = next((n for n, x in self._model.named_parameters() if x is parameters[0]), None)
+            holding = f", which holds {first}," if first else ""
+            self._give(label, f"Parameter group {label}{holding} never updates: {cause}.")
+
+    def _check_sigmas(self, name: str, head: MDNHead, _: object, mixture: Mixture) -> None:
+        floored = (mixture.log_sigma.detach() <= head.log_sigma_min).float()
+        weighted = mixture._replace(logit_pi=mixture.logit_pi.detach(), mu=floored).mean()
+        shares = weighted.reshape(-1, head.out_features).mean(dim=0)
+        if outputs := (shares > _COLLAPSED).nonzero()[:, 0].tolist():
+            self._give(
+                f"sigmas {name}",
+                f"The sigmas of {name} have collapsed to their floor for {len(outputs)} of "
+                f"{head.out_features} outputs, such as {', '.join(map(str, outputs[:5]))}. Their "
+                "targets are constant or discrete, or the floor is too high for them; such an "
+                "output can swamp the gradient of the others.",
+            )
+
+
+def _has_dense_gradient(parameter: Tensor) -> bool:
+    return parameter.grad is not None and not parameter.grad.is_sparse
+
+
+def _looks_lost(parameters: Sequence[Tensor]) -> bool:
+    gradients = [x.grad for x in parameters if x.grad is not None and _has_dense_gradient(x)]
+    if not gradients:
+        return False
+    counts = torch.stack([gradient.count_nonzero() for gradient in gradients]).tolist()
+    # A bias before a normalization rightly has no gradient, so only matrices count one by one.
+    dead = any(x.dim() > 1 and not count for x, count in zip(gradients, counts, strict=True))
+    return dead or sum(counts) < (1 - _MOSTLY_ZERO) * sum(x.numel() for x in gradients)

@@ -1,0 +1,213 @@
+"""Following non-finite values back to the operation that made them.
+
+Every operation of a forward and backward pass is watched, below autocast and autograd. A tensor
+that holds NaN or inf is tagged with where that came from, and passes the tag on. So a value that
+is masked away again, or a mask's own -inf, is never blamed for a fault that it had no part in.
+"""
+
+import bisect
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ampkit.numerics._islands import widen
+from ampkit.numerics._nested import map_tensors
+
+_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+_UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
+
+class Place(NamedTuple):
+    module: str  # "" outside every submodule.
+    previous: str  # The child of `module` that ran last, or "".
+    source: str  # file:line
+
+
+@dataclass(frozen=True)
+class Origin:
+    order: int
+    place: Place
+    backward: bool
+    operation: str
+    made: str  # "NaN" or "inf".
+    dtype: torch.dtype
+    inputs: tuple[str, ...]  # The range of each.
+    true_peak: float | None = None  # What fp32 gives, if that is finite.
+    given: str | None = None  # If no operation made it: the tensor that it came in with.
+    meant: bool = False  # A mask's -inf.
+    rows: tuple[int, tuple[int, ...]] = (0, ())  # The first dimension's size, and the bad rows.
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model, self._count = model, 0
+        self._tags: dict[int, Origin] = {}
+        self._stack: list[list[str]] = [["", ""]]  # Each open module, and its last child.
+        self._nodes: list[int] = []  # Autograd's sequence numbers, and the place of each.
+        self._places: list[Place] = []
+        self._names = {_address(x): f"parameter {name}" for name, x in model.named_parameters()}
+        self._buffers = {_address(x) for x in model.buffers() if _holds_numbers(x)}
+        self._names |= {
+            _address(x): f"buffer {n}" for n, x in model.named_buffers() if _holds_numbers(x)
+        }
+        self.latest: Origin | None = None  # Behind the last non-finite result.
+        self.last_place = Place("", "", "")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules():
+                if name and not isinstance(module, torch.jit.ScriptModule):
+                    hooks = (
+                        module.register_forward_pre_hook(self._entering(name), prepend=True),
+                        module.register_forward_hook(self._leave, always_call=True),
+                    )
+                    for hook in hooks:
+                        stack.enter_context(hook)
+            with torch.compiler.set_stance("force_eager"), self:
+                yield
+
+    def origin_of(self, tensors: Iterable[Tensor | None]) -> Origin | None:
+        """Return the earliest cause of what is not finite in `tensors`."""
+        tags = (self._tags.get(_address(x)) for x in tensors if x is not None and _is_bad(x))
+        return min(filter(None, tags), key=_precedence, default=None)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.is_view:
+            return result
+        node = torch._C._current_autograd_node()
+        place = self._here() if node is None else self._place_of(node)
+        leaves = tree_leaves((args, kwargs))
+        inputs = [x for x in leaves if _holds_numbers(x)]
+        outputs = [x for x in tree_leaves(result) if _holds_numbers(x)]
+        taken = set(map(_address, inputs))
+        for address in set(map(_address, outputs)) - taken:
+            self._tags.pop(address, None)  # Its memory may have been another tensor's.
+        name = func.overloadpacket.__name__
+        if "batch_norm" in name:  # It writes to its running statistics without saying so.
+            outputs += [x for x in inputs if _address(x) in self._buffers]
+        if name in _UNSET or not (bad := list(filter(_is_bad, outputs))):
+            return result
+        self._count += 1
+        written = set(map(_address, outputs))
+        origin = Origin(
+            self._count,
+            place,
+            backward=node is not None,
+            operation=node.name() if node is not None else name.strip("_"),
+            made="NaN" if bad[0].isnan().any() else "inf",
+            dtype=bad[0].dtype,
+            inputs=(),
+            meant=_is_mask(bad[0]) and any(x == -math.inf for x in leaves if type(x) is float),
+            rows=_bad_rows(bad[0]),
+        )
+        # What an in-place operation has overwritten is known only by its tag.
+        causes = [
+            self._tags.get(_address(x)) or self._as_given(x, origin)
+            for x in inputs
+            if (_address(x) in self._tags or _address(x) not in written) and _is_bad(x)
+        ]
+        cause = min(causes, key=_precedence, default=None)
+        if cause is None or (cause.meant and not all(map(_is_mask, bad))):
+            peak = None if written & taken else _true_peak(func, args, kwargs or {})
+            cause = replace(origin, inputs=tuple(map(_range, inputs)), true_peak=peak)
+        for tensor in bad:
+            self._tags[_address(tensor)] = cause
+        if not cause.meant:
+            self.latest = cause
+        return result
+
+    def _as_given(self, tensor: Tensor, user: Origin) -> Origin:
+        return replace(
+            user,
+            made="NaN" if tensor.isnan().any() else "inf",
+            inputs=(_range(tensor),),
+            given=self._names.get(_address(tensor), f"an input of shape {tuple(tensor.shape)}"),
+            meant=_is_mask(tensor),
+            rows=_bad_rows(tensor),
+        )
+
+    def _entering(self, name: str) -> Any:
+        return lambda *_: self._stack.append([name, ""])
+
+    def _leave(self, *_: Any) -> None:
+        name = self._stack.pop()[0]
+        self._stack[-1][1] = name
+
+    def _here(self) -> Place:
+        frame = sys._getframe()
+        while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
+            frame = frame.f_back
+        module, previous = self._stack[-1]
+        source = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        self.last_place = Place(module, previous, source)
+        # Autograd has made this operation's node already, if it has one.
+        if not self._nodes or self._nodes[-1] < torch.autograd._get_sequence_nr() - 1:
+            self._nodes.append(torch.autograd._get_sequence_nr() - 1)
+            self._places.append(self.last_place)
+        return self.last_place
+
+    def _place_of(self, node: Any) -> Place:
+        if (parameter := getattr(node, "variable", None)) is not None:  # AccumulateGrad
+            name = self._names.get(_address(parameter), "").removeprefix("parameter ")
+            return Place(name.rpartition(".")[0], "", "")
+        index = bisect.bisect_left(self._nodes, node._sequence_nr())
+        return self._places[index] if index < len(self._places) else Place("", "", "")
+
+
+def _holds_numbers(value: Any) -> bool:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    return dense and (value.is_floating_point() or value.is_complex()) and value.numel() > 0
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _is_bad(tensor: Tensor) -> bool:
+    return _holds_numbers(tensor) and not tensor.isfinite().all()
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    return not tensor.is_complex() and bool((tensor < math.inf).all())
+
+
+def _precedence(origin: Origin) -> tuple[bool, int]:
+    return origin.meant, origin.order
+
+
+def _bad_rows(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
+    rows = torch.atleast_1d(tensor).isfinite()
+    return len(rows), tuple((~rows.reshape(len(rows), -1).all(dim=1)).nonzero()[:, 0].tolist())
+
+
+def _range(tensor: Tensor) -> str:
+    values = widen(tensor.detach().abs() if tensor.is_complex() else tensor.detach())
+    known, count = values[~values.isnan()], int(values.isnan().sum())
+    span = [f"{known.min():.3g} to {known.max():.3g}"] if known.numel() else []
+    return " and ".join(span + [f"{count} NaN"] * bool(count))
+
+
+def _true_peak(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
+    """Run an operation again in fp32. If that is finite, the fault was an overflow."""
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        return None
+    with suppress(RuntimeError):  # Not every operation takes fp32 where it took half.
+        wide = {key: value for key, value in map_tensors(widen, kwargs).items() if key != "dtype"}
+        results = filter(_holds_numbers, tree_leaves(func(*map_tensors(widen, args), **wide)))
+        peak = torch.stack([x.abs().max() for x in results]).max().item()
+        return peak if math.isfinite(peak) else None
+    return None

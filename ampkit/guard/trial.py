@@ -1,0 +1,64 @@
+"""One step's closures, which can be run again and again from the state that the step began in."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import nn
+
+from ampkit.guard.attempt import Attempt, Closure, run_attempt
+from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.undo import Snapshot
+from ampkit.precision.hardware import Precision
+
+FP32 = Precision("fp32", "a retry")
+
+
+class Trial:
+    def __init__(
+        self, model: nn.Module, optimizers: Optimizers, closures: Sequence[Closure]
+    ) -> None:
+        self.model, self.closures, self.device = model, closures, optimizers.device
+        self.objectives = optimizers.parameters()
+        self.parameters = [parameter for group in self.objectives.values() for parameter in group]
+        self._start = Snapshot(model, self.device)
+
+    def run(self, precision: Precision, scale: float, *, tolerant: bool) -> Attempt:
+        """Run from the present state. If `tolerant`, even an exception that is a bug is a fault."""
+        return run_attempt(
+            self.closures, self.objectives, self._start, precision, scale, tolerant=tolerant
+        )
+
+    def probe(
+        self, precision: Precision, scale: float | None, closures: Sequence[Closure] = ()
+    ) -> Attempt:
+        """Run the step, or other closures, from the start. A scale of None means no backward."""
+        self.rewind()
+        return run_attempt(
+            closures or self.closures, self.objectives, self._start, precision, scale, tolerant=True
+        )
+
+    def rewind(self) -> None:
+        self._start.restore_buffers()
+        self._start.restore_random_state()
+
+    def undo(self) -> None:
+        # The random state moves on: a closure that draws its own batch must not get it again.
+        self._start.restore_buffers()
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Allow probes, and afterwards put back the gradients, buffers and random state."""
+        now = Snapshot(self.model, self.device)
+        everything = {*self.parameters, *self.model.parameters()}
+        gradients = [(parameter, parameter.grad) for parameter in everything]
+        for parameter in everything:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            now.restore_buffers()
+            now.restore_random_state()
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
