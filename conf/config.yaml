@@ -3,11 +3,11 @@ defaults:
   - precision: auto
   - optimizer: adamw
   - scheduler: cosine
-  - debug: none
   - size: small
   - recipe: null
   - optional recipe_size: ${recipe}_${size}
   - optional tuned: ${recipe}_${size}_${optimizer}
+  - debug: none
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -42,6 +42,9 @@ guard:
   islands: []
   max_skips_in_a_row: 25
   max_recent_skips: 100
+  promote: true
+  quarantine: 0.02
+  incident_mb: 1000
 
 hydra:
   # ampkit keeps the run's folder itself, so Hydra is given nothing to write.

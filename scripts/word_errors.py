@@ -41,7 +41,7 @@ def listener(name: str) -> Callable[[Sequence[Path], Sequence[str]], float]:
         inputs = processor(
             waves, sampling_rate=_WHISPER_RATE, return_tensors="pt", return_attention_mask=True
         )
-        tokens = model.generate(**inputs, language="en", max_new_tokens=_MOST_TOKENS)
+        tokens = model.generate(**inputs, language="en", max_length=_MOST_TOKENS)
         return processor.batch_decode(tokens, skip_special_tokens=True)
 
     def error_rate(paths: Sequence[Path], texts: Sequence[str]) -> float:

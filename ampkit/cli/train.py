@@ -2,20 +2,28 @@
 
 import logging
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ampkit.cli.composing import Values, compose, expand, launch
 from ampkit.cli.inheriting import inherit
-from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_of
+from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_of, split_argument
+from ampkit.cli.replay import replay
 from ampkit.cli.resuming import resumed_config, typed
 from ampkit.cli.shell import run_command
 from ampkit.engine.folder import RunFolder, new_run_path
 from ampkit.errors import TrainingDiverged, UsageError
 from ampkit.files import full_path
 from ampkit.recipes import recipe_class
+from ampkit.report.console import console
+
+if TYPE_CHECKING:
+    from ampkit.engine.ranks import Ranks
+    from ampkit.engine.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +36,8 @@ Prepare a corpus, train on it, validate, and log to TensorBoard.
   ampkit-train init_from=RUN data.root=DIR       fine-tune a speaking voice
   ampkit-train run=DIR train.max_steps=20000     resume a run, with changes
   ampkit-train recipe=mdn_svs optimizer.lr=1e-3,3e-3 --multirun      try each value
+  ampkit-train debug=faults                      see faults rescued, skipped and replayed
+  torchrun --nproc-per-node=4 -m ampkit recipe=tacotron2 data.root=DIR      on four GPUs
 
 Groups:
 {groups}
@@ -60,6 +70,12 @@ def _train(arguments: list[str]) -> None:
     # Hydra's flags that only print something take the rest of the line.
     shown = next((i for i, x in enumerate(arguments) if x in _SHOW_FLAGS), len(arguments))
     overrides = [for_hydra(argument, sweep=sweep) for argument in arguments[:shown]]
+    if "debug=faults" in overrides and "recipe" not in map(key_of, overrides):
+        run = dict(split_argument(x, ["run"]) for x in arguments[:shown] if key_of(x) == "run")
+        if not (run and RunFolder(full_path(run["run"])).checkpoints()):
+            overrides.append("recipe=tacotron2")
+    if sweep and _under_torchrun():
+        raise UsageError("--multirun does not work under torchrun. Launch each job by itself.")
     if sweep:
         _sweep(overrides)
     else:
@@ -68,41 +84,68 @@ def _train(arguments: list[str]) -> None:
 
 def _job(values: Values, overrides: list[str]) -> float:
     """Run one job, and return its best validation metric."""
-    named, parent = values["run"] and full_path(values["run"]), None
-    if not (named and RunFolder(named).last.exists()):
+    named, parent = values["run"] and RunFolder(full_path(values["run"])), None
+    follower = _under_torchrun() and os.environ["RANK"] != "0"
+    if not (follower or (named and named.checkpoints())):
         if values["init_from"]:
             values, parent = inherit(values, overrides)
         if named and "recipe" not in values:
             raise UsageError(
-                f"{named}: has no checkpoints/last.pt to resume from. Check the path, or start a "
-                "run there by naming a recipe."
+                f"{named.path}: has no checkpoints/last.pt to resume from. Check the path, or "
+                "start a run there by naming a recipe."
             )
         typed(values)  # Before a folder is made, and before the wait for torch.
-    folder = RunFolder(named or new_run_path(values["recipe"]))
 
-    from ampkit.engine.checkpoint import load_checkpoint
+    from ampkit.engine.ranks import joined
+    from ampkit.engine.run import follow
+
+    with joined() as ranks:
+        if follower:
+            console.quiet = True  # Errors go to stderr, and are still shown.
+            follow(recipe_class, ranks)
+            return math.inf
+        folder = named or RunFolder(new_run_path(values["recipe"]))
+        summary = _lead(folder, values, overrides, parent, ranks)
+    if summary["status"] == "interrupted":
+        raise KeyboardInterrupt
+    if values["debug"].get("faults") and (
+        first := min(folder.incidents.glob("*.pt"), default=None)
+    ):
+        log.info("\nReplaying the first incident, as ampkit-replay does.")
+        replay({"incident": str(first), "device": values["device"]})
+    best = summary["best"]["value"]
+    return math.inf if best is None else best
+
+
+def _lead(
+    folder: RunFolder, values: Values, overrides: list[str], parent: "Recipe | None", ranks: "Ranks"
+) -> dict[str, Any]:
+    from ampkit.engine.checkpoint import newest_checkpoint
+    from ampkit.engine.remedies import out_of_memory_cure
     from ampkit.engine.run import train
     from ampkit.guard.exceptions import is_out_of_memory
 
     with folder.claimed():
-        checkpoint = load_checkpoint(folder.last) if folder.last.exists() else None
-        keys = map(key_of, overrides)
-        config = resumed_config(checkpoint["config"], values, keys) if checkpoint else typed(values)
+        checkpoint, keys = newest_checkpoint(folder), list(map(key_of, overrides))
+        config = (
+            resumed_config(checkpoint["config"], values, keys, folder.path)
+            if checkpoint
+            else typed(values)
+        )
         config = replace(config, run=str(folder.path))
         try:
-            summary = train(recipe_class(config.recipe), config, folder, checkpoint, parent)
+            return train(recipe_class(config.recipe), config, folder, checkpoint, parent, ranks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             raise UsageError(
-                f"The device ran out of memory. Choose a smaller model, or halve each batch with "
-                f"data.batch_frames={config.data.batch_frames // 2} "
-                f"train.accumulate={2 * config.train.accumulate}."
+                "The device ran out of memory. Choose a smaller model, or halve each batch with "
+                f"{out_of_memory_cure(config)}."
             ) from error
-    if summary["status"] == "interrupted":
-        raise KeyboardInterrupt
-    best = summary["best"]["value"]
-    return math.inf if best is None else best
+
+
+def _under_torchrun() -> bool:
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def _sweep(overrides: list[str]) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ _LENGTH_JITTER = 0.08  # Without it, every epoch would have the same batches.
 class NamedBatch(NamedTuple):
     ids: list[str]
     batch: Batch
+    indices: list[int]  # In the dataset.
 
 
 def derive_seed(*parts: object) -> int:
@@ -67,7 +69,7 @@ def load_batches(
     device: torch.device,
     workers: int = 0,
 ) -> Iterator[NamedBatch]:
-    dataset: Any = clips
+    dataset: Any = _Numbered(clips)
     loader = DataLoader(
         dataset,
         batch_sampler=plan,
@@ -96,8 +98,17 @@ def _by_length(clips: Clips, frames: int, seed: int, position: int) -> Iterator[
             skip = max(skip - len(batches[index]), 0)
 
 
-def _collate_named(collate: Collate, items: Sequence[Item]) -> NamedBatch:
-    return NamedBatch([str(item["id"]) for item in items], collate(items))
+@dataclass(frozen=True)
+class _Numbered:
+    clips: Clips
+
+    def __getitem__(self, index: int) -> tuple[int, Item]:
+        return index, self.clips[index]
+
+
+def _collate_named(collate: Collate, numbered: Sequence[tuple[int, Item]]) -> NamedBatch:
+    items, indices = [item for _, item in numbered], [index for index, _ in numbered]
+    return NamedBatch([str(item["id"]) for item in items], collate(items), indices)
 
 
 def _ignore_ctrl_c(worker: int) -> None:

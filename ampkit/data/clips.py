@@ -21,6 +21,7 @@ class Items(Protocol):
 @dataclass(frozen=True)
 class Clips:
     items: Items
+    ids: Sequence[str]
     lengths: Sequence[int]  # In frames.
     recordings: int  # A recording may have been cut into several items.
     excluded: int = 0  # Recordings of the whole corpus that could not be used.
@@ -37,11 +38,12 @@ class Clips:
         """Describe a plain dataset, taking an item's longest tensor for its length."""
         if isinstance(items, Clips):
             return items
-        lengths = [
-            max((len(x) for x in items[i].values() if isinstance(x, Tensor) and x.dim()), default=1)
-            for i in range(len(items))
-        ]
-        return cls(items, lengths, len(items))
+        ids, lengths = [], []
+        for item in map(items.__getitem__, range(len(items))):
+            sizes = (len(x) for x in item.values() if isinstance(x, Tensor) and x.dim())
+            ids.append(str(item["id"]))
+            lengths.append(max(sizes, default=1))
+        return cls(items, ids, lengths, len(items))
 
 
 def pad_collate(items: Sequence[Item]) -> Batch:

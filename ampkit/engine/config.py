@@ -62,6 +62,9 @@ class GuardConfig:
     islands: list[str]
     max_skips_in_a_row: Count
     max_recent_skips: Count
+    promote: bool = True
+    quarantine: Fraction = 0.02
+    incident_mb: NotNegative = 1000.0
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class SchedulerConfig:
 class DebugConfig:
     plain_path: bool
     detect_anomaly: bool
+    faults: bool = False
+    fault_layer: str | None = None
 
 
 @dataclass(frozen=True)

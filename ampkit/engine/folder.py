@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,8 @@ from filelock import FileLock, Timeout
 
 from ampkit.errors import UsageError
 from ampkit.files import unwritable, write_text
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -61,6 +64,15 @@ class RunFolder:
     def _metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def incidents(self) -> Path:
+        return self.path / "incidents"
+
+    def checkpoints(self) -> list[Path]:
+        """Return those that exist, last.pt first."""
+        paths = (self.last, *sorted(self.last.parent.glob("step-*.pt")), self.best)
+        return [path for path in paths if path.is_file()]
+
     def numbered(self, step: int) -> Path:
         return self.last.with_name(f"step-{step:08}.pt")
 
@@ -83,7 +95,7 @@ class RunFolder:
             yield
         finally:
             lock.release()
-            if not self.last.exists():
+            if not self.checkpoints():
                 with suppress(OSError):
                     Path(lock.lock_file).unlink(missing_ok=True)
                     for path in created:
@@ -96,7 +108,7 @@ class RunFolder:
         write_text(self.path / "config.yaml", header + text)
         write_text(self._metrics, "".join(self._metric_lines_until(step)))
         self.samples.mkdir(exist_ok=True)
-        for partial in self.last.parent.glob(".*.partial"):
+        for partial in self.path.glob("*/.*.partial"):
             partial.unlink()
 
     def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
@@ -104,7 +116,7 @@ class RunFolder:
             with self._metrics.open("a", encoding="utf-8") as file:
                 file.write(to_json({"step": step, **values}))
         except OSError as error:
-            raise unwritable(self._metrics, error) from error
+            log.warning("%s Training goes on without it.", unwritable(self._metrics, error))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         text = to_json({"format_version": FORMAT_VERSION, **summary}, indent=2)
@@ -122,12 +134,12 @@ class RunFolder:
         if not self._metrics.exists():
             return
         for line in self._metrics.read_text(encoding="utf-8").splitlines(keepends=True):
-            with suppress(ValueError):  # A kill can cut the last line short.
+            with suppress(ValueError):  # A kill or a full disk can cut a line short.
                 if line.endswith("\n") and json.loads(line)["step"] <= step:
                     yield line
 
     def _check_nothing_would_be_lost(self) -> None:
-        if self.last.exists():
+        if self.checkpoints():
             return
         ours = (self.path / name for name in ("config.yaml", "metrics.jsonl", "summary.json"))
         if found := next(filter(Path.exists, [*self.last.parent.glob("*.pt"), *ours]), None):

@@ -3,6 +3,7 @@
 import logging
 import math
 import statistics
+import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from ampkit.engine.folder import RunFolder
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.state import TrainingState
 from ampkit.engine.validation import evaluating
+from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepResult
 from ampkit.report.tensorboard import TensorBoardLogger
 
@@ -51,13 +53,27 @@ class Journal:
             f"train/{name}": statistics.fmean(map(float, x)) for name, x in self._window.items()
         }
         values["train/frames_per_second"] = self._frames / self._seconds
-        values["guard/loss_scale"] = state.guard.scale
+        for turn, guard in state.guards.items():
+            values["guard/loss_scale" + f"_{turn}" * (turn != MAIN)] = guard.scale
         values["guard/steps_skipped"] = state.progress.skipped
         values["guard/steps_retried"] = state.progress.retried
         values |= {f"guard/overflows_{x}": n for x, n in state.progress.overflows.items()}
         self._write(state.progress.attempted, values)
         self._window.clear()
         self._frames, self._seconds = 0, 0.0
+
+    def write_faults(self, state: TrainingState, result: StepResult | None) -> None:
+        """Put the step's diagnosis, and any notices, among TensorBoard's texts."""
+        texts = {"guard/notices": "\n".join(state.notices)}
+        if result and result.diagnosis:
+            fate = "Rescued in fp32" if result.applied else "Skipped"
+            texts["guard/incidents"] = (
+                f"{fate}: {result.reason or 'an earlier turn'}.\n{result.diagnosis}"
+            )
+        state.notices.clear()
+        for tag, text in texts.items():
+            if text:  # As a code block, so that no name in it is read as Markdown.
+                self._board.text(tag, textwrap.indent(text, "    "), state.progress.attempted)
 
     def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._write(step, {f"valid/{name}": value for name, value in metrics.items()})

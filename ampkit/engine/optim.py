@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
 
 from ampkit.engine.config import AdamConfig, SchedulerConfig, SgdConfig
 from ampkit.engine.recipe import Recipe
@@ -35,13 +34,6 @@ def _make_optimizer(
         return torch.optim.RAdam(parameters, config.lr, betas, config.eps, decay)
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
     return kind(parameters, config.lr, betas, config.eps, decay, fused=True)
-
-
-def make_scheduler(
-    optimizer: torch.optim.Optimizer, config: SchedulerConfig, applied: int
-) -> LambdaLR:
-    """A schedule is a function of the applied steps alone, so it has no state to save."""
-    return LambdaLR(optimizer, lambda since: rate_factor(config, applied + since))
 
 
 def rate_factor(config: SchedulerConfig, applied: int) -> float:

@@ -1,7 +1,7 @@
 """`Recipe`: a model, its data and its loss. The harness does the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -59,9 +59,22 @@ class Recipe(nn.Module, ABC):
     def objectives(self) -> dict[str, nn.Module]:
         """Name the parts that have an optimizer of their own. All the rest is objective "main".
 
-        They share the loss and its backward pass, so such a part should detach its input.
+        Unless it has a turn, a part shares `loss` and its backward pass, and detaches its input.
         """
         return {}
+
+    def turns(self) -> dict[str, Callable[[Batch], Loss]]:
+        """Give the objectives that have a loss of their own, as a GAN's discriminator has.
+
+        In each step they are updated in this order, and then those of `loss`. Each has its own
+        loss scale. A turn that is skipped ends the step.
+        """
+        return {}
+
+    @staticmethod
+    def recording_of(item: str) -> str:
+        """Return the name in `data.exclude` that leaves out the item with this id."""
+        return item
 
     def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Score the model. This runs in fp32, in eval mode and without gradients."""

@@ -1,11 +1,16 @@
 """Rebuilding a trained model from a checkpoint, and scoring it."""
 
+from collections.abc import Sequence
+
+from torch import nn
+
 from ampkit.data.clips import Clips
 from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.validation import validate
-from ampkit.errors import UsageError
+from ampkit.errors import UsageError, suggest
+from ampkit.numerics import fp32_island
 from ampkit.precision.hardware import allow_tf32, choose_device
 
 
@@ -22,6 +27,16 @@ def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Re
 def last_step(applied: int) -> int:
     """Weights are used as they were last trained: the next step may have an r that is new."""
     return max(applied - 1, 0)
+
+
+def make_islands(recipe: Recipe, names: Sequence[str]) -> None:
+    # A list is never called, so an island around it would do nothing.
+    containers = (nn.ModuleList, nn.ModuleDict)
+    modules = {n: m for n, m in recipe.named_modules() if n and not isinstance(m, containers)}
+    for name in names:
+        if name not in modules:
+            raise UsageError(f"guard.islands: there is no layer {name}. {suggest(name, modules)}")
+        fp32_island(modules[name])
 
 
 def evaluate(recipe: Recipe, split: str) -> dict[str, float]:

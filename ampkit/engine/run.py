@@ -1,29 +1,34 @@
-"""Setting up a run from its config, and reporting on it afterwards."""
+"""Setting up a run from its config, on the leading rank and on the others."""
 
 import logging
 import math
-import os
-import shlex
-import subprocess
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ampkit.data.batches import by_budget, derive_seed, load_batches
+from ampkit.data.batches import by_budget, derive_seed
 from ampkit.data.clips import Clips
-from ampkit.engine.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from ampkit.engine.checkpoint import Checkpoint, Damaged, load_checkpoint, on_cpu, save_checkpoint
 from ampkit.engine.config import RunConfig
+from ampkit.engine.drills import inject_nan
+from ampkit.engine.examiner import Examiner
+from ampkit.engine.feed import Feed
 from ampkit.engine.folder import RunFolder
+from ampkit.engine.keeper import Keeper
+from ampkit.engine.ranks import ALONE, Ranks
 from ampkit.engine.recipe import Recipe
+from ampkit.engine.remedies import lower_rate, resume_command
 from ampkit.engine.restoring import clips_of, restore
 from ampkit.engine.state import Progress, TrainingState
+from ampkit.engine.summary import print_summary, summarise
 from ampkit.engine.trainer import Trainer
 from ampkit.engine.validation import validate
 from ampkit.errors import TrainingDiverged, UsageError, suggest
+from ampkit.guard.exceptions import is_out_of_memory
 from ampkit.precision.hardware import allow_tf32, choose_device, choose_precision
-from ampkit.report.console import clock
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +39,11 @@ def train(
     folder: RunFolder,
     checkpoint: Checkpoint | None,
     parent: Recipe | None = None,
+    ranks: Ranks = ALONE,
 ) -> dict[str, Any]:
     """Resume from `checkpoint`, fine-tune `parent`, or start afresh. Return the run's summary.
 
-    The folder must be claimed.
+    The folder must be claimed. Any other ranks must be in `follow`.
     """
     monitors = ["loss", *kind.metric_names]
     if (monitor := config.train.monitor) not in monitors:
@@ -46,6 +52,8 @@ def train(
     precision = choose_precision(config.precision, device)
     if not precision.emulated:  # The guard announces that itself.
         log.info("Precision: %s on %s (%s).", precision.name, device, precision.reason)
+    ranks.share((config, precision.name, folder))
+    group = ranks.gradient_group(device)
     allow_tf32(device, config.train.tf32)
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
@@ -53,121 +61,111 @@ def train(
         recipe = kind(config, checkpoint["prepared"])
     else:
         recipe = parent.descendant(config) if parent else kind(config, kind.prepare(config))
-    recipe.to(device)
-    state = TrainingState(recipe, config, precision.name, checkpoint)
-    clips = {split: clips_of(recipe, split) for split in ("train", "valid")}
-    if config.train.rehearse:
-        _rehearse(state, clips["train"], config.data.batch_frames)
+    state = TrainingState(recipe.to(device), config, precision.name, checkpoint, group)
+    clips, valid = clips_of(recipe, "train"), clips_of(recipe, "valid")
+    if ranks.size > 1:
+        ranks.share((on_cpu(state.checkpoint()), clips.ids))
+        ranks.gather(None)  # While the other machines fill their caches.
+    feed, examiner = _equip(state, clips, folder, ranks)
     if checkpoint:
         _announce_resume(state.progress, config)
-        state.progress.best, state.progress.best_step = _score_best(recipe, folder, clips["valid"])
+        state.progress.best, state.progress.best_step = _score_best(recipe, folder, valid)
     else:  # From now on there is always a good checkpoint, and the disk is known to take one.
         save_checkpoint(state.checkpoint(), [folder.last])
     folder.begin(asdict(config), state.progress.attempted)
-    resume = command("ampkit-train", f"run={_short(folder.path)}")
-    log.info("To resume this run: %s", resume)
+    log.info("To resume this run: %s", resume_command(folder.path, ranks.size))
 
     def report(status: str) -> dict[str, Any]:
-        summary = _summarise(status, precision.name, state.progress, monitor, clips)
+        summary = summarise(status, precision.name, ranks.size, state, clips, valid)
         folder.write_summary(summary)
         return summary
 
     try:
-        summary = report(Trainer(state, config, clips["train"], clips["valid"], folder).run())
+        with closing(Keeper(state, valid, folder)) as keeper:
+            summary = report(Trainer(state, feed, examiner, ranks, keeper).run())
     except TrainingDiverged as error:
         report("diverged")
-        remedy = f"{resume} optimizer.lr={min(config.optimizer.lr / 10, 1e-3):.3g}"
-        if not config.guard.retry and precision.name != "fp32":
-            remedy = f"{resume} guard.retry=true"
-        raise TrainingDiverged(
-            f"{error}\nTo go on from the last good checkpoint: {remedy}"
-        ) from None
-    _print_summary(summary, folder, resume)
+        remedy = resume_command(folder.path, ranks.size, examiner.cure or lower_rate(config))
+        message = f"{error}\nTo go on from the last good checkpoint: {remedy}"
+        raise TrainingDiverged(message) from None
+    print_summary(summary, folder)
     return summary
 
 
-def _rehearse(state: TrainingState, clips: Clips, frames: int) -> None:
+def follow(kind_of: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
+    """Train beside the leading rank, from what it sends. Nothing here reads the run's folder."""
+    config, precision, folder = ranks.share()
+    device = choose_device(config.device)
+    group = ranks.gradient_group(device)
+    allow_tf32(device, config.train.tf32)
+    checkpoint, ids = ranks.share()
+    recipe = kind_of(config.recipe)(config, checkpoint["prepared"]).to(device)
+    state = TrainingState(recipe, config, precision, checkpoint, group)
+    clips = clips_of(recipe, "train") if ranks.local == 0 else None  # One a machine, at first.
+    ranks.gather(None)
+    clips = clips or clips_of(recipe, "train")
+    if list(clips.ids) != list(ids):
+        raise UsageError(
+            f"Rank {ranks.rank} finds other clips in {config.data.root} than rank 0 does. Give "
+            "every machine the same corpus, at the same path."
+        )
+    try:
+        Trainer(state, *_equip(state, clips, folder, ranks), ranks, None).run()
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, TrainingDiverged) or is_out_of_memory(error)):
+            raise
+        # The leader has the same news, and torchrun would stop it if this rank went first.
+        with suppress(RuntimeError):
+            ranks.gather(None)
+        raise UsageError(f"Rank {ranks.rank} stops with rank 0. {error}") from None
+
+
+def _equip(
+    state: TrainingState, clips: Clips, folder: RunFolder, ranks: Ranks
+) -> tuple[Feed, Examiner]:
+    config, device = state.config, next(state.recipe.parameters()).device
+    clips = inject_nan(clips) if config.debug.faults else clips
+    feed = Feed(clips, state.recipe.collate, device, config, ranks)
+    if config.train.rehearse:
+        _rehearse(state, feed)
+    return feed, Examiner(state, feed, ranks, folder)
+
+
+def _rehearse(state: TrainingState, feed: Feed) -> None:
     """Run out of memory now, if at all, and not hours into the run."""
-    longest_first = sorted(range(len(clips)), key=clips.lengths.__getitem__, reverse=True)
-    batches = list(by_budget(longest_first, clips, frames))
-    device = next(state.recipe.parameters()).device
+    lengths = feed.clips.lengths
+    longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+    batches = list(by_budget(longest_first, feed.clips, state.config.data.batch_frames))
     # Most memory goes with a batch's frames, but attention's with the square of a clip's length.
-    fullest = max(batches, key=lambda batch: len(batch) * clips.lengths[batch[0]])
+    fullest = max(batches, key=lambda batch: len(batch) * lengths[batch[0]])
     for batch in batches[:1] + [fullest] * (fullest is not batches[0]):
-        size, length = len(batch), clips.lengths[batch[0]]
+        size, length = len(batch), lengths[batch[0]]
         log.info("Trying a large batch first: %d clips of up to %d frames.", size, length)
-        state.rehearse(*load_batches(clips, [batch], state.recipe.collate, device))
+        state.rehearse(feed.load(batch))
 
 
 def _score_best(like: Recipe, folder: RunFolder, valid: Clips) -> tuple[float | None, int | None]:
     """Score best.pt afresh: a resume may have changed the clips, the loss or the metric."""
     if not folder.best.exists():
         return None, None
-    best, config = load_checkpoint(folder.best), like.config
+    try:
+        best, config = load_checkpoint(folder.best), like.config
+    except Damaged:
+        log.warning("%s is damaged. The next validation replaces it.", folder.best)
+        return None, None
     if best["config"]["data"] != (data := asdict(config.data)):
         best["config"]["data"] = data  # So that ampkit-eval follows a corpus that has moved.
         save_checkpoint(best, [folder.best])
-    recipe = restore(type(like), config, best)
-    value = validate(recipe, valid, config)[config.train.monitor]
+    value = validate(restore(type(like), config, best), valid, config)[config.train.monitor]
     return (value, best["steps_attempted"]) if math.isfinite(value) else (None, None)
-
-
-def command(*words: str) -> str:
-    """Quote a command so that it can be pasted into this system's shell."""
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-
-
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def _announce_resume(progress: Progress, config: RunConfig) -> None:
     limits = config.train
     log.info("Resuming from step %d.", progress.attempted)
+    if progress.quarantined:
+        log.info("Still in quarantine: %s.", ", ".join(progress.quarantined))
     if progress.attempted >= limits.max_steps:
         log.warning("The run has reached train.max_steps. Raise it to train further.")
     if limits.max_minutes and progress.seconds >= 60 * limits.max_minutes:
         log.warning("The run has reached train.max_minutes. Raise it to train further.")
-
-
-def _summarise(
-    status: str, precision: str, progress: Progress, monitor: str, clips: dict[str, Clips]
-) -> dict[str, Any]:
-    return {
-        "status": status,
-        "precision": precision,
-        "world_size": 1,
-        "steps_attempted": progress.attempted,
-        "steps_applied": progress.applied,
-        "steps_skipped": progress.skipped,
-        "steps_retried": progress.retried,
-        "overflows": progress.overflows,
-        "seconds": progress.seconds,
-        "frames_per_second": progress.frames / (progress.step_seconds or 1.0),
-        "clips_train": clips["train"].recordings,
-        "clips_valid": clips["valid"].recordings,
-        "clips_excluded": clips["train"].excluded,
-        "valid": progress.valid,
-        "best": {"metric": monitor, "value": progress.best, "step": progress.best_step},
-    }
-
-
-def _print_summary(summary: dict[str, Any], folder: RunFolder, resume: str) -> None:
-    best, run = summary["best"], _short(folder.path)
-    lines = [
-        "",
-        f"{summary['status'].capitalize()} after {summary['steps_attempted']} steps in "
-        f"{summary['precision']}: {summary['steps_skipped']} skipped, {summary['steps_retried']} "
-        f"retried in fp32, {clock(summary['seconds'])} at {summary['frames_per_second']:,.0f} "
-        "frames a second.",
-        *(f"  {name:<22}{value:10.4f}" for name, value in summary["valid"].items()),
-    ]
-    if best["step"] is not None:
-        lines.append(
-            f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}."
-        )
-    lines += [f"Listen: {_short(path)}" for path in sorted(folder.samples.glob("*.wav"))]
-    lines.append(f"Look:   {command('tensorboard', '--logdir', str(run))}")
-    if summary["status"] == "interrupted":
-        lines.append(f"Resume: {resume}")
-    log.info("%s", "\n".join(lines))

@@ -1,8 +1,9 @@
 """Everything that a step changes, and hence everything that a checkpoint holds."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 import torch
@@ -10,15 +11,18 @@ import torch
 from ampkit.data.batches import NamedBatch, derive_seed
 from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
-from ampkit.engine.optim import WeightAverage, make_optimizers, make_scheduler
+from ampkit.engine.drills import inject_overflow
+from ampkit.engine.optim import WeightAverage, make_optimizers, rate_factor
 from ampkit.engine.recipe import Recipe
-from ampkit.engine.restoring import last_step
-from ampkit.errors import TrainingDiverged, UsageError, suggest
+from ampkit.engine.restoring import last_step, make_islands
+from ampkit.errors import TrainingDiverged
+from ampkit.guard.attempt import Closure
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepGuard, StepResult
 from ampkit.loss import Loss
-from ampkit.numerics import fp32_island
 from ampkit.precision.path import plain_path
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -35,90 +39,119 @@ class Progress:
     valid_step: int | None = None
     best: float | None = None
     best_step: int | None = None
+    strikes: dict[str, int] = field(default_factory=dict)  # Failures in fp32, by item.
+    quarantined: list[str] = field(default_factory=list)
 
     @property
     def skipped(self) -> int:
         return self.attempted - self.applied
 
 
+@dataclass(frozen=True)
+class Work:
+    """One turn of one step, on this rank."""
+
+    turn: str
+    batches: Sequence[NamedBatch]
+    seeds: Sequence[int]  # One for each batch.
+
+
 class TrainingState:
     def __init__(
-        self, recipe: Recipe, config: RunConfig, precision: str, checkpoint: Checkpoint | None
+        self,
+        recipe: Recipe,
+        config: RunConfig,
+        precision: str,
+        checkpoint: Checkpoint | None,
+        group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
-        self.recipe, self._config = recipe, config
+        self.recipe, self.config = recipe, config
         self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
-        _make_islands(recipe, config.guard.islands)
-        if checkpoint:
-            recipe.load_state_dict(checkpoint["model"])
+        self.notices: list[str] = []  # Since the journal last took them.
+        make_islands(recipe, config.guard.islands)
+        if config.debug.faults and config.debug.fault_layer:
+            inject_overflow(recipe, config.debug.fault_layer, lambda: self.progress.attempted)
         self._optimizers = make_optimizers(recipe, config.optimizer)
-        for name, optimizer in self._optimizers.items():
-            self.progress.overflows.setdefault(name, 0)
-            if checkpoint:
-                # The rate and the other settings come from the config, which may have changed.
-                groups = optimizer.state_dict()["param_groups"]
-                optimizer.load_state_dict(checkpoint["optimizers"][name] | {"param_groups": groups})
-        self.guard = StepGuard(
-            recipe,
-            self._optimizers,
-            precision=precision,
-            scheduler=[
-                make_scheduler(optimizer, config.scheduler, self.progress.applied)
-                for optimizer in self._optimizers.values()
-            ],
-            max_grad_norm=config.guard.max_grad_norm,
-            retry=config.guard.retry,
-            growth_interval=config.guard.growth_interval,
-            max_skips_in_a_row=config.guard.max_skips_in_a_row,
-            max_recent_skips=config.guard.max_recent_skips,
-        )
+        self._losses = {**recipe.turns(), MAIN: recipe.loss}
+        self.guards = {turn: self._make_guard(turn, precision, group) for turn in self._losses}
+        self.progress.overflows = dict.fromkeys(self._optimizers, 0) | self.progress.overflows
+        if checkpoint:
+            self._load(checkpoint)
         decay = config.train.ema_decay
         self._average = WeightAverage(recipe, decay) if decay else None
-        if checkpoint:
-            self.guard.load_state_dict(checkpoint["guard"])
-            if self._average and checkpoint["ema"]:
-                self._average.load_state_dict(checkpoint["ema"])
-        recipe.set_step(self.progress.applied)
+        if self._average and checkpoint and checkpoint["ema"]:
+            self._average.load_state_dict(checkpoint["ema"])
+        self.set_schedules()
 
     @property
     def learning_rate(self) -> float:
         return self._optimizers[MAIN].param_groups[0]["lr"]
 
-    def step(self, batches: Sequence[NamedBatch]) -> StepResult:
-        """Attempt one step over these micro-batches."""
-        progress, debug = self.progress, self._config.debug
-        ids = [name for batch in batches for name in batch.ids]
-        closures = [
-            partial(self._loss, batch, derive_seed(self._config.seed, progress.attempted, index))
-            for index, batch in enumerate(batches)
-        ]
+    @property
+    def promoted(self) -> list[str]:
+        return list(dict.fromkeys(name for x in self.guards.values() for name in x.promoted))
+
+    def step(
+        self, batches: Sequence[NamedBatch], first: int, attempt: Callable[[Work], StepResult]
+    ) -> StepResult:
+        """Take each turn with `attempt`, until one is skipped.
+
+        `first` is the index of this rank's first micro-batch among those of all ranks.
+        """
+        progress, results = self.progress, {}
+        indices = range(first, first + len(batches))
+        seeds = [derive_seed(self.config.seed, progress.attempted, index) for index in indices]
         progress.attempted += 1
-        progress.position += len(ids)
-        with plain_path(debug.plain_path), torch.autograd.set_detect_anomaly(debug.detect_anomaly):
-            result = self.guard.step(closures, ids=ids)
+        for turn in self.guards:
+            result = results[turn] = attempt(Work(turn, batches, seeds))
+            self.notices += result.notices
+            for name in result.overflowed:
+                progress.overflows[name] += 1
+            if not result.applied:
+                break
+        result = _joined(results)
         progress.retried += result.retried
         progress.frames += result.frames
-        for name in result.overflowed:
-            progress.overflows[name] += 1
         if result.applied:
             progress.applied += 1
             if self._average:
                 self._average.update(progress.applied)
-            self.recipe.set_step(progress.applied)
+            self.set_schedules()
         return result
+
+    def attempt(self, work: Work) -> StepResult:
+        debug, guard = self.config.debug, self.guards[work.turn]
+        guard._steps = self.progress.attempted - 1  # A later turn is not reached in every step.
+        with plain_path(debug.plain_path), torch.autograd.set_detect_anomaly(debug.detect_anomaly):
+            return guard.step(self.closures(work), ids=[x for b in work.batches for x in b.ids])
+
+    def closures(self, work: Work) -> list[Closure]:
+        pairs = zip(work.batches, work.seeds, strict=False)
+        return [partial(self._loss, work.turn, named, seed) for named, seed in pairs]
+
+    def notify(self, notices: Iterable[str]) -> None:
+        for notice in notices:
+            log.warning("%s", notice)
+            self.notices.append(notice)
+
+    def set_schedules(self) -> None:
+        """A schedule is a function of the applied steps alone, so it has no state to save."""
+        rate = self.config.optimizer.lr * rate_factor(self.config.scheduler, self.progress.applied)
+        for optimizer in self._optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+        self.recipe.set_step(self.progress.applied)
 
     def rehearse(self, batch: NamedBatch) -> None:
         """Take as much memory as the run's last step would for `batch`, and change nothing."""
         fresh = not self._optimizers[MAIN].state  # Adam's two moments come with its first step.
         moments = [torch.empty_like(x) for x in self.recipe.parameters() for _ in range(2 * fresh)]
-        self.recipe.set_step(last_step(self._config.train.max_steps))
-        try:
-            with plain_path(self._config.debug.plain_path):
-                # From the second micro-batch on, the gradients take memory during forward too.
-                count = min(self._config.train.accumulate, 2)
-                self.guard._rehearse([partial(self._loss, batch, self._config.seed)] * count)
-        finally:
-            del moments
-            self.recipe.set_step(self.progress.applied)
+        # From the second micro-batch on, the gradients take memory during forward too.
+        count = min(self.config.train.accumulate, 2)
+        with self._at_step(self.config.train.max_steps):
+            for turn, guard in self.guards.items():
+                guard._rehearse(self.closures(Work(turn, [batch] * count, [0] * count)))
+        del moments
 
     @contextmanager
     def for_validation(self) -> Iterator[Recipe]:
@@ -126,12 +159,11 @@ class TrainingState:
         weights: AbstractContextManager[None] = (
             self._average.in_model() if self._average else nullcontext()
         )
-        self.recipe.set_step(last_step(self.progress.applied))
-        try:
-            with weights, plain_path(self._config.debug.plain_path):
-                yield self.recipe
-        finally:
-            self.recipe.set_step(self.progress.applied)
+        alarms = self.guards[MAIN]._alarms
+        # A fused head shows its sigmas only here.
+        with weights, self._at_step(self.progress.applied), alarms.watching_sigmas(always=True):
+            yield self.recipe
+        self.notify(alarms.take())
 
     def checkpoint(self) -> Checkpoint:
         if not all(parameter.isfinite().all() for parameter in self.recipe.parameters()):
@@ -141,25 +173,71 @@ class TrainingState:
             )
         return {
             "steps_attempted": self.progress.attempted,
-            "config": asdict(self._config),
+            "config": asdict(self.config),
             "prepared": dict(self.recipe.prepared),
             "model": dict(self.recipe.state_dict()),
             "ema": self._average.state_dict() if self._average else None,
             "optimizers": {name: x.state_dict() for name, x in self._optimizers.items()},
-            "guard": self.guard.state_dict(),
+            "guard": self.guards[MAIN].state_dict(),
+            "turn_guards": {t: x.state_dict() for t, x in self.guards.items() if t != MAIN},
             "progress": asdict(self.progress),
         }
 
-    def _loss(self, named: NamedBatch, seed: int) -> Loss:
-        torch.manual_seed(seed)
-        return self.recipe.loss(dict(named.batch))  # A copy: a retry must find it unchanged.
+    def _make_guard(
+        self, turn: str, precision: str, group: "torch.distributed.ProcessGroup | None"
+    ) -> StepGuard:
+        if turn not in self._optimizers:
+            raise ValueError(f"The recipe's turn {turn} is not one of its objectives.")
+        sharing = [name for name in self._optimizers if name == MAIN or name not in self._losses]
+        settings = self.config.guard
+        return StepGuard(
+            self.recipe,
+            {name: self._optimizers[name] for name in (sharing if turn == MAIN else [turn])},
+            precision=precision,
+            max_grad_norm=settings.max_grad_norm,
+            retry=settings.retry,
+            promote=settings.promote,
+            growth_interval=settings.growth_interval,
+            max_skips_in_a_row=settings.max_skips_in_a_row,
+            max_recent_skips=settings.max_recent_skips,
+            process_group=group,
+        )
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        self.recipe.load_state_dict(checkpoint["model"])
+        for name, optimizer in self._optimizers.items():
+            # The rate and the other settings come from the config, which may have changed.
+            groups = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict(checkpoint["optimizers"][name] | {"param_groups": groups})
+        for turn, guard in self.guards.items():
+            guard.load_state_dict(
+                checkpoint["guard"] if turn == MAIN else checkpoint["turn_guards"][turn]
+            )
+
+    @contextmanager
+    def _at_step(self, applied: int) -> Iterator[None]:
+        self.recipe.set_step(last_step(applied))
+        try:
+            with plain_path(self.config.debug.plain_path):
+                yield
+        finally:
+            self.recipe.set_step(self.progress.applied)
+
+    def _loss(self, turn: str, named: NamedBatch, seed: int) -> Loss:
+        torch.manual_seed(seed if turn == MAIN else derive_seed(seed, turn))
+        return self._losses[turn](dict(named.batch))  # A copy: a retry must find it unchanged.
 
 
-def _make_islands(recipe: Recipe, names: Sequence[str]) -> None:
-    # A list is never called, so an island around it would do nothing.
-    containers = (torch.nn.ModuleList, torch.nn.ModuleDict)
-    modules = {n: m for n, m in recipe.named_modules() if n and not isinstance(m, containers)}
-    for name in names:
-        if name not in modules:
-            raise UsageError(f"guard.islands: there is no layer {name}. {suggest(name, modules)}")
-        fp32_island(modules[name])
+def _joined(results: dict[str, StepResult]) -> StepResult:
+    """Return the last turn's result, with the terms, norms and faults of those before it."""
+    *earlier, (_, last) = results.items()
+    terms = {f"{turn}_{name}": x for turn, result in earlier for name, x in result.terms.items()}
+    return replace(
+        last,
+        terms=last.terms | terms,
+        grad_norms={
+            name: x for result in results.values() for name, x in result.grad_norms.items()
+        },
+        retried=any(result.retried for result in results.values()),
+        diagnosis="\n".join(x.diagnosis for x in results.values() if x.diagnosis) or None,
+    )

@@ -19,6 +19,9 @@ loss:
   pitch_emphasis: 10.0
   voicing: 0.3
 
+debug:
+  fault_layer: acoustic.blocks.1.dilated
+
 train:
   max_steps: ${corpus_or_demo:5000,200}
   validate_every: ${corpus_or_demo:250,50}

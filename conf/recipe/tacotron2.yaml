@@ -36,6 +36,9 @@ loss:
   guide_sigma: 0.2
   kl_warmup: 2000
 
+debug:
+  fault_layer: tacotron.encoder.convolutions.convs.1
+
 train:
   monitor: speech_error
   # Short, because batch norm's statistics are those of the latest weights.

@@ -56,7 +56,7 @@ class PhraseItems:
         phrase = self.phrases[index]
         streams = phrase.streams()
         return {
-            "id": f"{phrase.song}@{phrase.frames.start / FRAMES_PER_SECOND:.1f}s",
+            "id": phrase.name,
             "inputs": torch.from_numpy(self.inputs.normalise(phrase.labels.inputs(phrase.frames))),
             "targets": torch.from_numpy(self.outputs.normalise(phrase.outputs(streams))),
             "phrase": phrase,

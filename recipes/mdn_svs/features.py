@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.world import MGC_SIZE, Streams, interpolate
+from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE, Streams, interpolate
 from ampkit.singing.acoustics import Acoustics
 from ampkit.singing.corpus import Song
 from ampkit.singing.frames import LabelFrames
@@ -33,6 +33,10 @@ class Phrase:
     labels: LabelFrames
     acoustics: Acoustics
     frames: range
+
+    @property
+    def name(self) -> str:
+        return f"{self.song}@{self.frames.start / FRAMES_PER_SECOND:.1f}s"
 
     def streams(self) -> Streams:
         return self.acoustics.read(self.frames.start, self.frames.stop)

@@ -69,7 +69,18 @@ class SingingRecipe(Recipe):
         phrases = [phrase for song in songs for phrase in song_phrases(song, questions, most)]
         items = PhraseItems(phrases, self._inputs, self._outputs)
         lengths = [len(phrase.frames) for phrase in phrases]
-        return Clips(items, lengths, len(songs), len(corpus.excluded), padded=False)
+        return Clips(
+            items,
+            [phrase.name for phrase in phrases],
+            lengths,
+            len(songs),
+            len(corpus.excluded),
+            padded=False,
+        )
+
+    @staticmethod
+    def recording_of(item: str) -> str:
+        return item.rpartition("@")[0]
 
     def loss(self, batch: Batch) -> Loss:
         voicing = VUV if self.config.model.tie_voicing else None
@@ -77,7 +88,8 @@ class SingingRecipe(Recipe):
         terms = mixture_losses(head, hidden, batch["targets"], self.error_weight, voicing)
         if voicing is not None:
             terms["voicing"] = self.config.loss.voicing * terms["voicing"]
-        return Loss(terms, len(hidden))
+        off = {name for name in terms if getattr(self.config.loss, name, None) == 0}
+        return Loss({name: term for name, term in terms.items() if name not in off}, len(hidden))
 
     def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         renditions = (rendition for batch in batches for rendition in self._sing(batch))

@@ -87,7 +87,7 @@ class SpeechRecipe(Recipe):
         if split == "train":
             _ = self._sentences  # A mistake in them should not wait for the first preview.
         items = ClipItems(clips, self.voice.vocabulary, training=split == "train")
-        return Clips(items, lengths, len(clips), len(corpus.excluded))
+        return Clips(items, list(names), lengths, len(clips), len(corpus.excluded))
 
     def objectives(self) -> dict[str, nn.Module]:
         return {"stop": self.tacotron.stop}

@@ -14,7 +14,7 @@ hold_out = Lottery(0.1).hold_out
 
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=20), st.integers(1, 300), st.booleans())
 def test_batches_keep_the_budget_and_resume_from_any_boundary(lengths, budget, padded):
-    clips = Clips(lengths, lengths, len(lengths), padded=padded)
+    clips = Clips(lengths, [], lengths, len(lengths), padded=padded)
 
     def plan(position, count):
         return list(itertools.islice(training_plan(clips, budget, 7, position), count))
@@ -31,7 +31,7 @@ def test_batches_keep_the_budget_and_resume_from_any_boundary(lengths, budget, p
 
 def test_padded_batches_hold_little_padding_and_differ_between_epochs():
     lengths = torch.randint(100, 900, (1000,)).tolist()
-    clips = Clips(lengths, lengths, len(lengths))
+    clips = Clips(lengths, [], lengths, len(lengths))
     first, second = (
         list(itertools.islice(training_plan(clips, 8000, 0, n), 60)) for n in (0, 1000)
     )

@@ -12,7 +12,7 @@ from torch import nn
 
 from ampkit import Loss, Recipe, TrainingDiverged
 from ampkit.cli.composing import compose
-from ampkit.engine import trainer
+from ampkit.engine import keeper, trainer
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.config import RunConfig, SchedulerConfig
 from ampkit.engine.folder import RunFolder
@@ -184,7 +184,8 @@ def minute_steps(monkeypatch):
             Clock.now += 60
             return x
 
-    monkeypatch.setattr(trainer, "time", Clock)
+    for module in (trainer, keeper):
+        monkeypatch.setattr(module, "time", Clock)
     return Slow
 
 
@@ -204,7 +205,7 @@ def test_best_follows_the_monitored_metric_and_holds_the_weights_that_scored_it(
         metric_names = ("distance",)
 
         def metrics(self, batches):
-            return {"distance": abs(self.applied - 4)}
+            return {"distance": abs(self.applied - 3)}
 
     options = ["train.monitor=distance", "train.validate_every=2", "train.max_steps=8"]
     assert run(tmp_path, *options, kind=Peaked)["best"]["step"] == 4

@@ -8,7 +8,7 @@ import torch
 from ampkit.cli import evaluate
 from ampkit.cli.opening import open_run
 from ampkit.engine.restoring import evaluate as score
-from ampkit.guard import step as guard_step
+from ampkit.guard import trial
 from ampkit.recipes.tacotron2.model import Tacotron2
 from tests.helpers import (
     PRECISIONS,
@@ -105,7 +105,7 @@ class TestRuns:
         _, output = train_speech("precision=fp16", "loss.stop=1e8", "train.max_steps=18")
         result = summary(tmp_path / "run")
         assert (result["overflows"]["stop"], result["steps_applied"]) == (18, 18)
-        assert "rescued in fp32 (rescue 1): the gradient norm of objective stop" in output
+        assert "rescued in fp32: the gradient norm of objective stop" in output
 
     def test_the_largest_batch_is_tried_in_both_precisions_at_the_last_r_and_leaves_no_trace(
         self, train_speech, tmp_path, monkeypatch
@@ -132,14 +132,14 @@ class TestRuns:
     def test_a_retry_that_would_not_fit_stops_the_run_at_once(
         self, train_speech, tmp_path, monkeypatch
     ):
-        attempt = guard_step.run_attempt
+        attempt = trial.run_attempt
 
         def small_memory(closures, parameters, snapshot, precision, *rest, **options):
             if precision.name == "fp32":
                 raise torch.OutOfMemoryError
             return attempt(closures, parameters, snapshot, precision, *rest, **options)
 
-        monkeypatch.setattr(guard_step, "run_attempt", small_memory)
+        monkeypatch.setattr(trial, "run_attempt", small_memory)
         status, output = train_speech(
             "precision=bf16", "train.rehearse=true", "data.batch_frames=400"
         )

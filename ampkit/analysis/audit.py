@@ -1,0 +1,142 @@
+"""How near each layer comes to the limits of half precision, and how far it strays from fp32."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ampkit.data.clips import Batch
+from ampkit.engine.recipe import Recipe
+from ampkit.guard.healing import find_islands
+from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.scale import INITIAL
+from ampkit.guard.trial import FP32, Trial
+from ampkit.loss import Loss
+from ampkit.precision.hardware import DTYPES, choose_precision
+from ampkit.precision.path import plain_path
+
+HALVES = ("fp16", "bf16")
+LEAST_HEADROOM = 2.0  # Doublings. Activations grow in training, and vary between batches.
+MOST_ERROR = 0.05
+_JUMP = 4.0  # A layer is to blame for an error that is this many times what reached it.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One layer in one half precision."""
+
+    headroom: float  # The doublings between its largest output and the dtype's limit.
+    underflow: float  # The share of its output's gradients that round to 0, at the loss scale.
+    error: float  # Of its output, relative to fp32's. inf if that is not finite.
+    in_fp32: bool
+
+
+@dataclass(frozen=True)
+class Audit:
+    scale: float  # fp16's.
+    peaks: dict[str, float]  # By layer, in the order of the forward pass.
+    readings: dict[str, dict[str, Reading]]  # By precision, then by layer.
+    islands: dict[str, dict[str, str]]  # By precision: the layers to keep in fp32, and why.
+
+
+@dataclass
+class _Record:
+    outputs: list[Tensor] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)
+
+
+def audit(recipe: Recipe, batch: Batch) -> Audit:
+    """Take one training step's passes over `batch` in each precision. The recipe is unchanged."""
+
+    def loss() -> Loss:
+        torch.manual_seed(0)
+        return recipe.loss(dict(batch))
+
+    optimizers = Optimizers(torch.optim.SGD(recipe.parameters()), None, None)
+    trial = Trial(recipe.train(), optimizers, [loss])
+    with trial.aside():
+        with _recording(recipe, gradients=True) as exact:
+            if (attempt := trial.probe(FP32, 1.0)).fault:
+                raise FloatingPointError(attempt.reason)
+        largest = max(_peak(record.gradients) for record in exact.values())
+        # Where the scale would settle, if that is below where it starts.
+        fitting = 2.0 ** math.floor(math.log2(torch.finfo(torch.float16).max / (largest or 1.0)))
+        scale = max(min(INITIAL, fitting), 1.0)
+        readings, islands = {}, {}
+        for name in HALVES:
+            precision = choose_precision(name, trial.device)
+            with _recording(recipe, gradients=False) as rounded:
+                overflows = trial.probe(precision, None).fault is not None
+            readings[name] = {
+                layer: _read(record, rounded[layer], DTYPES[name], scale if name == "fp16" else 1)
+                for layer, record in exact.items()
+            }
+            cure = find_islands(trial, precision) if overflows else []
+            islands[name] = _doubtful(readings[name], overflows) | dict.fromkeys(cure, "overflows")
+    return Audit(scale, {name: _peak(x.outputs) for name, x in exact.items()}, readings, islands)
+
+
+@contextmanager
+def _recording(model: nn.Module, *, gradients: bool) -> Iterator[dict[str, _Record]]:
+    records: dict[str, _Record] = defaultdict(_Record)
+
+    def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel():
+                records[name].outputs.append(tensor.detach().clone())
+                if gradients and tensor.requires_grad:
+                    tensor.register_hook(_appending(records[name].gradients))
+
+    with ExitStack() as stack, plain_path():
+        for name, module in model.named_modules():
+            if name and (any(True for _ in module.parameters(False)) or not any(module.children())):
+                stack.enter_context(module.register_forward_hook(functools.partial(keep, name)))
+        yield records
+
+
+def _appending(gradients: list[Tensor]) -> Callable[[Tensor | None], None]:
+    return lambda gradient: gradients.extend([] if gradient is None else [gradient.clone()])
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.flatten().float() for x in tensors]) if tensors else torch.zeros(0)
+
+
+def _peak(tensors: Sequence[Tensor]) -> float:
+    values = _joined(tensors).abs()
+    return (
+        max(values[values.isfinite()].topk(1).values.tolist()) if values.isfinite().any() else 0.0
+    )
+
+
+def _read(exact: _Record, rounded: _Record, dtype: torch.dtype, scale: float) -> Reading:
+    want, got, gradients = map(_joined, (exact.outputs, rounded.outputs, exact.gradients))
+    error, real = math.inf, want.isfinite()  # A mask's -inf is no error.
+    if got.shape == want.shape and got[real].isfinite().all():
+        error = float(
+            (got - want)[real].double().norm() / want[real].double().norm().clamp_min(1e-30)
+        )
+    gradients = gradients[gradients != 0]
+    lost = float(((gradients * scale).to(dtype) == 0).sum()) / max(len(gradients), 1)
+    headroom = math.log2(torch.finfo(dtype).max) - math.log2(_peak(exact.outputs) or 1e-30)
+    in_fp32 = bool(rounded.outputs) and all(x.element_size() >= 4 for x in rounded.outputs)
+    return Reading(headroom, lost, error, in_fp32)
+
+
+def _doubtful(readings: dict[str, Reading], overflows: bool) -> dict[str, str]:
+    found, worst = {}, 0.0
+    for name, reading in readings.items():
+        if not reading.in_fp32:
+            if 0 < reading.headroom < LEAST_HEADROOM:
+                found[name] = "has little headroom"
+            elif not overflows and reading.error > max(MOST_ERROR, _JUMP * worst):
+                found[name] = "is inexact"
+        worst = max(worst, reading.error)
+    return found

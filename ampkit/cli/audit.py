@@ -1,0 +1,66 @@
+"""`ampkit-audit`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
+from ampkit.cli.overrides import split_argument
+from ampkit.cli.shell import run_command
+from ampkit.engine.folder import to_json
+from ampkit.errors import UsageError
+from ampkit.files import atomic_write, full_path, write_text
+
+log = logging.getLogger(__name__)
+
+_HELP = """
+Show each layer's headroom, underflow and error in fp16 and bf16, and recommend fp32 islands.
+
+  ampkit-audit run=DIR
+
+Keys:
+  run          the folder that ampkit-train made
+  checkpoint   best (the default), last, or a .pt file
+  out          the figure, a .png file; by default audit.png in the run. The numbers go beside
+               it, as .json
+  device       auto (the default), cpu, cuda or cuda:N
+  data.root    another corpus; the other data keys are those of ampkit-eval
+"""
+_FRAMES = 2000  # Every layer's output is kept, so the batch is a small one.
+_FORMAT_VERSION = 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_audit, _HELP, argv)
+
+
+def _audit(arguments: list[str]) -> None:
+    given = dict(split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out")) for x in arguments)
+    recipe, run = open_run(given), full_path(given.get("run", "."))
+    out = full_path(given["out"]) if "out" in given else (run if run.is_dir() else run.parent)
+    out = out.with_suffix(".png") if out.suffix in (".png", ".json") else out / "audit.png"
+
+    from ampkit.analysis.audit import audit
+    from ampkit.analysis.audit_report import figure, table
+    from ampkit.engine.remedies import listing
+    from ampkit.engine.restoring import clips_of, make_islands
+    from ampkit.engine.validation import batches_of
+
+    make_islands(recipe, islands := recipe.config.guard.islands)
+    clips = clips_of(recipe, "all" if "data.root" in given else "valid")
+    try:
+        result = audit(recipe, next(batches_of(recipe, clips, _FRAMES)))
+    except FloatingPointError as error:
+        raise UsageError(
+            f"These weights fail in fp32 too: {error}. Name another checkpoint."
+        ) from None
+    log.info("\n%s\n", table(result))
+    for name, layers in result.islands.items():
+        reasons = "; ".join(f"{layer} {why}" for layer, why in layers.items())
+        advice = f"{reasons}. Set {listing('guard.islands', [*islands, *layers])}" if layers else ""
+        log.info("In %s, %s", name, advice or "no layer needs an island.")
+    with atomic_write(out) as file:
+        figure(result).savefig(file, format="png")
+    numbers = {"format_version": _FORMAT_VERSION, **asdict(result)}
+    write_text(out.with_suffix(".json"), to_json(numbers, indent=2))
+    log.info("Wrote %s, and the numbers beside it.", out)

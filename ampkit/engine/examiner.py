@@ -1,0 +1,142 @@
+"""What the trainer adds to the guard's diagnosis: the clips, a remedy and an incident file."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ampkit.engine.feed import Feed
+from ampkit.engine.folder import RunFolder
+from ampkit.engine.incidents import save_incident, storable
+from ampkit.engine.quarantine import Quarantine
+from ampkit.engine.ranks import Ranks
+from ampkit.engine.remedies import (
+    command,
+    listing,
+    lower_rate,
+    precision_cure,
+    resume_command,
+    short,
+)
+from ampkit.engine.state import TrainingState, Work
+from ampkit.guard.attempt import Closure
+from ampkit.guard.doctor import Diagnosis, report
+from ampkit.guard.outcome import Outcome
+from ampkit.guard.trial import FP32, Trial
+from ampkit.guard.verdict import Fault
+from ampkit.loss import Loss
+from ampkit.precision.hardware import Precision
+
+_CONTROLS = 2
+
+
+class Examiner:
+    def __init__(self, state: TrainingState, feed: Feed, ranks: Ranks, folder: RunFolder) -> None:
+        self._state, self._config, self._feed, self._ranks = state, state.config, feed, ranks
+        self._folder = folder
+        self._quarantine = Quarantine(
+            state.progress, self._config.guard.quarantine, len(feed.clips)
+        )
+        self.cure: str | None = None  # For the latest fault that was looked into.
+
+    def observe(
+        self, work: Work, trial: Trial, outcome: Outcome, diagnosis: Diagnosis | None
+    ) -> dict[str, str]:
+        """Every rank calls this for every fault, before the weights change."""
+        failed, precision, scale = outcome.failure()
+        if diagnosis and diagnosis.precision == "fp32":
+            precision, scale = FP32, 1.0
+        elif not (diagnosis or (precision.name == "fp32" and self._quarantine.has_room)):
+            return {}
+        own = None
+        if self._ranks.rank in failed.ranks:
+            depth = None if failed.fault is Fault.FORWARD else scale
+            own = self._culprits(work, trial, precision, depth), diagnosis and self._evidence(work)
+        found = list(filter(None, self._ranks.gather(own)))
+        culprits = list(dict.fromkeys(name for names, _ in found for name in names))
+        if precision.name == "fp32":
+            self._state.notify(self._quarantine.strike(culprits))
+        if not diagnosis:
+            return {}
+        cure = self._cure(trial, diagnosis, culprits) if own else None
+        self.cure = self._ranks.gather(cure)[failed.ranks[0]]
+        lines = replace(diagnosis.blame, clips=tuple(culprits)).lines()
+        lines.setdefault("Clips", "none more than others")
+        if self._ranks.leads and (path := self._save(work, trial, outcome, found[0][1], lines)):
+            lines["Replay"] = command("ampkit-replay", f"incident={short(path)}")
+        resume = resume_command(
+            self._folder.path, self._ranks.size, self.cure or lower_rate(self._config)
+        )
+        doubt = "none, if this stays rare. Otherwise mend that operation, or try: "
+        return lines | {"Remedy": doubt * (not self.cure) + resume}
+
+    def _culprits(
+        self, work: Work, trial: Trial, precision: Precision, scale: float | None
+    ) -> list[str]:
+        """Return the clips that fail on their own, unless the model fails on any clip at all."""
+
+        def fails(index: int) -> bool:
+            alone = replace(work, batches=[self._feed.load([index])])
+            attempt = trial.probe(precision, scale, self._state.closures(alone))
+            return attempt.fault is not None and not attempt.bug
+
+        ids, inside = self._feed.clips.ids, [i for batch in work.batches for i in batch.indices]
+        suspect = {
+            *inside,
+            *(i for i, name in enumerate(ids) if name in self._state.progress.strikes),
+        }
+        controls = [index for index in range(len(ids)) if index not in suspect][:_CONTROLS]
+        if controls and all(map(fails, controls)):
+            return []
+        failing = list(filter(fails, dict.fromkeys(inside)))
+        return [ids[index] for index in failing if controls or len(failing) < len(set(inside))]
+
+    def _cure(self, trial: Trial, diagnosis: Diagnosis, culprits: Sequence[str]) -> str | None:
+        if cure := precision_cure(diagnosis, self._config):
+            return cure
+        if culprits:
+            recordings = map(self._state.recipe.recording_of, culprits)
+            return listing("data.exclude", [*self._config.data.exclude, *recordings])
+        # A lone term with a weight of its own can be turned off, if the step is sound without it.
+        term, weights = (*diagnosis.blame.terms, "")[0], getattr(self._config, "loss", None)
+        if len(diagnosis.blame.terms) == 1 and getattr(weights, term, None):
+            closures = [functools.partial(_without, term, closure) for closure in trial.closures]
+            if trial.probe(FP32, 1.0, closures).fault is None:
+                return f"loss.{term}=0"
+        return None
+
+    def _evidence(self, work: Work) -> dict[str, Any]:
+        return {
+            "batches": [storable(named.batch) for named in work.batches],
+            "ids": [named.ids for named in work.batches],
+            "seeds": list(work.seeds),
+        }
+
+    def _save(
+        self, work: Work, trial: Trial, outcome: Outcome, evidence: Any, lines: dict[str, str]
+    ) -> Path | None:
+        state, step = self._state, self._state.progress.attempted
+        trial.rewind()
+        incident = {
+            "step": step,
+            "applied": state.progress.applied,
+            "turn": work.turn,
+            "report": f"{outcome.headline(f'Step {step}')}\n{report(lines)}",
+            "precision": outcome.precision.name,
+            "scale": outcome.scale,
+            "promoted": state.promoted,
+            "device": trial.device.type,
+            "config": asdict(self._config),
+            "prepared": dict(state.recipe.prepared),
+            "model": dict(state.recipe.state_dict()),
+            **evidence,
+        }
+        return save_incident(incident, self._folder.incidents, self._config.guard.incident_mb)
+
+
+def _without(term: str, closure: Closure) -> Any:
+    loss = closure()
+    if not isinstance(loss, Loss):
+        return loss
+    return replace(loss, terms={name: x for name, x in loss.terms.items() if name != term})

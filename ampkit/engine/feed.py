@@ -1,0 +1,69 @@
+"""The micro-batches of each step, for this rank."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+
+from ampkit.data.batches import Collate, NamedBatch, load_batches, training_plan
+from ampkit.data.clips import Clips
+from ampkit.data.parallel import usable_cores
+from ampkit.engine.config import RunConfig
+from ampkit.engine.ranks import Ranks
+
+_GPU_LOADER_WORKERS = 4
+
+
+class Feed:
+    """Every rank follows one plan, and takes its turn of the batches in it.
+
+    So n ranks see what one process would if it accumulated n times as many.
+    """
+
+    def __init__(
+        self, clips: Clips, collate: Collate, device: torch.device, config: RunConfig, ranks: Ranks
+    ) -> None:
+        self.clips, self._collate, self._device = clips, collate, device
+        self._config, self._ranks = config, ranks
+        self._barred: frozenset[str] = frozenset()
+        self._steps: Iterator[tuple[list[NamedBatch], int]] | None = None
+
+    def draw(self, position: int, barred: Collection[str]) -> tuple[list[NamedBatch], int]:
+        """Return the step at `position` without the `barred` ids, and the position after it."""
+        if self._steps is None or self._barred != frozenset(barred):
+            self._barred = frozenset(barred)
+            self._steps = self._loaded(position)
+        return next(self._steps)
+
+    def load(self, indices: Sequence[int]) -> NamedBatch:
+        (batch,) = load_batches(self.clips, [list(indices)], self._collate, self._device)
+        return batch
+
+    def halve(self, batch: NamedBatch) -> list[NamedBatch]:
+        middle = (len(batch.indices) + 1) // 2
+        return [
+            self.load(half) for half in (batch.indices[:middle], batch.indices[middle:]) if half
+        ]
+
+    def _loaded(self, position: int) -> Iterator[tuple[list[NamedBatch], int]]:
+        ahead, plan = itertools.tee(self._plan(position))
+        own = (batch for batches, _ in ahead for batch in batches)
+        loader = load_batches(self.clips, own, self._collate, self._device, self._workers())
+        for batches, after in plan:
+            yield list(itertools.islice(loader, len(batches))), after
+
+    def _plan(self, position: int) -> Iterator[tuple[list[list[int]], int]]:
+        config, count, batches = self._config, self._config.train.accumulate, []
+        for whole in training_plan(self.clips, config.data.batch_frames, config.seed, position):
+            position += len(whole)
+            if kept := [index for index in whole if self.clips.ids[index] not in self._barred]:
+                batches.append(kept)
+            if len(batches) == count * self._ranks.size:
+                yield batches[count * self._ranks.rank :][:count], position
+                batches = []
+
+    def _workers(self) -> int:
+        if self._config.data.workers is not None:
+            return self._config.data.workers
+        # On a CPU, the step itself has use for every core.
+        return 0 if self._device.type == "cpu" else min(_GPU_LOADER_WORKERS, usable_cores() - 1)

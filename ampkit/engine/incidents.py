@@ -1,0 +1,65 @@
+"""Incident files: all that it takes to run a faulty step again, on any machine."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ampkit.engine.checkpoint import read_stored, serialise
+from ampkit.errors import UsageError
+from ampkit.files import atomic_write
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MEGABYTE = 10**6
+_LEFT_OUT = object()
+
+Incident = dict[str, Any]
+
+
+def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Path | None:
+    """Write `incident` if it fits. The oldest make room, except the first: it often tells most."""
+    if not most_megabytes:
+        return None
+    raw = serialise({"format_version": FORMAT_VERSION, **incident})
+    path = folder / f"step-{incident['step']:08}-{incident['turn']}.pt"
+    others = sorted(other for other in folder.glob("step-*.pt") if other != path)
+    room = most_megabytes * _MEGABYTE - len(raw) - sum(x.stat().st_size for x in others[:1])
+    if room < 0:
+        log.warning(
+            "Incidents no longer fit in guard.incident_mb=%g, so none is saved.", most_megabytes
+        )
+        return None
+    try:
+        for other in reversed(others[1:]):
+            if (room := room - other.stat().st_size) < 0:
+                other.unlink()
+        with atomic_write(path) as file:
+            file.write(raw)
+    except (UsageError, OSError) as error:
+        log.warning("The incident is not saved, and training goes on. %s", error)
+        return None
+    return path
+
+
+def load_incident(path: Path) -> Incident:
+    return read_stored(path, "incident", "batches", FORMAT_VERSION)
+
+
+def storable(value: Any) -> Any:
+    """Return a batch without the objects that would need unpickling. A loss should need none."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    if isinstance(value, Mapping):
+        return {
+            k: x
+            for k, x in zip(value, map(storable, value.values()), strict=True)
+            if x is not _LEFT_OUT
+        }
+    if isinstance(value, list | tuple):
+        parts = list(map(storable, value))
+        return _LEFT_OUT if any(part is _LEFT_OUT for part in parts) else parts
+    return value if value is None or type(value) in (bool, int, float, str) else _LEFT_OUT

@@ -1,0 +1,64 @@
+"""What a run says of itself at its end, in summary.json and on the console."""
+
+import logging
+from typing import Any
+
+from ampkit.data.clips import Clips
+from ampkit.engine.folder import RunFolder
+from ampkit.engine.remedies import command, resume_command, short
+from ampkit.engine.state import TrainingState
+from ampkit.report.console import clock
+
+log = logging.getLogger(__name__)
+
+
+def summarise(
+    status: str, precision: str, ranks: int, state: TrainingState, train: Clips, valid: Clips
+) -> dict[str, Any]:
+    progress = state.progress
+    return {
+        "status": status,
+        "precision": precision,
+        "world_size": ranks,
+        "steps_attempted": progress.attempted,
+        "steps_applied": progress.applied,
+        "steps_skipped": progress.skipped,
+        "steps_retried": progress.retried,
+        "overflows": progress.overflows,
+        "promoted": state.promoted,
+        "quarantined": progress.quarantined,
+        "seconds": progress.seconds,
+        "frames_per_second": progress.frames / (progress.step_seconds or 1.0),
+        "clips_train": train.recordings,
+        "clips_valid": valid.recordings,
+        "clips_excluded": train.excluded,
+        "valid": progress.valid,
+        "best": {
+            "metric": state.config.train.monitor,
+            "value": progress.best,
+            "step": progress.best_step,
+        },
+    }
+
+
+def print_summary(summary: dict[str, Any], folder: RunFolder) -> None:
+    best = summary["best"]
+    lines = [
+        "",
+        f"{summary['status'].capitalize()} after {summary['steps_attempted']} steps in "
+        f"{summary['precision']}: {summary['steps_skipped']} skipped, {summary['steps_retried']} "
+        f"retried in fp32, {clock(summary['seconds'])} at {summary['frames_per_second']:,.0f} "
+        "frames a second.",
+        *(f"  {name:<22}{value:10.4f}" for name, value in summary["valid"].items()),
+    ]
+    for key, label in (("promoted", "Promoted to fp32"), ("quarantined", "Quarantined")):
+        lines += [f"{label}: {', '.join(summary[key])}."] * bool(summary[key])
+    if best["step"] is not None:
+        lines.append(
+            f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}."
+        )
+    lines += [f"Listen: {short(path)}" for path in sorted(folder.samples.glob("*.wav"))]
+    lines.append(f"Look:   {command('tensorboard', '--logdir', str(short(folder.path)))}")
+    if summary["status"] == "interrupted":
+        lines.append(f"Resume: {resume_command(folder.path, summary['world_size'])}")
+    log.info("%s", "\n".join(lines))

@@ -1,0 +1,192 @@
+"""Inject each fault into both recipes in three precisions, beside torch's AMP tutorial loop.
+
+    python scripts/fault_table.py [--recipe NAME] [--precision NAME] [--verbose]
+
+Each row runs `ampkit-train` on a tiny model and the demo corpus, on the CPU, and then pastes the
+remedy that it printed. The exit status is 1 unless every row has its right outcome.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from faults import CLIP, FAULTS, SECOND, Fault, with_fault
+from torch.utils._pytree import tree_leaves
+
+from ampkit import Recipe
+from ampkit.cli import train
+from ampkit.cli.resuming import typed
+from ampkit.engine.checkpoint import load_checkpoint
+from ampkit.engine.feed import Feed
+from ampkit.engine.optim import make_optimizers
+from ampkit.engine.ranks import ALONE
+from ampkit.engine.restoring import clips_of
+from ampkit.precision.emulation import emulated_half
+from ampkit.precision.hardware import DTYPES
+from ampkit.recipes import recipe_class
+
+_WIDTHS = ("encoder", "prenet", "decoder", "attention", "postnet", "coarse")
+_TINY = {
+    "mdn_svs": ["model.width=16", "model.blocks=2", "data.batch_frames=1000"],
+    "tacotron2": [*(f"model.{x}_width=8" for x in _WIDTHS), "model.r=8", "data.batch_frames=500"],
+}
+_MORE_STEPS = 24  # Over an epoch, so that the faulty clip comes round again.
+_YES = {True: "yes", False: "**no**", None: "none given"}
+
+
+@dataclass(frozen=True)
+class Row:
+    right: str
+    outcome: str
+    blamed: bool
+    unharmed: bool
+    remedy: str | None
+    cured: bool | None
+    tutorial: str
+    output: str
+
+    @property
+    def passed(self) -> bool:
+        return (
+            self.outcome == self.right
+            and self.blamed
+            and self.unharmed
+            and self.cured in (True, None)
+        )
+
+
+def try_fault(recipe: str, precision: str, fault: Fault, extra: Sequence[str] = ()) -> Row:
+    kind = with_fault(recipe_class(recipe), fault, fp16=precision == "fp16")
+    with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
+        settings = [f"recipe={recipe}", f"precision={precision}", "device=cpu", *_TINY[recipe]]
+        settings += [f"train.max_steps={fault.steps}", "train.validate_every=1000", *extra]
+        status, output, summary = _train(kind, [*settings, "run=run"])
+        checkpoint = load_checkpoint(Path("run/checkpoints/last.pt"))
+        blanks = {"layer": checkpoint["config"]["debug"]["fault_layer"], "term": SECOND[recipe][1]}
+        named = [text.format(clip=f"Clips:    {CLIP}", **blanks) for text in fault.named]
+        remedy = _remedy(output)
+        return Row(
+            right=fault.right[precision != "fp16"],
+            outcome=_outcome(status, output, summary),
+            blamed=all(text in output for text in named),
+            unharmed=_finite([checkpoint[key] for key in ("model", "ema", "optimizers")]),
+            remedy=remedy,
+            cured=_cures(kind, remedy, checkpoint["progress"]) if remedy else None,
+            tutorial=_tutorial(kind, checkpoint, precision, fault.steps),
+            output=output,
+        )
+
+
+def _train(kind: type[Recipe], arguments: Sequence[str]) -> tuple[int, str, dict[str, Any]]:
+    with (
+        mock.patch.object(train, "recipe_class", return_value=kind),
+        contextlib.redirect_stdout(output := io.StringIO()),
+        contextlib.redirect_stderr(output),
+    ):
+        status = train.main(arguments)
+    if not Path("run/summary.json").exists():
+        sys.exit(output.getvalue())
+    return status, output.getvalue(), json.loads(Path("run/summary.json").read_text())
+
+
+def _outcome(status: int, output: str, summary: dict[str, Any]) -> str:
+    if status:
+        return "stopped" if summary["status"] == "diverged" else "failed"
+    if summary["steps_skipped"]:
+        return "skipped"
+    if "was rescued" in output:
+        return "rescued"
+    return "warned" if "underflow" in output else "unnoticed"
+
+
+def _remedy(output: str) -> str | None:
+    found = re.findall(r"Remedy: +ampkit-train run=run (.*)|Use (precision=\w+)", output)
+    return "".join(found[-1]) if found else None
+
+
+def _cures(kind: type[Recipe], remedy: str, before: dict[str, Any]) -> bool:
+    """Resume with the remedy, and with healing off, so that only the remedy can have helped."""
+    limit = f"train.max_steps={before['attempted'] + _MORE_STEPS}"
+    unhealed = ["guard.promote=false", "guard.quarantine=0"]
+    status, output, summary = _train(kind, ["run=run", *shlex.split(remedy), limit, *unhealed])
+    progressed = summary["steps_applied"] == before["applied"] + _MORE_STEPS
+    return progressed and not (status or re.search("was rescued|underflow", output))
+
+
+def _tutorial(kind: type[Recipe], checkpoint: dict[str, Any], precision: str, steps: int) -> str:
+    """Run the same model and batches through autocast and one GradScaler, as torch's docs do."""
+    config = typed(checkpoint["config"])
+    recipe, position, updates = kind(config, checkpoint["prepared"]), 0, 0
+    optimizers = make_optimizers(recipe, config.optimizer).values()
+    scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
+    with contextlib.redirect_stdout(io.StringIO()), emulated_half():
+        feed = Feed(clips_of(recipe, "train"), recipe.collate, torch.device("cpu"), config, ALONE)
+        for _ in range(steps):
+            ((_, batch, _),), position = feed.draw(position, ())
+            recipe.zero_grad()
+            with (
+                torch.autocast("cpu", DTYPES[precision])
+                if precision != "fp32"
+                else contextlib.nullcontext()
+            ):
+                loss = torch.stack(list(recipe.loss(batch).terms.values())).sum()
+            scale = scaler.get_scale()
+            scaler.scale(loss).backward()
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+            updates += scaler.get_scale() >= scale
+    if not _finite(recipe.parameters()):
+        return "**weights NaN**"
+    if not _finite(recipe.buffers()):
+        return "**statistics ruined**"
+    if not _finite([optimizer.state_dict() for optimizer in optimizers]):
+        return "**Adam's state inf**"
+    if not any(x.grad is not None and x.grad.any() for x in recipe.parameters()):
+        return "**gradients 0, silently**"
+    if updates < steps:
+        return f"{steps - updates} of {steps} skipped silently, scale {scaler.get_scale():.3g}"
+    return "unnoticed"
+
+
+def _finite(things: Iterable[Any]) -> bool:
+    tensors = (x for x in tree_leaves(list(things)) if isinstance(x, torch.Tensor))
+    return all(tensor.isfinite().all() for tensor in tensors)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--recipe", nargs="+", default=list(_TINY), choices=list(_TINY))
+    parser.add_argument(
+        "--precision", nargs="+", default=["fp16", "bf16", "fp32"], choices=list(DTYPES)
+    )
+    parser.add_argument("--verbose", action="store_true", help="print the output of a wrong row")
+    options, wrong = parser.parse_args(), 0
+    headings = "Fault|Recipe|Precision|Right|ampkit|Blamed|Unharmed|Remedy|Works|Tutorial loop"
+    print(f"| {headings.replace('|', ' | ')} |\n{'|---' * 10}|")
+    for fault, recipe, precision in itertools.product(FAULTS, options.recipe, options.precision):
+        row = try_fault(recipe, precision, fault)
+        remedy = [f"`{row.remedy.partition('=')[0]}`", _YES[row.cured]] if row.remedy else ["", ""]
+        cells = [fault.name, recipe, precision, row.right, row.outcome, _YES[row.blamed]]
+        print(f"| {' | '.join([*cells, _YES[row.unharmed], *remedy, row.tutorial])} |", flush=True)
+        wrong += not row.passed
+        if options.verbose and not row.passed:
+            print(row.output)
+    print(f"\n{wrong} rows are wrong.")
+    return int(wrong > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
