@@ -42,9 +42,9 @@ def check(
     for number in range(kills):
         with subprocess.Popen(killed, stdout=subprocess.PIPE, text=True) as process:
             # One in five dies while setting up, and the others while training.
-            cue = "Clips in train" if number % 5 == 0 else "To resume this run"
+            cue = "Clips in train" if number % 5 == 4 else "To resume this run"
             next(line for line in process.stdout or () if line.startswith(cue))
-            time.sleep(chance.uniform(0, 0.3 if number % 5 == 0 else _STEPS_A_KILL * pace))
+            time.sleep(chance.uniform(0, 0.3 if number % 5 == 4 else _STEPS_A_KILL * pace))
             process.kill()
         saved = (folder / "killed" / "checkpoints" / "last.pt").exists()
         reached.append(_last(folder / "killed")["steps_attempted"] if saved else 0)

@@ -10,16 +10,18 @@ from torch import Tensor
 from ampkit.data.clips import Clips, Item
 from ampkit.engine.recipe import Recipe
 
-_OVERFLOW_STEP = 3
+_OVERFLOW_AFTER = 2  # Applied steps.
 _CLIP = "demo03"
 _GAIN = 2.0**24  # Exact in fp32, so that a rescued step is the step that it would have been.
 
 
-def inject_overflow(recipe: Recipe, layer: str, step: Callable[[], int]) -> None:
+def inject_overflow(recipe: Recipe, layer: str, applied: Callable[[], int]) -> None:
     """Make `layer`'s output pass fp16's limit and come back, in one step."""
 
     def surge(module: Any, inputs: Any, output: Tensor) -> Tensor:
-        return output * _GAIN / _GAIN if module.training and step() == _OVERFLOW_STEP else output
+        return (
+            output * _GAIN / _GAIN if module.training and applied() == _OVERFLOW_AFTER else output
+        )
 
     recipe.get_submodule(layer).register_forward_hook(surge)
 

@@ -70,7 +70,7 @@ class TrainingState:
         self.notices: list[str] = []  # Since the journal last took them.
         make_islands(recipe, config.guard.islands)
         if config.debug.faults and config.debug.fault_layer:
-            inject_overflow(recipe, config.debug.fault_layer, lambda: self.progress.attempted)
+            inject_overflow(recipe, config.debug.fault_layer, lambda: self.progress.applied)
         self._optimizers = make_optimizers(recipe, config.optimizer)
         self._losses = {**recipe.turns(), MAIN: recipe.loss}
         self.guards = {turn: self._make_guard(turn, precision, group) for turn in self._losses}

@@ -89,10 +89,13 @@ def trace(
         return attempt, tracer.latest, tracer.last_place
     if attempt.fault is Fault.BACKWARD:
         return attempt, tracer.origin_of(x.grad for x in trial.parameters), tracer.last_place
-    origin = tracer.origin_of(losses) or tracer.origin_of(trial.model.buffers())
-    if origin is None and attempt.poisoned:
-        return attempt, None, Place(attempt.poisoned[0].rpartition(".")[0], "", "")
-    return attempt, origin if attempt.fault else None, tracer.last_place
+    if not attempt.poisoned:
+        return attempt, tracer.origin_of(losses), tracer.last_place
+    origin = tracer.origin_of([trial.model.get_buffer(attempt.poisoned[0])])
+    owner = Place(attempt.poisoned[0].rpartition(".")[0], "", origin.place.source if origin else "")
+    if origin and not origin.place.module:
+        origin = replace(origin, place=owner)
+    return attempt, origin, owner
 
 
 def _describe(origin: Origin, scale: float) -> str:

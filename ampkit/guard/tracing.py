@@ -6,6 +6,7 @@ is masked away again, or a mask's own -inf, is never blamed for a fault that it 
 """
 
 import bisect
+import cmath
 import math
 import sys
 from collections.abc import Iterable, Iterator
@@ -178,7 +179,9 @@ def _address(tensor: Tensor) -> int:
 
 
 def _is_bad(tensor: Tensor) -> bool:
-    return _holds_numbers(tensor) and not tensor.isfinite().all()
+    # A finite sum settles it in one pass. One that is not may only have overflowed.
+    suspect = _holds_numbers(tensor) and not cmath.isfinite(tensor.sum().item())
+    return suspect and not tensor.isfinite().all()
 
 
 def _is_mask(tensor: Tensor) -> bool:

@@ -1,71 +1,19 @@
-"""The trainer, with a toy recipe that has dropout and BatchNorm and uses every default."""
-
 import math
 import signal
 import time
-from dataclasses import fields
-from pathlib import Path
 
 import pytest
-import torch
-from torch import nn
 
-from ampkit import Loss, Recipe, TrainingDiverged
-from ampkit.cli.composing import compose
+from ampkit import Loss, TrainingDiverged
 from ampkit.engine import keeper, trainer
 from ampkit.engine.checkpoint import load_checkpoint
-from ampkit.engine.config import RunConfig, SchedulerConfig
+from ampkit.engine.config import SchedulerConfig
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.optim import rate_factor
 from ampkit.engine.restoring import evaluate, restore
-from ampkit.engine.run import train
-from ampkit.engine.schema import build
 from ampkit.errors import UsageError
+from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PRECISIONS, assert_same, events, last_checkpoint, logged, summary
-
-
-class Toy(Recipe):
-    def __init__(self, config, prepared):
-        super().__init__(config, prepared)
-        self.net = nn.Sequential(
-            nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)
-        )
-
-    def dataset(self, split):
-        generator = torch.Generator().manual_seed(len(split))
-        return [
-            {"id": f"clip{n}", "x": torch.randn(n, 3, generator=generator)} for n in range(4, 15)
-        ]
-
-    def set_step(self, applied):
-        self.applied = applied
-
-    def loss(self, batch):
-        x = self.tamper(batch["x"].flatten(0, 1)) if self.training else batch["x"].flatten(0, 1)
-        error = self.net(x).float() - x.sum(1, keepdim=True)
-        return Loss({"error": error.square().mean()}, len(x))
-
-    def tamper(self, x):
-        return x
-
-
-def configure(*overrides):
-    usual = ["device=cpu", "data.batch_frames=30", "train.monitor=loss", "scheduler.warmup=2"]
-    values = compose(["recipe=mdn_svs", "precision=fp32", *usual, *overrides])
-    return build(RunConfig, {field.name: values[field.name] for field in fields(RunConfig)})
-
-
-def run(path, *overrides, kind=Toy):
-    folder = RunFolder(Path(path))
-    with folder.claimed():
-        checkpoint = load_checkpoint(folder.last) if folder.last.exists() else None
-        return train(kind, configure(*overrides), folder, checkpoint)
-
-
-def training_state(path):
-    checkpoint = last_checkpoint(path)
-    counters = {key: checkpoint["progress"][key] for key in ("position", "applied", "retried")}
-    return [counters, *(checkpoint[key] for key in ("model", "ema", "optimizers", "guard"))]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
