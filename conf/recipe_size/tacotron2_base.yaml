@@ -10,6 +10,7 @@ model:
   postnet_layers: 5
   encoder_dropout: 0.5
   postnet_dropout: 0.5
+  synthesis_dropout: 0.5
   r: [5, 4, 3, 2, 1]
   r_every: 15000
   ddc: false

@@ -10,6 +10,7 @@ model:
   postnet_layers: 3
   encoder_dropout: 0.3
   postnet_dropout: 0.1
+  synthesis_dropout: 0.1
   r: [6, 5, 4]
   r_every: ${corpus_or_demo:1000,100}
   ddc: true

@@ -45,6 +45,7 @@ class ModelConfig:
     postnet_layers: Count
     encoder_dropout: Fraction
     prenet_dropout: Fraction
+    synthesis_dropout: Fraction
     decoder_dropout: Fraction
     postnet_dropout: Fraction
     r: Annotated[list[Count], _FALLING]

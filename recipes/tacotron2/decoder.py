@@ -27,23 +27,20 @@ class Decoder(nn.Module):
 
     def __init__(self, mels: int, width: int, most_r: int, config: ModelConfig) -> None:
         super().__init__()
-        self.prenet = Prenet(mels, config.prenet_width, config.prenet_dropout)
+        self.prenet = Prenet(mels, config.prenet_width)
         self.aligner = Aligner(width, config)
         self.lstm = Lstm(config.encoder_width + width, width)
         self.projection = nn.Linear(config.encoder_width + width, mels * most_r)
-        self._mels, self._rate, self._context_width = (
-            mels,
-            config.decoder_dropout,
-            config.encoder_width,
-        )
+        self._mels, self._config = mels, config
 
     def forward(self, previous: Tensor, encoded: Tensor, mask: Tensor, r: int) -> Decoded:
         """Decode under teacher forcing. `previous` is (B, S, mels): the frame before each step."""
-        frames = self.prenet(previous.transpose(0, 1), self.training)
+        config = self._config
+        frames = self.prenet(previous.transpose(0, 1), config.prenet_dropout * self.training)
         attended, weights = self.aligner(frames, encoded, mask)
-        output = self.lstm(dropout(attended, self._rate, self.training))
-        output = dropout(output, self._rate, self.training)
-        return self._emit(attended[..., : self._context_width], output, weights, r)
+        output = self.lstm(dropout(attended, config.decoder_dropout, self.training))
+        output = dropout(output, config.decoder_dropout, self.training)
+        return self._emit(attended[..., : config.encoder_width], output, weights, r)
 
     def start(self, memory: Memory) -> DecoderState:
         return DecoderState(self.aligner.start(memory), self.lstm.start(len(memory.values)))
@@ -51,8 +48,9 @@ class Decoder(nn.Module):
     def step(
         self, previous: Tensor, memory: Memory, state: DecoderState, r: int
     ) -> tuple[Decoded, DecoderState]:
-        """Take one step from a (B, mels) frame. As published, the prenet's dropout stays on."""
-        aligner = self.aligner.step(self.prenet(previous, True), memory, state.aligner)
+        """Take one step from a (B, mels) frame."""
+        frame = self.prenet(previous, self._config.synthesis_dropout)
+        aligner = self.aligner.step(frame, memory, state.aligner)
         lstm = self.lstm.step(torch.cat([aligner.context, aligner.output], dim=-1), *state.lstm)
         decoded = self._emit(aligner.context[None], lstm[0][None], aligner.weights[None], r)
         return decoded, DecoderState(aligner, lstm)

@@ -25,14 +25,13 @@ def dropout(x: Tensor, rate: float, active: bool) -> Tensor:
 
 
 class Prenet(nn.Module):
-    def __init__(self, mels: int, width: int, rate: float) -> None:
+    def __init__(self, mels: int, width: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(size, width) for size in (mels, width))
-        self._rate = rate
 
-    def forward(self, frames: Tensor, noisy: bool) -> Tensor:
+    def forward(self, frames: Tensor, rate: float) -> Tensor:
         for layer in self.layers:
-            frames = dropout(layer(frames).relu(), self._rate, noisy)
+            frames = dropout(layer(frames).relu(), rate, active=True)
         return frames
 
 

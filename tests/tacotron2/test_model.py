@@ -65,7 +65,9 @@ def test_the_hand_written_lstm_equals_torchs():
 @pytest.mark.parametrize("r", [1, 4, 6])
 def test_teacher_forcing_with_its_own_speech_equals_the_step_by_step_decoder(device, r):
     allow_tf32(device, False)
-    model = make_recipe("model.prenet_dropout=0", "model.prosody_size=0").tacotron.to(device).eval()
+    model = (
+        make_recipe("model.synthesis_dropout=0", "model.prosody_size=0").tacotron.to(device).eval()
+    )
     model.r, batch, residuals = r, make_batch(device), []
     torch.nn.init.constant_(model.stop[2].bias, -100.0)
     model.postnet.register_forward_hook(lambda _, inputs, output: residuals.append(inputs[0]))
