@@ -1,12 +1,15 @@
 """Warnings of a run that is finite, and yet is not learning. Each is given once."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
 
+from ampkit.guard.attempt import Attempt
 from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.scale import CAP
 from ampkit.guard.trial import FP32, Trial
@@ -18,6 +21,8 @@ _EARLY_CHECKS, _CHECK_EVERY = (10, 40), 250  # In applied steps.
 _OVERFLOWS_AT_FLOOR = 10
 _MOSTLY_ZERO = 0.9  # Rectifiers and embeddings leave many gradients at 0, but not this many.
 _LOST = 0.25
+_ZERO_STEPS = 10
+_SAME_LOSS = 0.01
 _COLLAPSED = 0.5
 
 
@@ -26,6 +31,7 @@ class Alarms:
         self._model, self._optimizers, self._precision = model, optimizers, precision
         self._safer = "precision=bf16" if runs_bf16(optimizers.device) else "precision=fp32"
         self._applied = self._at_floor = 0
+        self._zeros: Counter[str] = Counter()  # Steps in a row with a norm of 0, by objective.
         self._given: set[str] = set()
         self._pending: list[str] = []
         self._groups: dict[str, tuple[list[float], bool]] = {}
@@ -53,18 +59,32 @@ class Alarms:
                     stack.enter_context(module.register_forward_hook(hook))
             yield
 
-    def check_gradients(
-        self, trial: Trial, norms: Mapping[str, float], scale: float | None, *, may_probe: bool
+    def check(
+        self, trial: Trial, attempt: Attempt, scale: float | None, *, may_probe: bool
     ) -> None:
         """Look over a step that is about to be applied. `scale` is None unless it ran in fp16."""
         due = self._is_due()
         self._applied += 1
         for name, parameters in trial.objectives.items():
-            key = f"zeros {name}"
-            if key not in self._given and (due or norms[name] == 0) and _looks_lost(parameters):
-                self._check_zeros(trial, name, scale, may_probe)
+            # One batch may rightly give no gradient, as when a hinge loss is satisfied.
+            zero = not attempt.grad_norms[name] and any(x.grad is not None for x in parameters)
+            zeros = self._zeros[name] = self._zeros[name] + 1 if zero else 0
+            wanted = (due or zeros == _ZERO_STEPS) and f"underflow {name}" not in self._given
+            whose = f" of objective {name}" * (len(trial.objectives) > 1)
+            if scale and may_probe and wanted and _looks_lost(parameters):
+                self._check_underflow(trial, attempt, name, whose, scale)
+            if zeros == _ZERO_STEPS and f"underflow {name}" not in self._given:
+                cure = (
+                    f"Use {self._safer}" if scale and not may_probe else "Check the loss's weights"
+                )
+                self._give(
+                    f"zeros {name}",
+                    f"The gradient{whose} has been zero, or has underflowed to it, for {zeros} "
+                    f"steps, so nothing is learned. {cure}.",
+                )
         if due:
             self._check_groups()
+            self._check_buffers()
 
     def _is_due(self) -> bool:
         return self._applied + 1 in _EARLY_CHECKS or (self._applied + 1) % _CHECK_EVERY == 0
@@ -74,32 +94,41 @@ class Alarms:
             self._given.add(key)
             self._pending.append(message)
 
-    def _check_zeros(self, trial: Trial, name: str, scale: float | None, may_probe: bool) -> None:
-        whose = f" of objective {name}" * (len(trial.objectives) > 1)
-        zeros = {x: x.grad == 0 for x in trial.objectives[name] if _has_dense_gradient(x)}
-        if scale and may_probe:
-            with trial.aside():
-                sound = not trial.probe(FP32, 1.0).fault
+    def _check_underflow(
+        self, trial: Trial, attempt: Attempt, name: str, whose: str, scale: float
+    ) -> None:
+        zeros = {
+            x: torch.eq(x.grad, 0)
+            for x in trial.objectives[name]
+            if x.grad is not None and not x.grad.is_sparse
+        }
+        lost: dict[Tensor, float] = {}
+        # The step is sound, and must not be lost because fp32 does not fit in memory.
+        with trial.aside(), suppress(RuntimeError, MemoryError):
+            exact = trial.probe(FP32, 1.0)
+            # Another loss means another batch, from a closure that fetches its own.
+            if not exact.fault and math.isclose(exact.loss, attempt.loss, rel_tol=_SAME_LOSS):
+                needed = {x: x.grad != 0 for x in zeros if x.grad is not None}
                 lost = {
-                    x: float((zero & (x.grad != 0)).sum() / (x.grad != 0).sum().clamp_min(1))
-                    for x, zero in zeros.items()
-                    if sound and x.grad is not None
+                    x: float((zeros[x] & y).sum() / y.sum().clamp_min(1)) for x, y in needed.items()
                 }
-            names = [n for n, x in self._model.named_parameters() if lost.get(x, 0) > _LOST]
-            if names:
-                faster = " A lower growth_interval lets the scale rise sooner." * (scale < CAP)
-                self._give(
-                    f"zeros {name}",
-                    f"Gradients{whose} underflow to zero in fp16 at a loss scale of {scale:g}, in "
-                    f"{len(names)} of {len(zeros)} parameters, such as {', '.join(names[:3])}."
-                    f"{faster} Use {self._safer}.",
-                )
-        if all(zero.all() for zero in zeros.values()):
-            cause = f"Use {self._safer}" if scale and not may_probe else "Check the loss's weights"
-            message = (
-                f"Every gradient{whose} is zero, or has underflowed to it, so nothing is learned."
+        if names := [n for n, x in self._model.named_parameters() if lost.get(x, 0) > _LOST]:
+            faster = " A lower growth_interval lets the scale rise sooner." * (scale < CAP)
+            self._give(
+                f"underflow {name}",
+                f"Gradients{whose} underflow to zero in fp16 at a loss scale of {scale:g}, in "
+                f"{len(names)} of {len(zeros)} parameters, such as {', '.join(names[:3])}."
+                f"{faster} Use {self._safer}.",
             )
-            self._give(f"zeros {name}", f"{message} {cause}.")
+
+    def _check_buffers(self) -> None:
+        buffers = {n: x for n, x in self._model.named_buffers() if x.layout == torch.strided}
+        if name := next((name for name, x in buffers.items() if x.isnan().any()), None):
+            self._give(
+                "buffers",
+                f"Buffer {name} holds NaN from outside a guarded step, which will spoil the model "
+                "in eval mode. Do the whole forward pass inside the closure.",
+            )
 
     def _check_groups(self) -> None:
         for label, group in self._optimizers.groups().items():
@@ -134,12 +163,8 @@ class Alarms:
             )
 
 
-def _has_dense_gradient(parameter: Tensor) -> bool:
-    return parameter.grad is not None and not parameter.grad.is_sparse
-
-
 def _looks_lost(parameters: Sequence[Tensor]) -> bool:
-    gradients = [x.grad for x in parameters if x.grad is not None and _has_dense_gradient(x)]
+    gradients = [x.grad for x in parameters if x.grad is not None and not x.grad.is_sparse]
     if not gradients:
         return False
     counts = torch.stack([gradient.count_nonzero() for gradient in gradients]).tolist()

@@ -22,7 +22,12 @@ from ampkit.precision.hardware import DTYPES, Precision
 Closure = Callable[[], Tensor | Loss]
 Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each.
 
+NO_FRAMES = "the batch has no frames"
 _NAMED = 3
+
+
+class NoGradient(RuntimeError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ def run_attempt(
         torch.clear_autocast_cache()  # An enclosing block would keep serving the old weights.
     gradients = _gradients(parameters)
     if scale and sums.loss is not None and not gradients:
-        raise RuntimeError("The loss depends on none of the optimizer's parameters.")
+        raise NoGradient("The loss depends on none of the optimizer's parameters.")
     if gradients and scale and scale != 1:
         torch._foreach_mul_(gradients, 1 / scale)
     return _inspect(sums, gradient_norms(objectives), snapshot)
@@ -166,15 +171,15 @@ def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
 
 def _inspect(sums: _Accumulator, norms: dict[str, Tensor], snapshot: Snapshot) -> Attempt:
     if sums.loss is None:
-        return Attempt(Fault.FORWARD, "the batch has no frames")
+        return Attempt(Fault.FORWARD, NO_FRAMES)
     like = next(iter(norms.values()))
     frames = sums.frames if isinstance(sums.frames, Tensor) else like.new_full((), sums.frames)
     facts = [sums.loss, snapshot.any_poisoned(), frames, *norms.values(), *sums.terms.values()]
     loss, poisoned, count, *values = torch.stack([x.to(like) for x in facts]).tolist()
     grad_norms = dict(zip(norms, values[: len(norms)], strict=True))
     terms = dict(zip(sums.terms, values[len(norms) :], strict=True))
-    frames = round(count) if math.isfinite(count) else 0
-    attempt = Attempt(None, None, loss, grad_norms, terms, sums.outputs, frames)
+    counted = round(count) if math.isfinite(count) else 0
+    attempt = Attempt(None, None, loss, grad_norms, terms, sums.outputs, counted)
     if not math.isfinite(loss):
         bad = [name for name, x in terms.items() if not math.isfinite(x)]
         reason = f"loss term {bad[0]} is {terms[bad[0]]}" if bad else f"the loss is {loss}"

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ampkit.guard.attempt import Attempt, Closure
+from ampkit.guard.attempt import Attempt, Closure, NoGradient
 from ampkit.guard.tracing import Origin, Place, Tracer
-from ampkit.guard.trial import Trial
+from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault
 from ampkit.loss import Loss
 from ampkit.precision.hardware import DTYPES, Precision
@@ -30,6 +30,7 @@ class Blame:
     terms: tuple[str, ...] = ()
     clips: tuple[str, ...] = ()
     fast_path_only: bool = False
+    repeatable: bool = True
 
     @property
     def module(self) -> str | None:
@@ -48,16 +49,16 @@ class Blame:
 def blame(trial: Trial, precision: Precision, scale: float, ids: Sequence[object]) -> Blame:
     """Explain a fault that the step shows in `precision`. Call this within `trial.aside`."""
     attempt, origin, place = trace(trial, precision, scale)
-    if attempt.bug:
-        return Blame(f"The closure could not be run again to find the cause: {attempt.reason}")
+    if attempt.bug and (precision.name == "fp32" or trial.probe(FP32, None).bug):
+        return Blame(f"The closure cannot be run again: {attempt.reason}", repeatable=False)
     if attempt.fault is None:
         if trial.probe(precision, scale).fault is None:
-            return Blame("The step was sound when it was run again, so it is not repeatable.")
+            return Blame("The step was sound when it was run again.", repeatable=False)
         return Blame(
             "Only the fast path fails: stock torch operations do not.", fast_path_only=True
         )
     backward = attempt.fault is Fault.BACKWARD
-    if origin:
+    if origin and not attempt.bug:
         size, rows = origin.rows
         clips = [str(ids[row]) for row in rows] if size == len(ids) > len(rows) else []
         found = Blame(_describe(origin, scale), origin.place, origin.backward, clips=tuple(clips))
@@ -91,8 +92,8 @@ def trace(
         return attempt, tracer.origin_of(x.grad for x in trial.parameters), tracer.last_place
     if not attempt.poisoned:
         return attempt, tracer.origin_of(losses), tracer.last_place
-    origin = tracer.origin_of([trial.model.get_buffer(attempt.poisoned[0])])
-    owner = Place(attempt.poisoned[0].rpartition(".")[0], "", origin.place.source if origin else "")
+    origin = tracer.origin_of([dict(trial.model.named_buffers()).get(attempt.poisoned[0])])
+    owner = Place(attempt.poisoned[0].rpartition(".")[0], origin.place.source if origin else "")
     if origin and not origin.place.module:
         origin = replace(origin, place=owner)
     return attempt, origin, owner
@@ -124,7 +125,7 @@ def _largest_gradient(trial: Trial) -> Blame:
         f"The gradients are finite, but their norm overflows: that of {name} reaches "
         f"{peaks.get(name, math.nan):.3g}, and fp32 can square no more than 1.8e+19."
     )
-    return Blame(what, Place(name.rpartition(".")[0], "", ""), backward=True)
+    return Blame(what, Place(name.rpartition(".")[0]), backward=True)
 
 
 def _fails_alone(trial: Trial, precision: Precision, scale: float, name: str) -> bool:
@@ -137,4 +138,7 @@ def _fails_alone(trial: Trial, precision: Precision, scale: float, name: str) ->
         return replace(value, terms={name: value.terms[name]})
 
     closures = [functools.partial(only, closure) for closure in trial.closures]
-    return bool(trial.probe(precision, scale, closures).overflowed)
+    try:
+        return bool(trial.probe(precision, scale, closures).overflowed)
+    except NoGradient:  # The term is for another optimizer's parameters.
+        return False

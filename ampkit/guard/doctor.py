@@ -17,6 +17,7 @@ from ampkit.guard.verdict import Fault
 from ampkit.precision.hardware import Precision, choose_precision, runs_bf16
 
 _FIRST_FEW = 3  # Of a run of faults are diagnosed. After them, only the 8th, the 64th and so on.
+_STREAKS = (3, 24)  # Rescues in a row that are diagnosed in any case.
 _CALM_STEPS = 200  # End a run of faults.
 
 
@@ -29,6 +30,8 @@ class Diagnosis:
 
     def remedy(self) -> str:
         """For a loop of the user's own. The trainer gives overrides instead."""
+        if not self.blame.repeatable:
+            return "fetch the batch before the closure, and do the whole forward pass inside it"
         if self.islands:
             return f"keep {', '.join(self.islands)} in fp32, with fp32_island"
         if self.safe_precision:
@@ -49,15 +52,20 @@ class Doctor:
         # Its forward pass waits for the other ranks, so one of them cannot run it alone.
         self._able = not any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         self._faults, self._last_step = {"rescued": 0, "skipped": 0}, 0
+        self._streak = 0  # Of rescues in a row.
+        self._on_trial = False  # The last rescue's diagnosis found layers that may be promoted.
 
-    def is_due(self, step: int, *, applied: bool) -> bool:
+    def is_due(self, step: int, applied: bool, *, urgent: bool) -> bool:
         """Count a fault, and tell whether it is one of those to look into."""
         if step - self._last_step > _CALM_STEPS:
             self._faults = dict.fromkeys(self._faults, 0)
+        self._streak = self._streak + 1 if applied and step == self._last_step + 1 else int(applied)
         self._last_step, kind = step, "rescued" if applied else "skipped"
         self._faults[kind] += 1
         count = self._faults[kind]
-        return self._able and (count <= _FIRST_FEW or (math.log2(count) / 3).is_integer())
+        # However many went before, a layer that now fails in every step is soon promoted.
+        urgent |= applied and (self._on_trial or self._streak in _STREAKS)
+        return self._able and (urgent or count <= _FIRST_FEW or (math.log2(count) / 3).is_integer())
 
     def examine(
         self,
@@ -81,18 +89,24 @@ class Doctor:
     def heal(self, diagnosis: Diagnosis) -> list[str]:
         """After a rescue, promote the modules that keep causing them. Return those promoted."""
         fresh = [name for name in diagnosis.islands if name not in self.promotions.names]
-        if not (self._promote and fresh and self.promotions.strike(diagnosis.blame.module or "")):
+        self._on_trial = bool(self._promote and fresh)
+        if not (self._on_trial and self.promotions.strike(diagnosis.blame.module or "")):
             return []
         self.promotions.promote(fresh)
-        self._faults["rescued"] = 0  # Any fault from now on is another.
+        self._faults["rescued"], self._streak, self._on_trial = (
+            0,
+            0,
+            False,
+        )  # Any fault from now on is another.
         return fresh
 
     def state_dict(self) -> dict[str, Any]:
-        promotions = self.promotions.state_dict()
-        return {"faults": dict(self._faults), "last_step": self._last_step, **promotions}
+        counts = {"last_step": self._last_step, "streak": self._streak, "on_trial": self._on_trial}
+        return {"faults": dict(self._faults), **counts, **self.promotions.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._faults, self._last_step = dict(state["faults"]), state["last_step"]
+        self._streak, self._on_trial = state["streak"], state["on_trial"]
         self.promotions.load_state_dict(state, promote=self._promote)
 
 
@@ -102,6 +116,8 @@ def _diagnose(
     if precision.name == "fp32" or trial.probe(FP32, 1.0).fault:
         return Diagnosis(blame(trial, FP32, 1.0, ids), "fp32")
     found = blame(trial, precision, scale, ids)
+    if not found.repeatable:
+        return Diagnosis(found, precision.name)
     islands = find_islands(trial, precision) if failed.fault is Fault.FORWARD else []
     safe = "fp32"
     if precision.name == "fp16" and not islands and runs_bf16(trial.device):

@@ -35,7 +35,7 @@ def find_islands(trial: Trial, precision: Precision) -> list[str]:
             break
         # An operation between layers takes its dtype from the layer before, which costs less.
         place = origin.place if origin else place
-        options = (place.previous, place.module, *_parents(place.module))
+        options = (*place.earlier, place.module, *_parents(place.module))
         if not (name := next((x for x in options if _can_help(trial.model, x, chosen)), None)):
             return []
         chosen.append(name)
@@ -71,15 +71,16 @@ class Promotions:
 
     def load_state_dict(self, state: dict[str, Any], *, promote: bool) -> None:
         self._strikes = Counter(state["strikes"])
-        # DDP puts `module.` before every name, and a run may resume with it or without.
-        known = dict(self._model.named_modules())
+        known = {_unwrapped(name): name for name, _ in self._model.named_modules()}
         for name in state["names"] if promote else []:
-            forms = (name, f"module.{name}", name.removeprefix("module."))
-            if not (found := next(filter(known.__contains__, forms), None)):
-                raise ValueError(
-                    f"The state keeps {name} in fp32, but the model has no such module."
-                )
-            self.promote([found])
+            if _unwrapped(name) not in known:
+                raise ValueError(f"The state keeps {name} in fp32, but there is no such module.")
+            self.promote([known[_unwrapped(name)]])
+
+
+def _unwrapped(name: str) -> str:
+    """A run may resume with DDP or torch.compile, or without."""
+    return ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
 
 
 def _parents(name: str) -> Iterator[str]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampkit.guard.attempt import Attempt, gradient_norms, judge_norms
+from ampkit.guard.attempt import NO_FRAMES, Attempt, gradient_norms, judge_norms
 from ampkit.guard.exceptions import is_out_of_memory, summarise
 from ampkit.guard.trial import Trial
 from ampkit.guard.verdict import Fault
@@ -30,7 +30,7 @@ class _Word(NamedTuple):
     """What a rank tells the others of its attempt."""
 
     attempt: Attempt | None
-    has_gradient: list[bool]
+    sparse: list[bool | None]  # For each gradient, and None where there is none.
     error: str | None = None
     out_of_memory: bool = False
 
@@ -38,19 +38,30 @@ class _Word(NamedTuple):
 class Peers:
     """The ranks of `group`, or else those of any DDP in `model`, or else this process alone."""
 
-    def __init__(self, model: nn.Module, group: "distributed.ProcessGroup | None") -> None:
+    def __init__(
+        self, model: nn.Module, group: "distributed.ProcessGroup | None", device: torch.device
+    ) -> None:
+        self._model, self._device = model, device
+        self._private: set[nn.Module] = set()  # Whose buffers each rank keeps to itself.
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
+                if module.static_graph:
+                    raise ValueError("StepGuard averages the gradients itself. Drop static_graph.")
                 group = group or module.process_group
                 # What no_sync does, but for good: the forward pass may lie outside the closure.
                 module.require_backward_grad_sync = module.require_forward_param_sync = False
+                settings = vars(module)  # torch 2.13 renamed the setting.
+                if not settings.get("forward_sync_buffers", settings.get("broadcast_buffers")):
+                    self._private.update(module.modules())
         self._group = group
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value, self._group)
+            # NCCL sends objects through the current GPU, which a user may not have set.
+            with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+                distributed.all_gather_object(values, value, self._group)
         return values
 
     def agree(self, trial: Trial, run: Callable[[], Attempt]) -> Attempt:
@@ -62,22 +73,25 @@ class Peers:
         except Exception as error:
             self.gather(_Word(None, [], summarise(error), is_out_of_memory(error)))
             raise
-        present = [parameter.grad is not None for parameter in trial.parameters]
+        present = [None if x.grad is None else x.grad.is_sparse for x in trial.parameters]
         words = self.gather(_Word(replace(own, outputs={}), present))
         for rank, word in enumerate(words):
             if word.error:
                 kind = torch.OutOfMemoryError if word.out_of_memory else RankFailed
                 raise kind(f"Rank {rank} raised {word.error}")
         attempts = [word.attempt for word in words if word.attempt]
+        if any(attempt.reason != NO_FRAMES for attempt in attempts):  # Then it only has no weight.
+            idle = Attempt(None, None, loss=0.0)
+            attempts = [idle if attempt.reason == NO_FRAMES else attempt for attempt in attempts]
+            own = replace(attempts[self.rank], outputs=own.outputs)
         if any(attempt.fault for attempt in attempts):
             return replace(_worst(attempts), outputs=own.outputs)
         frames = sum(attempt.frames for attempt in attempts)
         shares = [attempt.frames / frames if frames else 1 / self.size for attempt in attempts]
-        for parameter, *held in zip(
-            trial.parameters, *(x.has_gradient for x in words), strict=True
-        ):
-            if any(held) and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+        for parameter, *held in zip(trial.parameters, *(x.sparse for x in words), strict=True):
+            if parameter.grad is None and set(held) != {None}:
+                zeros = torch.zeros_like(parameter)
+                parameter.grad = zeros.to_sparse(1) if any(held) else zeros
         self._average([x.grad for x in trial.parameters if x.grad is not None], shares[self.rank])
         terms: dict[str, float] = defaultdict(float)
         for attempt, share in zip(attempts, shares, strict=True):
@@ -91,16 +105,17 @@ class Peers:
         )
 
     @torch.no_grad()
-    def share_buffers(self, model: nn.Module) -> None:
+    def share_buffers(self) -> None:
         """Give every rank the first one's buffers, as DDP does."""
-        if self.size == 1:
-            return
-        stored = model.state_dict(keep_vars=True).values()  # The others are constants.
-        buffers = {*model.buffers()} & {x for x in stored if isinstance(x, Tensor)}
-        ordered = (buffer for buffer in model.buffers() if buffer in buffers)
-        _coalesced(
-            ordered, lambda flat: distributed.broadcast(flat, group=self._group, group_src=0)
-        )
+        if self.size > 1:
+            # Through .data, or a graph from outside the closure would take them to have changed.
+            buffers = (
+                buffer.data
+                for module in self._model.modules()
+                for name, buffer in module.named_buffers(recurse=False)
+                if module not in self._private and name not in module._non_persistent_buffers_set
+            )
+            _coalesced(buffers, lambda x: distributed.broadcast(x, group=self._group, group_src=0))
 
     def _average(self, gradients: list[Tensor], share: float) -> None:
         torch._foreach_mul_(gradients, share)

@@ -1,6 +1,8 @@
 """`StepGuard`: an optimizer step that never writes NaN into the model."""
 
 import logging
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +27,10 @@ from ampkit.precision.hardware import choose_precision
 
 log = logging.getLogger(__name__)
 
+UNDONE = "StepGuard has undone the step."
 _FORMAT_VERSION = 1
+# The thread and device of each living guard's latest step.
+_homes: "weakref.WeakKeyDictionary[StepGuard, object]" = weakref.WeakKeyDictionary()
 
 # Called for each fault, while the weights are still those that it met. Returns the report's lines.
 Observer = Callable[[Trial, Outcome, Diagnosis | None], dict[str, str]]
@@ -107,14 +112,13 @@ class StepGuard:
         if self._precision.emulated:
             wrap_kernels()
             log.warning("%s is %s.", self._precision.name, self._precision.reason)
-        self._peers = Peers(model, process_group)
+        self._peers = Peers(model, process_group, self._optimizers.device)
         self._doctor = Doctor(model, self._peers, promote=promote)
         self._alarms = Alarms(model, self._optimizers, self._precision)
         self._scale = LossScale(growth_interval)
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
         self._observer: Observer = _own_report
         self._steps = self._rescues = 0
-        self._last_report: str | None = None
 
     @property
     def scale(self) -> float:
@@ -137,21 +141,23 @@ class StepGuard:
         closures = list(closure) if isinstance(closure, Sequence) else [closure]
         if not closures or not all(map(callable, closures)):
             raise TypeError("step takes a function that returns the loss, or a list of them.")
-        trial, names = Trial(self._model, self._optimizers, closures), [] if ids is None else ids
+        trial = Trial(self._model, self._optimizers, closures, self._partners())
+        names = [] if ids is None else ids
         try:
             with self._alarms.watching_sigmas():
                 outcome = settle(trial, self._peers, self._precision, self.scale, retry=self._retry)
             diagnosis, text = self._look_into(trial, outcome, names)
-        except BaseException:
+        except BaseException as error:
             trial.undo()
+            error.add_note(UNDONE)
             raise
         last, notices = outcome.last, []
         if outcome.applied:
             scale = self.scale if self._precision.name == "fp16" and not outcome.retried else None
             may_probe = self._retry and self._diagnose
-            self._alarms.check_gradients(trial, last.grad_norms, scale, may_probe=may_probe)
+            self._alarms.check(trial, last, scale, may_probe=may_probe)
             self._optimizers.step(last.grad_norms)
-            self._peers.share_buffers(self._model)
+            self._peers.share_buffers()
             if diagnosis and (promoted := self._doctor.heal(diagnosis)):
                 notices.append(
                     f"Promoted to fp32 from now on, after {STRIKES} rescues: {', '.join(promoted)}."
@@ -202,6 +208,11 @@ class StepGuard:
         if self.promoted:
             log.info("Promoted to fp32 earlier: %s.", ", ".join(self.promoted))
 
+    def _partners(self) -> list[nn.Module]:
+        """Return the other guards' models: a generator's closure also runs its discriminator."""
+        home = _homes[self] = (threading.get_ident(), self._optimizers.device)
+        return [x._model for x, other in list(_homes.items()) if x is not self and other == home]
+
     def _rehearse(self, closures: Sequence[Closure]) -> None:
         """Run forward and backward in each precision that a step may need, and undo it all."""
         trial = Trial(self._model, self._optimizers, closures)
@@ -217,7 +228,8 @@ class StepGuard:
             return None, None
         diagnosis = None
         with trial.aside():
-            if self._diagnose and self._doctor.is_due(self._steps, applied=outcome.applied):
+            final = not outcome.applied and self._budget.is_last_skip()
+            if self._diagnose and self._doctor.is_due(self._steps, outcome.applied, urgent=final):
                 diagnosis = self._doctor.examine(trial, *outcome.failure(), ids)
             lines = self._observer(trial, outcome, diagnosis)
         return diagnosis, report(lines) or None
@@ -236,11 +248,10 @@ class StepGuard:
         spent = self._budget.record(skipped=not outcome.applied)
         if fault is None:
             return
-        self._last_report = text or self._last_report
         step = f"Step {self._steps}" + f" ({', '.join(map(str, ids))})" * bool(len(ids))
         if spent:
             headline = f"Training diverged: {spent}. {outcome.headline(step)}"
-            raise TrainingDiverged("\n".join(filter(None, [headline, self._last_report])))
+            raise TrainingDiverged("\n".join(filter(None, [headline, text])))
         self._rescues += outcome.applied and not outcome.routine
         # Of rescues, only the diagnosed ones and the 1st, 2nd, 4th and so on, lest they flood.
         if text or not outcome.applied or (not outcome.routine and self._rescues.bit_count() == 1):

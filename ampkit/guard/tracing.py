@@ -24,13 +24,14 @@ from ampkit.numerics._islands import widen
 from ampkit.numerics._nested import map_tensors
 
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+_EARLIER = 2
 _UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
 class Place(NamedTuple):
     module: str  # "" outside every submodule.
-    previous: str  # The child of `module` that ran last, or "".
-    source: str  # file:line
+    source: str = ""  # file:line
+    earlier: tuple[str, ...] = ()  # The innermost layers of `module` that ran last, latest first.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Origin:
     true_peak: float | None = None  # What fp32 gives, if that is finite.
     given: str | None = None  # If no operation made it: the tensor that it came in with.
     meant: bool = False  # A mask's -inf.
-    rows: tuple[int, tuple[int, ...]] = (0, ())  # The first dimension's size, and the bad rows.
+    rows: tuple[int, tuple[int, ...]] = (0, ())  # Of a given input: its length, and the bad rows.
 
 
 class Tracer(TorchDispatchMode):
@@ -53,7 +54,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self._model, self._count = model, 0
         self._tags: dict[int, Origin] = {}
-        self._stack: list[list[str]] = [["", ""]]  # Each open module, and its last child.
+        self._stack = [Place("")]  # The open modules.
         self._nodes: list[int] = []  # Autograd's sequence numbers, and the place of each.
         self._places: list[Place] = []
         self._names = {_address(x): f"parameter {name}" for name, x in model.named_parameters()}
@@ -62,7 +63,7 @@ class Tracer(TorchDispatchMode):
             _address(x): f"buffer {n}" for n, x in model.named_buffers() if _holds_numbers(x)
         }
         self.latest: Origin | None = None  # Behind the last non-finite result.
-        self.last_place = Place("", "", "")
+        self.last_place = Place("")
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -86,12 +87,12 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         if func.is_view:
-            return result
-        node = torch._C._current_autograd_node()
+            return func(*args, **(kwargs or {}))
+        # Checkpointing runs a forward pass within the backward one, with gradients on.
+        node = None if torch.is_grad_enabled() else torch._C._current_autograd_node()
         place = self._here() if node is None else self._place_of(node)
-        leaves = tree_leaves((args, kwargs))
+        result, leaves = func(*args, **(kwargs or {})), tree_leaves((args, kwargs))
         inputs = [x for x in leaves if _holds_numbers(x)]
         outputs = [x for x in tree_leaves(result) if _holds_numbers(x)]
         taken = set(map(_address, inputs))
@@ -113,7 +114,6 @@ class Tracer(TorchDispatchMode):
             dtype=bad[0].dtype,
             inputs=(),
             meant=_is_mask(bad[0]) and any(x == -math.inf for x in leaves if type(x) is float),
-            rows=_bad_rows(bad[0]),
         )
         # What an in-place operation has overwritten is known only by its tag.
         causes = [
@@ -122,9 +122,17 @@ class Tracer(TorchDispatchMode):
             if (_address(x) in self._tags or _address(x) not in written) and _is_bad(x)
         ]
         cause = min(causes, key=_precedence, default=None)
+        if cause and cause.given and cause.meant and name.endswith(("mm", "convolution")):
+            cause = replace(
+                cause, meant=False
+            )  # No mask is multiplied: this is the log of silence.
         if cause is None or (cause.meant and not all(map(_is_mask, bad))):
             peak = None if written & taken else _true_peak(func, args, kwargs or {})
-            cause = replace(origin, inputs=tuple(map(_range, inputs)), true_peak=peak)
+            cause = replace(
+                origin,
+                inputs=tuple(_range(x) for x in inputs if _address(x) not in written),
+                true_peak=peak,
+            )
         for tensor in bad:
             self._tags[_address(tensor)] = cause
         if not cause.meant:
@@ -138,35 +146,36 @@ class Tracer(TorchDispatchMode):
             inputs=(_range(tensor),),
             given=self._names.get(_address(tensor), f"an input of shape {tuple(tensor.shape)}"),
             meant=_is_mask(tensor),
-            rows=_bad_rows(tensor),
+            rows=(0, ()) if _address(tensor) in self._names else _bad_rows(tensor),
         )
 
     def _entering(self, name: str) -> Any:
-        return lambda *_: self._stack.append([name, ""])
+        return lambda *_: self._stack.append(Place(name))
 
     def _leave(self, *_: Any) -> None:
-        name = self._stack.pop()[0]
-        self._stack[-1][1] = name
+        left, outer = self._stack.pop(), self._stack[-1]
+        earlier = (*(left.earlier or [left.module]), *outer.earlier)
+        self._stack[-1] = outer._replace(earlier=earlier[:_EARLIER])
 
     def _here(self) -> Place:
         frame = sys._getframe()
         while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
             frame = frame.f_back
-        module, previous = self._stack[-1]
         source = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        self.last_place = Place(module, previous, source)
+        self.last_place = self._stack[-1]._replace(source=source)
         # Autograd has made this operation's node already, if it has one.
-        if not self._nodes or self._nodes[-1] < torch.autograd._get_sequence_nr() - 1:
-            self._nodes.append(torch.autograd._get_sequence_nr() - 1)
+        number = torch._C._autograd._get_sequence_nr() - 1
+        if not self._nodes or self._nodes[-1] < number:
+            self._nodes.append(number)
             self._places.append(self.last_place)
         return self.last_place
 
     def _place_of(self, node: Any) -> Place:
         if (parameter := getattr(node, "variable", None)) is not None:  # AccumulateGrad
             name = self._names.get(_address(parameter), "").removeprefix("parameter ")
-            return Place(name.rpartition(".")[0], "", "")
+            return Place(name.rpartition(".")[0])
         index = bisect.bisect_left(self._nodes, node._sequence_nr())
-        return self._places[index] if index < len(self._places) else Place("", "", "")
+        return self._places[index] if index < len(self._places) else Place("")
 
 
 def _holds_numbers(value: Any) -> bool:

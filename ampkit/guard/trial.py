@@ -15,12 +15,18 @@ FP32 = Precision("fp32", "a retry")
 
 class Trial:
     def __init__(
-        self, model: nn.Module, optimizers: Optimizers, closures: Sequence[Closure]
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        closures: Sequence[Closure],
+        others: Sequence[nn.Module] = (),
     ) -> None:
+        """The buffers of `others`, which the closures may run too, are watched with `model`'s."""
         self.model, self.closures, self.device = model, closures, optimizers.device
         self.objectives = optimizers.parameters()
         self.parameters = [parameter for group in self.objectives.values() for parameter in group]
-        self._start = Snapshot(model, self.device)
+        self._watched = [model, *others]
+        self._start = Snapshot(self._watched, self.device)
 
     def run(self, precision: Precision, scale: float, *, tolerant: bool) -> Attempt:
         """Run from the present state. If `tolerant`, even an exception that is a bug is a fault."""
@@ -50,7 +56,7 @@ class Trial:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Allow probes, and afterwards put back the gradients, buffers and random state."""
-        now = Snapshot(self.model, self.device)
+        now = Snapshot(self._watched, self.device)
         everything = {*self.parameters, *self.model.parameters()}
         gradients = [(parameter, parameter.grad) for parameter in everything]
         for parameter in everything:

@@ -1,21 +1,21 @@
 """What a forward pass changes besides gradients, and how to take it back."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 
 class Snapshot:
-    """A model's buffers and the random state, as they are before a step."""
+    """Some models' buffers and the random state, as they are before a step."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
+        self._models, self._device = models, device
         # The tensor is kept beside its value, since the forward pass may assign another.
         self._saved = {
             name: (tensor, None if tensor is None else tensor.detach().clone())
-            for name, _, _, tensor in _buffers(model)
+            for name, _, _, tensor in _buffers(models)
         }
         self._cpu_random = torch.get_rng_state()
         self._device_random = (
@@ -24,7 +24,7 @@ class Snapshot:
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
-        for name, owner, attribute, _ in list(_buffers(self._model)):
+        for name, owner, attribute, _ in list(_buffers(self._models)):
             if name not in self._saved:
                 delattr(owner, attribute)
                 continue
@@ -57,7 +57,7 @@ class Snapshot:
     @torch.no_grad()
     def _before_and_after(self) -> dict[str, tuple[Tensor, Tensor]]:
         pairs = {}
-        for name, _, _, after in _buffers(self._model):
+        for name, _, _, after in _buffers(self._models):
             if after is None or not after.is_floating_point():
                 continue
             _, before = self._saved.get(name, (None, None))
@@ -68,12 +68,14 @@ class Snapshot:
         return pairs
 
 
-def _buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
+def _buffers(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
     """Like `named_buffers`, but with those that are still None, and without sparse ones."""
-    for prefix, owner in model.named_modules():
-        for attribute, tensor in owner._buffers.items():
-            if tensor is None or tensor.layout == torch.strided:
-                yield f"{prefix}.{attribute}".lstrip("."), owner, attribute, tensor
+    seen: set[nn.Module] = set()
+    for number, model in enumerate(models):
+        for prefix, owner in model.named_modules(seen, f"(model {number + 1})" * bool(number)):
+            for attribute, tensor in owner._buffers.items():
+                if tensor is None or tensor.layout == torch.strided:
+                    yield f"{prefix}.{attribute}".lstrip("."), owner, attribute, tensor
 
 
 def _newly_non_finite(before: Tensor, after: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The guard's policy: what to do with a step, and when to give up."""
 
+import copy
 import enum
 from collections import deque
 from typing import Any
@@ -42,6 +43,10 @@ class SkipBudget:
         if skipped and sum(self._recent) >= self._in_window:
             return f"{sum(self._recent)} of the last {len(self._recent)} steps were skipped"
         return None
+
+    def is_last_skip(self) -> bool:
+        """Tell whether one more skip would spend the budget."""
+        return bool(copy.deepcopy(self).record(skipped=True))
 
     def state_dict(self) -> dict[str, Any]:
         return {"recent": list(self._recent), "streak": self._streak}

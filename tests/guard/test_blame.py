@@ -89,6 +89,16 @@ def test_a_nan_in_the_data_names_its_row():
     assert "Clips:    b\n" in report
 
 
+def test_the_log_of_silence_is_blamed_on_the_data():
+    assert "Clips:    c\n" in diagnose(x=torch.tensor([[1.0], [2], [0]]).expand(3, 4).log())
+
+
+def test_an_exception_of_half_precision_alone_is_placed():
+    report = diagnose(lambda x: torch.zeros(3, 4).index_copy_(0, torch.arange(3), x))
+    assert "Where:    1," in report
+    assert report.endswith("keep 1 in fp32, with fp32_island")
+
+
 def test_an_exception_is_traced_to_what_made_the_nan():
     def check(x):
         return torch.distributions.Normal(x, 1.0).mean
@@ -132,8 +142,8 @@ def test_healthy_steps_run_once_and_a_run_of_faults_is_diagnosed_a_few_times():
     assert len(calls) == 50
     diagnosed = [n for n in range(1, 70) if rig.guard.step(rig.nan_input).diagnosis]
     assert diagnosed == [1, 2, 3, 8, 64]
-    with pytest.raises(TrainingDiverged, match=r"(?s)70 steps in a row.*Where:.*Remedy:"):
-        rig.guard.step(rig.nan_input)
+    with pytest.raises(TrainingDiverged, match=r"(?s)70 steps in a row.*SqrtBackward0.*Remedy:"):
+        rig.guard.step(rig.finite_loss_with_nan_gradient)
 
 
 @pytest.mark.parametrize("kind", ["graph", "iterator"])

@@ -68,6 +68,60 @@ def test_an_overflow_between_layers_promotes_the_layer_before_and_not_the_model(
     assert fit(Squares(), 5)[0].promoted == ("first",)
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_overflow_in_the_loss_promotes_only_the_last_layer(wrapped):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)))
+    model = nn.Sequential(model) if wrapped else model
+    guard, x = StepGuard(model, torch.optim.SGD(model.parameters(), 1e-9)), torch.randn(8, 4)
+    for _ in range(3):
+        guard.step(lambda: ((model(x) - 400) * (model(x) - 400)).float().mean())
+    assert guard.promoted == ("0." * wrapped + "1.1",)
+
+
+def test_earlier_rescues_do_not_put_a_promotion_off():
+    rig = Rig("fp16")
+    for _ in range(30):
+        rig.guard.step(rig.backward_overflow)
+        rig.guard.step(rig.loss)
+    steps = [rig.guard.step(rig.forward_overflow) for _ in range(8)]
+    assert (rig.guard.promoted, steps[-1].retried) == (("0",), False)
+
+
+def test_a_promotion_survives_a_change_of_wrapper():
+    guard, _ = fit(Loud(), 4)
+    wrapped = nn.ModuleDict({"module": Loud()})
+    resumed = StepGuard(wrapped, torch.optim.Adam(wrapped.parameters()))
+    resumed.load_state_dict(guard.state_dict())
+    assert resumed.promoted == tuple(f"module.{name}" for name in guard.promoted)
+
+
+def test_a_generators_overflow_does_not_poison_the_critic_of_another_guard():
+    critic, generator = Rig("fp16"), nn.Linear(4, 4)
+    guard = StepGuard(generator, torch.optim.Adam(generator.parameters()))
+    critic.guard.step(critic.loss)
+    assert guard.step(lambda: critic.model(generator(1e6 * critic.x)).float().mean()).retried
+    assert all(buffer.isfinite().all() for buffer in critic.model.buffers())
+
+
+def test_a_buffer_that_was_poisoned_outside_the_guard_is_named():
+    rig = Rig("bf16")
+    rig.nan_input()
+    (notice,) = notices(rig.guard, rig.loss, 10)
+    assert "Buffer 1.running_mean holds NaN" in notice
+
+
+def test_one_batch_with_no_gradient_and_a_probe_that_does_not_fit_are_no_alarm():
+    rig = Rig("fp16")
+
+    def half_only():
+        if not torch.is_autocast_enabled("cpu"):
+            raise torch.OutOfMemoryError
+        return 0 * rig.loss()
+
+    given = [notices(rig.guard, closure, n) for closure, n in ((rig.loss, 9), (half_only, 2))]
+    assert given == [[], []]
+
+
 def test_one_rescue_promotes_nothing_and_neither_do_skips():
     rig = Rig("fp16")
     for closure in (rig.forward_overflow, *[rig.nan_input] * 5):
