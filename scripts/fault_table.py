@@ -2,20 +2,22 @@
 
     python scripts/fault_table.py [--recipe NAME] [--precision NAME] [--verbose]
 
-Each row runs `ampkit-train` on a tiny model and the demo corpus, on the CPU, and then pastes the
+Each row runs `ampkit-train` on a tiny model and the demo corpus, on the CPU, and then pastes each
 remedy that it printed. The exit status is 1 unless every row has its right outcome.
 """
 
 import argparse
 import contextlib
+import copy
 import io
 import itertools
 import json
 import re
 import shlex
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,11 +30,14 @@ from torch.utils._pytree import tree_leaves
 from ampkit import Recipe
 from ampkit.cli import train
 from ampkit.cli.resuming import typed
+from ampkit.cli.shell import MISTAKE
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.feed import Feed
 from ampkit.engine.optim import make_optimizers
 from ampkit.engine.ranks import ALONE
 from ampkit.engine.restoring import clips_of
+from ampkit.engine.state import TrainingState, Work
+from ampkit.guard.step import StepResult
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES
 from ampkit.recipes import recipe_class
@@ -43,7 +48,7 @@ _TINY = {
     "tacotron2": [*(f"model.{x}_width=8" for x in _WIDTHS), "model.r=8", "data.batch_frames=500"],
 }
 _MORE_STEPS = 24  # Over an epoch, so that the faulty clip comes round again.
-_YES = {True: "yes", False: "**no**", None: "none given"}
+_YES = {True: "yes", False: "**no**"}
 
 
 @dataclass(frozen=True)
@@ -52,19 +57,14 @@ class Row:
     outcome: str
     blamed: bool
     unharmed: bool
-    remedy: str | None
-    cured: bool | None
+    remedies: list[str]
+    cured: bool
     tutorial: str
     output: str
 
     @property
     def passed(self) -> bool:
-        return (
-            self.outcome == self.right
-            and self.blamed
-            and self.unharmed
-            and self.cured in (True, None)
-        )
+        return self.outcome == self.right and self.blamed and self.unharmed and self.cured
 
 
 def try_fault(recipe: str, precision: str, fault: Fault, extra: Sequence[str] = ()) -> Row:
@@ -72,33 +72,57 @@ def try_fault(recipe: str, precision: str, fault: Fault, extra: Sequence[str] = 
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         settings = [f"recipe={recipe}", f"precision={precision}", "device=cpu", *_TINY[recipe]]
         settings += [f"train.max_steps={fault.steps}", "train.validate_every=1000", *extra]
-        status, output, summary = _train(kind, [*settings, "run=run"])
+        with _watching_weights() as harms:
+            status, output, summary = _train(kind, settings, "run")
         checkpoint = load_checkpoint(Path("run/checkpoints/last.pt"))
         blanks = {"layer": checkpoint["config"]["debug"]["fault_layer"], "term": SECOND[recipe][1]}
         named = [text.format(clip=f"Clips:    {CLIP}", **blanks) for text in fault.named]
-        remedy = _remedy(output)
+        found = re.findall(r"ampkit-train run=run (.+)|Use (precision=\w+)", output)
+        remedies = list(dict.fromkeys(map("".join, found)))
+        needs_one = precision == "fp16" or fault.curable
         return Row(
             right=fault.right[precision != "fp16"],
             outcome=_outcome(status, output, summary),
             blamed=all(text in output for text in named),
-            unharmed=_finite([checkpoint[key] for key in ("model", "ema", "optimizers")]),
-            remedy=remedy,
-            cured=_cures(kind, remedy, checkpoint["progress"]) if remedy else None,
+            unharmed=not harms and _finite([checkpoint[x] for x in ("model", "ema", "optimizers")]),
+            remedies=remedies,
+            cured=bool(remedies) == needs_one
+            and all(_cures(kind, x, checkpoint) for x in remedies),
             tutorial=_tutorial(kind, checkpoint, precision, fault.steps),
             output=output,
         )
 
 
-def _train(kind: type[Recipe], arguments: Sequence[str]) -> tuple[int, str, dict[str, Any]]:
+@contextlib.contextmanager
+def _watching_weights() -> Iterator[list[int]]:
+    """List the steps that left anything non-finite, or that were skipped and yet changed a bit."""
+    harms, attempt = list[int](), TrainingState.attempt
+
+    def watched(state: TrainingState, work: Work) -> StepResult:
+        before, applied = copy.deepcopy(state.recipe.state_dict()), False
+        try:
+            result = attempt(state, work)
+            applied = result.applied
+            return result
+        finally:
+            after = state.recipe.state_dict()
+            same = all(torch.equal(before[key], after[key]) for key in before)
+            harms.extend([state.progress.attempted] * (not (_finite([after]) if applied else same)))
+
+    with mock.patch.object(TrainingState, "attempt", watched):
+        yield harms
+
+
+def _train(kind: type[Recipe], settings: Sequence[str], run: str) -> tuple[int, str, Any]:
     with (
         mock.patch.object(train, "recipe_class", return_value=kind),
         contextlib.redirect_stdout(output := io.StringIO()),
         contextlib.redirect_stderr(output),
     ):
-        status = train.main(arguments)
-    if not Path("run/summary.json").exists():
+        status = train.main([*settings, f"run={run}"])
+    if status == MISTAKE:
         sys.exit(output.getvalue())
-    return status, output.getvalue(), json.loads(Path("run/summary.json").read_text())
+    return status, output.getvalue(), json.loads(Path(run, "summary.json").read_text())
 
 
 def _outcome(status: int, output: str, summary: dict[str, Any]) -> str:
@@ -111,17 +135,14 @@ def _outcome(status: int, output: str, summary: dict[str, Any]) -> str:
     return "warned" if "underflow" in output else "unnoticed"
 
 
-def _remedy(output: str) -> str | None:
-    found = re.findall(r"Remedy: +ampkit-train run=run (.*)|Use (precision=\w+)", output)
-    return "".join(found[-1]) if found else None
-
-
 def _cures(kind: type[Recipe], remedy: str, before: dict[str, Any]) -> bool:
-    """Resume with the remedy, and with healing off, so that only the remedy can have helped."""
-    limit = f"train.max_steps={before['attempted'] + _MORE_STEPS}"
+    """Resume a copy with the remedy and with healing off, so that only the remedy can help."""
+    shutil.rmtree("copy", ignore_errors=True)
+    shutil.copytree("run", "copy")
+    limit = f"train.max_steps={before['steps_attempted'] + _MORE_STEPS}"
     unhealed = ["guard.promote=false", "guard.quarantine=0"]
-    status, output, summary = _train(kind, ["run=run", *shlex.split(remedy), limit, *unhealed])
-    progressed = summary["steps_applied"] == before["applied"] + _MORE_STEPS
+    status, output, summary = _train(kind, [*shlex.split(remedy), limit, *unhealed], "copy")
+    progressed = summary["steps_applied"] == before["progress"]["applied"] + _MORE_STEPS
     return progressed and not (status or re.search("was rescued|underflow", output))
 
 
@@ -178,7 +199,8 @@ def main() -> int:
     print(f"| {headings.replace('|', ' | ')} |\n{'|---' * 10}|")
     for fault, recipe, precision in itertools.product(FAULTS, options.recipe, options.precision):
         row = try_fault(recipe, precision, fault)
-        remedy = [f"`{row.remedy.partition('=')[0]}`", _YES[row.cured]] if row.remedy else ["", ""]
+        keys = ", ".join(dict.fromkeys(f"`{x.partition('=')[0]}`" for x in row.remedies))
+        remedy = [keys or "none", _YES[row.cured] if keys or not row.cured else ""]
         cells = [fault.name, recipe, precision, row.right, row.outcome, _YES[row.blamed]]
         print(f"| {' | '.join([*cells, _YES[row.unharmed], *remedy, row.tutorial])} |", flush=True)
         wrong += not row.passed

@@ -37,6 +37,7 @@ class Fault:
     terms: Callable[[dict[str, Tensor], Setting], dict[str, Tensor]] = lambda terms, _: terms
     clips: Callable[[Clips], Clips] = lambda clips: clips
     steps: int = 24
+    curable: bool = True  # By a setting, outside fp16 too.
 
 
 def _nothing(x: Tensor) -> Tensor:
@@ -134,7 +135,13 @@ FAULTS = (
         terms=_second_optimizer,
         steps=200,
     ),
-    Fault("Gradients underflow to zero", ("warned", "warned"), ("underflow",), terms=_underflow),
+    Fault(
+        "Gradients underflow to zero",
+        ("warned", "warned"),
+        ("of objective main",),
+        terms=_underflow,
+        curable=False,
+    ),
 )
 
 

@@ -35,8 +35,9 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
     recipe = kind(config, incident["prepared"])
     recipe.load_state_dict(incident["model"])
     islands = [*config.guard.islands, *incident["promoted"]]
-    budget = {"max_skips_in_a_row": 2, "max_recent_skips": 2}  # One skip is no divergence.
-    settings = replace(config, guard=replace(config.guard, islands=islands, **budget))
+    # One skip is no divergence.
+    lenient = replace(config.guard, islands=islands, max_skips_in_a_row=2, max_recent_skips=2)
+    settings = replace(config, guard=lenient)
     state = TrainingState(recipe.to(device), settings, precision, None)
     state.progress.attempted, state.progress.applied = incident["step"], incident["applied"]
     state.set_schedules()

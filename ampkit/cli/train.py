@@ -121,7 +121,7 @@ def _lead(
     folder: RunFolder, values: Values, overrides: list[str], parent: "Recipe | None", ranks: "Ranks"
 ) -> dict[str, Any]:
     from ampkit.engine.checkpoint import newest_checkpoint
-    from ampkit.engine.remedies import out_of_memory_cure
+    from ampkit.engine.remedies import out_of_memory
     from ampkit.engine.run import train
     from ampkit.guard.exceptions import is_out_of_memory
 
@@ -138,10 +138,7 @@ def _lead(
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise UsageError(
-                "The device ran out of memory. Choose a smaller model, or halve each batch with "
-                f"{out_of_memory_cure(config)}."
-            ) from error
+            raise out_of_memory(config) from error
 
 
 def _under_torchrun() -> bool:

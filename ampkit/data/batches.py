@@ -3,7 +3,9 @@
 import functools
 import hashlib
 import itertools
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from ampkit.numerics._nested import map_tensors
 
 Collate = Callable[[Sequence[Item]], Batch]
 
+_GRACE_SECONDS = 10
 _LENGTH_JITTER = 0.08  # Without it, every epoch would have the same batches.
 
 
@@ -76,7 +79,7 @@ def load_batches(
         collate_fn=functools.partial(_collate_named, collate),
         num_workers=workers,
         multiprocessing_context="spawn" if workers else None,
-        worker_init_fn=_ignore_ctrl_c,
+        worker_init_fn=_outlast_signals,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Otherwise the loader draws from the model's stream.
     )
@@ -111,5 +114,13 @@ def _collate_named(collate: Collate, numbered: Sequence[tuple[int, Item]]) -> Na
     return NamedBatch([str(item["id"]) for item in items], collate(items), indices)
 
 
-def _ignore_ctrl_c(worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer finishes its step first.
+def _outlast_signals(worker: int) -> None:
+    """Terminals, Slurm and torchrun signal every process, and the trainer must finish its step."""
+
+    def leave_soon(*_: object) -> None:
+        timer = threading.Timer(_GRACE_SECONDS, os._exit, [0])
+        timer.daemon = True
+        timer.start()
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, leave_soon)  # Not ignored: it is also how a parent ends a worker.

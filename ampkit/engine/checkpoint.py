@@ -4,6 +4,7 @@ import io
 import logging
 import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ampkit.engine.folder import RunFolder
-from ampkit.errors import BadFile
+from ampkit.errors import BadFile, UsageError
 from ampkit.files import atomic_write, read_bytes
 from ampkit.numerics._nested import map_tensors
 
@@ -59,6 +60,23 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     message = "%s %s. The newest whole checkpoint takes its place: %s, of step %d."
     log.warning(message, folder.last, state, path.name, whole[path]["steps_attempted"])
     return whole[path]
+
+
+def step_back(folder: RunFolder, applied: int) -> None:
+    """If last.pt holds the very weights that have diverged, put an earlier checkpoint there."""
+    earlier = []
+    for path in folder.checkpoints():
+        with suppress(BadFile):
+            checkpoint = load_checkpoint(path)
+            if checkpoint["progress"]["applied"] < applied:
+                if path == folder.last:
+                    return
+                earlier.append(checkpoint)
+    if chosen := max(earlier, key=lambda checkpoint: checkpoint["steps_attempted"], default=None):
+        with suppress(UsageError):  # The message of the divergence matters more.
+            save_checkpoint(chosen, [folder.last])
+            step = chosen["steps_attempted"]
+            log.warning("last.pt held the weights that diverged, and is now that of step %d.", step)
 
 
 def serialise(data: Mapping[str, Any]) -> memoryview:

@@ -1,11 +1,13 @@
 """What the trainer adds to the guard's diagnosis: the clips, a remedy and an incident file."""
 
 import functools
+import random
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ampkit.data.batches import derive_seed
 from ampkit.engine.feed import Feed
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.incidents import save_incident, storable
@@ -28,16 +30,15 @@ from ampkit.guard.verdict import Fault
 from ampkit.loss import Loss
 from ampkit.precision.hardware import Precision
 
-_CONTROLS = 2
+_CONTROLS = _SEEDS = 3
 
 
 class Examiner:
     def __init__(self, state: TrainingState, feed: Feed, ranks: Ranks, folder: RunFolder) -> None:
         self._state, self._config, self._feed, self._ranks = state, state.config, feed, ranks
         self._folder = folder
-        self._quarantine = Quarantine(
-            state.progress, self._config.guard.quarantine, len(feed.clips)
-        )
+        share = self._config.guard.quarantine
+        self.quarantine = Quarantine(state.progress, share, feed.clips.ids, ranks)
         self.cure: str | None = None  # For the latest fault that was looked into.
 
     def observe(
@@ -47,7 +48,7 @@ class Examiner:
         failed, precision, scale = outcome.failure()
         if diagnosis and diagnosis.precision == "fp32":
             precision, scale = FP32, 1.0
-        elif not (diagnosis or (precision.name == "fp32" and self._quarantine.has_room)):
+        elif not (diagnosis or (precision.name == "fp32" and self.quarantine.has_room)):
             return {}
         own = None
         if self._ranks.rank in failed.ranks:
@@ -56,7 +57,7 @@ class Examiner:
         found = list(filter(None, self._ranks.gather(own)))
         culprits = list(dict.fromkeys(name for names, _ in found for name in names))
         if precision.name == "fp32":
-            self._state.notify(self._quarantine.strike(culprits))
+            self._state.notify(self.quarantine.strike(culprits))
         if not diagnosis:
             return {}
         cure = self._cure(trial, diagnosis, culprits) if own else None
@@ -76,20 +77,20 @@ class Examiner:
     ) -> list[str]:
         """Return the clips that fail on their own, unless the model fails on any clip at all."""
 
-        def fails(index: int) -> bool:
-            alone = replace(work, batches=[self._feed.load([index])])
+        def fails(index: int, seed: int = work.seeds[0]) -> bool:
+            alone = replace(work, batches=[self._feed.load([index])], seeds=[seed])
             attempt = trial.probe(precision, scale, self._state.closures(alone))
             return attempt.fault is not None and not attempt.bug
 
         ids, inside = self._feed.clips.ids, [i for batch in work.batches for i in batch.indices]
-        suspect = {
-            *inside,
-            *(i for i, name in enumerate(ids) if name in self._state.progress.strikes),
-        }
-        controls = [index for index in range(len(ids)) if index not in suspect][:_CONTROLS]
+        suspect = {*(ids[index] for index in inside), *self._state.progress.strikes}
+        others = [index for index, name in enumerate(ids) if name not in suspect]
+        controls = random.Random(work.seeds[0]).sample(others, min(_CONTROLS, len(others)))
         if controls and all(map(fails, controls)):
             return []
-        failing = list(filter(fails, dict.fromkeys(inside)))
+        # Under several seeds, since a fault that comes of dropout or sampling is not the clip's.
+        seeds = [derive_seed(work.seeds[0], number) for number in range(_SEEDS)]
+        failing = [x for x in dict.fromkeys(inside) if all(fails(x, seed) for seed in seeds)]
         return [ids[index] for index in failing if controls or len(failing) < len(set(inside))]
 
     def _cure(self, trial: Trial, diagnosis: Diagnosis, culprits: Sequence[str]) -> str | None:

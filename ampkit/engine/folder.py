@@ -92,6 +92,12 @@ class RunFolder:
             raise unwritable(self.path, error) from error
         try:
             self._check_nothing_would_be_lost()
+            for folder in (
+                self.last.parent,
+                self.incidents,
+            ):  # A kill leaves these, and they are big.
+                for partial in folder.glob(".*.partial"):
+                    partial.unlink()
             yield
         finally:
             lock.release()
@@ -108,8 +114,6 @@ class RunFolder:
         write_text(self.path / "config.yaml", header + text)
         write_text(self._metrics, "".join(self._metric_lines_until(step)))
         self.samples.mkdir(exist_ok=True)
-        for partial in self.path.glob("*/.*.partial"):
-            partial.unlink()
 
     def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
         try:
@@ -133,7 +137,7 @@ class RunFolder:
     def _metric_lines_until(self, step: int) -> Iterator[str]:
         if not self._metrics.exists():
             return
-        for line in self._metrics.read_text(encoding="utf-8").splitlines(keepends=True):
+        for line in self._metrics.read_text("utf-8", errors="replace").splitlines(keepends=True):
             with suppress(ValueError):  # A kill or a full disk can cut a line short.
                 if line.endswith("\n") and json.loads(line)["step"] <= step:
                     yield line

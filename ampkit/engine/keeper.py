@@ -104,5 +104,9 @@ class Keeper:
         self._saved_at, checkpoint = time.monotonic(), self._state.checkpoint()
         save_checkpoint(checkpoint, [folder.last])
         self._saved_step = step
-        save_checkpoint(checkpoint, [folder.numbered(step)] if keep else [])
-        folder.prune(keep)
+        copy = folder.numbered(step)
+        folder.prune(keep if copy.exists() else max(keep - 1, 0))  # First, to make room.
+        try:
+            save_checkpoint(checkpoint, [copy] if keep else [])
+        except UsageError as error:
+            log.warning("%s last.pt is saved.", error)

@@ -1,8 +1,9 @@
 """Keeping out of training the clips that fail in fp32, again and again."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from ampkit.engine.ranks import Ranks
 from ampkit.engine.state import Progress
 
 _STRIKES = 2
@@ -11,15 +12,27 @@ _STRIKES = 2
 class Quarantine:
     """Its lists are in `Progress`, so they last through a resume."""
 
-    def __init__(self, progress: Progress, share: float, clips: int) -> None:
-        self._progress = progress
-        self._cap = min(math.ceil(share * clips), clips - 1)
+    def __init__(self, progress: Progress, share: float, ids: Sequence[str], ranks: Ranks) -> None:
+        self._progress, self._ranks = progress, ranks
+        self._cap = min(math.ceil(share * len(ids)), len(ids) - 1)
         self._told_of_cap = False
-        del progress.quarantined[self._cap :]  # The cap may have been lowered on a resume.
+        # A resume may have removed clips, or lowered the cap.
+        present = set(ids) if self._cap else set()
+        progress.quarantined = [name for name in progress.quarantined if name in present][
+            : self._cap
+        ]
+        progress.strikes = {name: n for name, n in progress.strikes.items() if name in present}
 
     @property
     def has_room(self) -> bool:
         return len(self._progress.quarantined) < self._cap
+
+    def acquit(self, ids: Iterable[str]) -> None:
+        """Forget the failures of clips that have now passed, on any rank."""
+        if strikes := self._progress.strikes:
+            for passed in self._ranks.gather([name for name in ids if name in strikes]):
+                for name in passed:
+                    strikes.pop(name, None)
 
     def strike(self, ids: Iterable[str]) -> list[str]:
         """Count a failure against each clip, and return what to tell the user."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ampkit.engine.config import RunConfig
+from ampkit.errors import UsageError
 from ampkit.guard.doctor import Diagnosis
 
 
@@ -20,8 +21,10 @@ def short(path: Path) -> Path:
 
 
 def resume_command(run: Path, ranks: int, *overrides: str) -> str:
-    """A launch over several machines has options of its own, which the user adds."""
-    launch = ["torchrun", f"--nproc-per-node={ranks}", "-m", "ampkit"]
+    """A launch over several machines also needs each one's rank and the first one's address."""
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    nodes = [f"--nnodes={ranks // local}"] * (local < ranks)
+    launch = ["torchrun", *nodes, f"--nproc-per-node={local}", "-m", "ampkit"]
     return command(*(launch if ranks > 1 else ["ampkit-train"]), f"run={short(run)}", *overrides)
 
 
@@ -41,6 +44,13 @@ def lower_rate(config: RunConfig) -> str:
 def out_of_memory_cure(config: RunConfig) -> str:
     half, twice = config.data.batch_frames // 2, 2 * config.train.accumulate
     return f"data.batch_frames={half} train.accumulate={twice}"
+
+
+def out_of_memory(config: RunConfig) -> UsageError:
+    return UsageError(
+        "The device ran out of memory. Choose a smaller model, or halve each batch with "
+        f"{out_of_memory_cure(config)}."
+    )
 
 
 def listing(key: str, names: Iterable[str]) -> str:

@@ -11,7 +11,14 @@ import torch
 
 from ampkit.data.batches import by_budget, derive_seed
 from ampkit.data.clips import Clips
-from ampkit.engine.checkpoint import Checkpoint, Damaged, load_checkpoint, on_cpu, save_checkpoint
+from ampkit.engine.checkpoint import (
+    Checkpoint,
+    Damaged,
+    load_checkpoint,
+    on_cpu,
+    save_checkpoint,
+    step_back,
+)
 from ampkit.engine.config import RunConfig
 from ampkit.engine.drills import inject_nan
 from ampkit.engine.examiner import Examiner
@@ -20,7 +27,7 @@ from ampkit.engine.folder import RunFolder
 from ampkit.engine.keeper import Keeper
 from ampkit.engine.ranks import ALONE, Ranks
 from ampkit.engine.recipe import Recipe
-from ampkit.engine.remedies import lower_rate, resume_command
+from ampkit.engine.remedies import lower_rate, out_of_memory, resume_command
 from ampkit.engine.restoring import clips_of, restore
 from ampkit.engine.state import Progress, TrainingState
 from ampkit.engine.summary import print_summary, summarise
@@ -77,7 +84,10 @@ def train(
 
     def report(status: str) -> dict[str, Any]:
         summary = summarise(status, precision.name, ranks.size, state, clips, valid)
-        folder.write_summary(summary)
+        try:
+            folder.write_summary(summary)
+        except UsageError as error:  # The outcome, which is printed next, matters more.
+            log.warning("%s", error)
         return summary
 
     try:
@@ -85,6 +95,8 @@ def train(
             summary = report(Trainer(state, feed, examiner, ranks, keeper).run())
     except TrainingDiverged as error:
         report("diverged")
+        if not examiner.cure:
+            step_back(folder, state.progress.applied)
         remedy = resume_command(folder.path, ranks.size, examiner.cure or lower_rate(config))
         message = f"{error}\nTo go on from the last good checkpoint: {remedy}"
         raise TrainingDiverged(message) from None
@@ -111,13 +123,15 @@ def follow(kind_of: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
         )
     try:
         Trainer(state, *_equip(state, clips, folder, ranks), ranks, None).run()
-    except (RuntimeError, MemoryError) as error:
-        if not (isinstance(error, TrainingDiverged) or is_out_of_memory(error)):
-            raise
-        # The leader has the same news, and torchrun would stop it if this rank went first.
+    except TrainingDiverged:
+        # The leader has the diagnosis, and torchrun would stop it if this rank went first.
         with suppress(RuntimeError):
             ranks.gather(None)
-        raise UsageError(f"Rank {ranks.rank} stops with rank 0. {error}") from None
+        raise TrainingDiverged(f"Training diverged. Rank {ranks.rank} stops with rank 0.") from None
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise out_of_memory(config) from error
 
 
 def _equip(

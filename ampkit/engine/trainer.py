@@ -16,7 +16,7 @@ from ampkit.engine.ranks import Ranks
 from ampkit.engine.remedies import out_of_memory_cure
 from ampkit.engine.state import TrainingState, Work
 from ampkit.guard.exceptions import is_out_of_memory
-from ampkit.guard.step import StepResult
+from ampkit.guard.step import UNDONE, StepResult
 from ampkit.report.console import Bar
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,8 @@ class Trainer:
         progress, rate, start = self._progress, self._state.learning_rate, time.perf_counter()
         batches, progress.position = self._feed.draw(progress.position, progress.quarantined)
         result = self._state.step(batches, self._ranks.rank * len(batches), self._attempt)
+        if result.applied:
+            self._examiner.quarantine.acquit(name for batch in batches for name in batch.ids)
         seconds = time.perf_counter() - start
         progress.step_seconds += seconds
         if self._keeper:
@@ -68,7 +70,8 @@ class Trainer:
                 return self._state.attempt(work)
             except (RuntimeError, MemoryError) as error:
                 divisible = any(len(batch.indices) > 1 for batch in work.batches)
-                if not (is_out_of_memory(error) and divisible and self._ranks.size == 1):
+                undone = UNDONE in getattr(error, "__notes__", ())  # Not if the update had begun.
+                if not (is_out_of_memory(error) and undone and divisible and self._ranks.size == 1):
                     raise
             # Outside the handler, whose traceback holds on to the failed pass's tensors.
             log.warning(

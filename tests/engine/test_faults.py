@@ -44,6 +44,37 @@ def test_the_quarantine_has_a_cap(tmp_path, caplog):
     assert caplog.text.count("the quarantine is full") == 1
 
 
+def test_a_clip_that_has_left_the_corpus_frees_its_place(tmp_path):
+    class Mended(spoiled("clip9")):
+        def dataset(self, split):
+            return [item for item in super().dataset(split) if item["id"] != "clip7"]
+
+    run(tmp_path, "train.max_steps=16", kind=spoiled("clip7"))
+    assert run(tmp_path, "train.max_steps=36", kind=Mended)["quarantined"] == ["clip9"]
+
+
+def test_bad_clips_at_the_start_of_the_corpus_are_found(tmp_path):
+    usual = ["data.batch_frames=1", "guard.quarantine=0.3", "train.max_steps=44"]
+    result = run(tmp_path, *usual, kind=spoiled("clip4", "clip5", "clip6"))
+    assert sorted(result["quarantined"]) == ["clip4", "clip5", "clip6"]
+
+
+def test_a_fault_that_comes_by_chance_quarantines_nothing(tmp_path):
+    class Moody(Toy):
+        def tamper(self, x):
+            return x.masked_fill(torch.rand(len(x), 1) < 0.015, math.nan)
+
+    result = run(tmp_path, "guard.quarantine=0.3", "train.max_steps=80", kind=Moody)
+    assert (result["steps_skipped"] > 10, result["quarantined"]) == (True, [])
+
+
+def test_a_last_checkpoint_that_holds_the_diverged_weights_gives_way(tmp_path):
+    run(tmp_path, "train.max_steps=3", "train.checkpoint_every=1")
+    with pytest.raises(TrainingDiverged, match=r"optimizer\.lr=0\.001$"):
+        run(tmp_path, "train.checkpoint_every=1", "optimizer.lr=1e30")
+    assert run(tmp_path, "train.max_steps=8", "optimizer.lr=0.001")["steps_skipped"] == 0
+
+
 def test_a_broken_model_blames_no_clip(tmp_path, caplog):
     class Doomed(Toy):
         def tamper(self, x):

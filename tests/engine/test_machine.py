@@ -1,9 +1,11 @@
 """Faults of the machine: kills, disks, memory and moves."""
 
+import multiprocessing
 import os
 import runpy
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -65,14 +67,20 @@ def test_a_disk_that_is_full_for_a_while_does_not_end_the_run(tmp_path, monkeypa
     assert last_checkpoint(tmp_path)["steps_attempted"] == 8
 
 
-def test_sigterm_saves_and_stops(tmp_path):
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot catch a SIGTERM from another process")
+def test_sigterm_saves_and_stops_though_it_comes_twice_and_to_the_loaders_too(tmp_path):
+    others = set(multiprocessing.active_children())
+
     class Preempted(Toy):
         def tamper(self, x):
             if self.applied == 3:
-                signal.raise_signal(signal.SIGTERM)
+                (worker,) = set(multiprocessing.active_children()) - others
+                for process in (worker.pid, os.getpid()) * 2:
+                    os.kill(process, signal.SIGTERM)
+                    time.sleep(0.1)
             return x
 
-    assert run(tmp_path, kind=Preempted)["status"] == "interrupted"
+    assert run(tmp_path, "data.workers=1", kind=Preempted)["status"] == "interrupted"
     assert last_checkpoint(tmp_path)["steps_attempted"] == 4
 
 
@@ -112,6 +120,19 @@ def test_a_step_or_its_retry_that_runs_out_of_memory_is_split(tmp_path, caplog, 
     torch.testing.assert_close(
         *(last_checkpoint(tmp_path / x)["model"] for x in ("roomy", "cramped"))
     )
+
+
+def test_running_out_of_memory_in_the_update_repeats_nothing(tmp_path, monkeypatch):
+    calls = []
+
+    def step(*_):
+        calls.append(1)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("ampkit.guard.optimizers.Optimizers.step", step)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(tmp_path)
+    assert len(calls) == 1
 
 
 def test_one_clip_that_does_not_fit_ends_the_run(tmp_path):
