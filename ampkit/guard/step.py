@@ -29,8 +29,7 @@ log = logging.getLogger(__name__)
 
 UNDONE = "StepGuard has undone the step."
 _FORMAT_VERSION = 1
-# The thread and device of each living guard's latest step.
-_homes: "weakref.WeakKeyDictionary[StepGuard, object]" = weakref.WeakKeyDictionary()
+_on_this_thread = threading.local()  # Holds the guards that have stepped here.
 
 # Called for each fault, while the weights are still those that it met. Returns the report's lines.
 Observer = Callable[[Trial, Outcome, Diagnosis | None], dict[str, str]]
@@ -209,9 +208,10 @@ class StepGuard:
             log.info("Promoted to fp32 earlier: %s.", ", ".join(self.promoted))
 
     def _partners(self) -> list[nn.Module]:
-        """Return the other guards' models: a generator's closure also runs its discriminator."""
-        home = _homes[self] = (threading.get_ident(), self._optimizers.device)
-        return [x._model for x, other in list(_homes.items()) if x is not self and other == home]
+        """Return every guard's model, since a generator's closure also runs its discriminator."""
+        guards = vars(_on_this_thread).setdefault("guards", weakref.WeakKeyDictionary())
+        device = guards[self] = self._optimizers.device
+        return [guard._model for guard, other in guards.items() if other == device]
 
     def _rehearse(self, closures: Sequence[Closure]) -> None:
         """Run forward and backward in each precision that a step may need, and undo it all."""

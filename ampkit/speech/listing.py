@@ -63,10 +63,11 @@ def _find_lists(root: Path, chosen: Format | None) -> dict[str, Path]:
         return {"": root}
     if not root.is_dir():
         raise BadFile(root, "does not exist", remedy)
+    if own := _usual_list_in(root, chosen):
+        return {"": own}
     folders = [path for path in visible(root) if path.is_dir()]
     # A stray text file must not hide the speakers' folders beside it.
-    speakers = any(_usual_list_in(folder, chosen) for folder in folders)
-    if own := (_usual_list_in if speakers else _list_in)(root, chosen):
+    if not any(_usual_list_in(x, chosen) for x in folders) and (own := _list_in(root, chosen)):
         return {"": own}
     found = {_composed(x.name): path for x in folders if (path := _list_in(x, chosen))}
     if len(found) > 1 and "train" in found and found.keys() & _SPLITS - {"train"}:

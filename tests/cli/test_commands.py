@@ -199,11 +199,13 @@ def test_eval_explains_mistakes(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate"])
+@pytest.mark.parametrize(
+    "command", ["train", "evaluate", "synthesise", "export", "replay", "audit"]
+)
 def test_help_is_useful_and_loads_nothing_heavy(command):
     code = (
         f"import sys; from ampkit.cli.{command} import main; main(['--help']);"
         "assert not {'torch', 'librosa', 'matplotlib'} & set(sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
-    assert (result.returncode, "data.root=DIR" in result.stdout) == (0, True)
+    assert (result.returncode, "  ampkit-" in result.stdout) == (0, True)
