@@ -23,7 +23,8 @@ def table(audit: Audit) -> str:
         )
     lines.append(
         "\nHeadroom is in doublings. Underflow is the share of gradients that round to 0, at a "
-        f"loss scale of {audit.scale:g} for fp16.\nError is that of the output, relative to fp32."
+        f"loss scale of {audit.scale:g} for fp16.\nError is that of the output, relative to fp32. "
+        "A layer marked `in fp32` gives fp32 already, and loses none of its gradients."
     )
     return "\n".join(line.rstrip() for line in lines)
 

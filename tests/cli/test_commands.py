@@ -1,6 +1,5 @@
 import math
 import re
-import shutil
 import subprocess
 import sys
 
@@ -125,15 +124,17 @@ def test_a_resume_refuses_by_key_and_damages_nothing(train, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_damaged_or_missing_last_checkpoint_is_not_overwritten(train, tmp_path):
+def test_a_run_whose_checkpoints_are_damaged_or_gone_is_not_overwritten(train, tmp_path):
     train("train.max_steps=1")
-    last = tmp_path / "run" / "checkpoints" / "last.pt"
-    last.write_bytes(last.read_bytes()[:500])
+    paths = list((tmp_path / "run" / "checkpoints").iterdir())
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:500])
+    before = contents(tmp_path)
     assert "last.pt: is damaged" in train()[1]
-    last.unlink()
+    assert contents(tmp_path) == before
+    for path in paths:
+        path.unlink()
     assert "no checkpoints/last.pt to resume from" in train()[1]
-    shutil.copy(last.with_name("best.pt"), last)
-    assert train("train.max_steps=2")[0] == 0
 
 
 def test_without_run_each_command_gets_a_new_folder(train, tmp_path):

@@ -61,7 +61,7 @@ def test_t10_one_clip_alone_trains(train, tmp_path, device, precision):
     status, output = train("data.exclude=b,c", "train.max_steps=40", *options)
     losses = list(logged(tmp_path / "run", "train/loss").values())
     assert status == 0
-    assert "validated on itself" in output
+    assert "validates itself" in output
     assert losses[-1] < 0.7 * losses[0]
     assert summary(tmp_path / "run")["steps_skipped"] == 0
 

@@ -140,7 +140,8 @@ def test_fine_tuning_maps_by_name_inherits_and_lists_the_rest(train_speech, tmp_
         for speaker in speakers:
             texts = SENTENCES if corpus == "old" else {"a": "Ab sun", "b": "A bus", "c": "Sub"}
             write_speech(tmp_path / corpus / speaker, texts, pitch=100 + 30 * len(speaker))
-    train_speech("data.root=old", "features.mel=vocos", "model.r=6,4", "model.r_every=1")
+    schedule = ["model.r=6,4", "model.r_every=1", "train.max_steps=2"]
+    train_speech("data.root=old", "features.mel=vocos", *schedule)
     arguments = ["init_from=run", "data.root=new", f"data.cache={cache}", "run=child", "device=cpu"]
     arguments += ["optimizer.lr=1e-12", "model.prosody_size=2", "model.ddc=false"]
     status, output = train_speech(*arguments, "train.max_steps=1", bare=True)
