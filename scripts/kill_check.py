@@ -26,8 +26,14 @@ _USUAL = [
     "device=cpu",
     *(f"model.{x}_width=8" for x in _WIDTHS),
 ]
-_USUAL += ["data.batch_frames=500", "train.checkpoint_every=1", "train.validate_every=25"]
+_USUAL += [
+    "model.r=16",
+    "data.batch_frames=500",
+    "train.checkpoint_every=1",
+    "train.validate_every=25",
+]
 _STEPS_A_KILL = 10
+_LATEST = 0.2  # Seconds from the cue to the kill: a few steps and saves.
 
 
 def check(
@@ -37,14 +43,16 @@ def check(
     command = [sys.executable, "-m", "ampkit", *_USUAL, f"train.max_steps={kills * _STEPS_A_KILL}"]
     calm, killed = ([*command, *overrides, f"run={folder / name}"] for name in ("calm", "killed"))
     subprocess.run(calm, check=True, stdout=subprocess.DEVNULL)
-    pace = _last(folder / "calm")["progress"]["seconds"] / (kills * _STEPS_A_KILL)
     chance, reached = random.Random(seed), []
-    for number in range(kills):
+    for number, step in enumerate(
+        sorted(chance.sample(range(1, kills * _STEPS_A_KILL - 5), kills))
+    ):
         with subprocess.Popen(killed, stdout=subprocess.PIPE, text=True) as process:
-            # One in five dies while setting up, and the others while training.
-            cue = "Clips in train" if number % 5 == 4 else "To resume this run"
-            next(line for line in process.stdout or () if line.startswith(cue))
-            time.sleep(chance.uniform(0, 0.3 if number % 5 == 4 else _STEPS_A_KILL * pace))
+            next(line for line in process.stdout or () if line.startswith("Clips in train"))
+            # One in five dies while setting up, and the others soon after a random step.
+            while number % 5 != 4 and _newest(folder / "killed") < step and process.poll() is None:
+                time.sleep(0.01)
+            time.sleep(chance.uniform(0, _LATEST))
             process.kill()
         saved = (folder / "killed" / "checkpoints" / "last.pt").exists()
         reached.append(_last(folder / "killed")["steps_attempted"] if saved else 0)
@@ -52,6 +60,11 @@ def check(
     one, other = (_state(_last(folder / name)) for name in ("calm", "killed"))
     pairs = zip(one, other, strict=True)
     return reached, all(torch.equal(x, y) if torch.is_tensor(x) else x == y for x, y in pairs)
+
+
+def _newest(run: Path) -> int:
+    steps = (int(path.stem.removeprefix("step-")) for path in run.glob("checkpoints/step-*.pt"))
+    return max(steps, default=0)
 
 
 def _last(run: Path) -> dict[str, Any]:

@@ -46,8 +46,11 @@ class Blame:
         return {label: text for label, text in found.items() if text}
 
 
-def blame(trial: Trial, precision: Precision, scale: float, ids: Sequence[object]) -> Blame:
-    """Explain a fault that the step shows in `precision`. Call this within `trial.aside`."""
+def blame(trial: Trial, precision: Precision, scale: float | None, ids: Sequence[object]) -> Blame:
+    """Explain a fault that the step shows in `precision`. Call this within `trial.aside`.
+
+    A `scale` of None spares the backward pass, for a fault that is known to come before it.
+    """
     attempt, origin, place = trace(trial, precision, scale)
     if attempt.bug and (precision.name == "fp32" or trial.probe(FP32, None).bug):
         return Blame(f"The closure cannot be run again: {attempt.reason}", repeatable=False)
@@ -61,13 +64,15 @@ def blame(trial: Trial, precision: Precision, scale: float, ids: Sequence[object
     if origin and not attempt.bug:
         size, rows = origin.rows
         clips = [str(ids[row]) for row in rows] if size == len(ids) > len(rows) else []
-        found = Blame(_describe(origin, scale), origin.place, origin.backward, clips=tuple(clips))
+        found = Blame(
+            _describe(origin, scale or 1.0), origin.place, origin.backward, clips=tuple(clips)
+        )
     elif attempt.overflowed:
         found = _largest_gradient(trial)
     else:
         found = Blame(f"{attempt.reason}", place, backward)
     terms = [name for name, value in attempt.terms.items() if not math.isfinite(value)]
-    if backward:
+    if backward and scale:
         terms = [name for name in attempt.terms if _fails_alone(trial, precision, scale, name)]
     return replace(found, terms=tuple(terms))
 

@@ -113,9 +113,9 @@ class Doctor:
 def _diagnose(
     trial: Trial, failed: Attempt, precision: Precision, scale: float, ids: Sequence[object]
 ) -> Diagnosis:
-    if precision.name == "fp32" or trial.probe(FP32, 1.0).fault:
-        return Diagnosis(blame(trial, FP32, 1.0, ids), "fp32")
-    found = blame(trial, precision, scale, ids)
+    if fault := (failed if precision.name == "fp32" else trial.probe(FP32, 1.0)).fault:
+        return Diagnosis(blame(trial, FP32, None if fault is Fault.FORWARD else 1.0, ids), "fp32")
+    found = blame(trial, precision, None if failed.fault is Fault.FORWARD else scale, ids)
     if not found.repeatable:
         return Diagnosis(found, precision.name)
     islands = find_islands(trial, precision) if failed.fault is Fault.FORWARD else []

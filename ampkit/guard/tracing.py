@@ -103,8 +103,33 @@ class Tracer(TorchDispatchMode):
             outputs += [x for x in inputs if _address(x) in self._buffers]
         if name in _UNSET or not (bad := list(filter(_is_bad, outputs))):
             return result
+        # Most of a failing pass only hands the fault on, so that case is kept quick.
+        tags = (self._tags[_address(x)] for x in inputs if _address(x) in self._tags and _is_bad(x))
+        cause = min(tags, key=_precedence, default=None)
+        if cause is None or cause.meant:
+            cause = self._origin(
+                func, args, kwargs or {}, place, node, bad, set(map(_address, outputs))
+            )
+        for tensor in bad:
+            self._tags[_address(tensor)] = cause
+        if not cause.meant:
+            self.latest = cause
+        return result
+
+    def _origin(
+        self,
+        func: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        place: Place,
+        node: Any,
+        bad: list[Tensor],
+        written: set[int],
+    ) -> Origin:
+        """Explain the `bad` outputs of an operation that was handed no known fault."""
+        name, leaves = func.overloadpacket.__name__, tree_leaves((args, kwargs))
+        inputs = [x for x in leaves if _holds_numbers(x)]
         self._count += 1
-        written = set(map(_address, outputs))
         origin = Origin(
             self._count,
             place,
@@ -127,17 +152,13 @@ class Tracer(TorchDispatchMode):
                 cause, meant=False
             )  # No mask is multiplied: this is the log of silence.
         if cause is None or (cause.meant and not all(map(_is_mask, bad))):
-            peak = None if written & taken else _true_peak(func, args, kwargs or {})
+            peak = None if written & set(map(_address, inputs)) else _true_peak(func, args, kwargs)
             cause = replace(
                 origin,
                 inputs=tuple(_range(x) for x in inputs if _address(x) not in written),
                 true_peak=peak,
             )
-        for tensor in bad:
-            self._tags[_address(tensor)] = cause
-        if not cause.meant:
-            self.latest = cause
-        return result
+        return cause
 
     def _as_given(self, tensor: Tensor, user: Origin) -> Origin:
         return replace(

@@ -88,7 +88,7 @@ def test_a_killed_run_ends_with_the_same_bits(tmp_path, sentences, cache):
     check = runpy.run_path(str(ROOT / "scripts" / "kill_check.py"))["check"]
     overrides = [f"data.root={sentences}", f"data.cache={cache}", "data.batch_frames=200"]
     reached, same = check(tmp_path, 1, overrides)
-    assert (len(reached), same) == (1, True)
+    assert (0 < reached[0] < 10, same) == (True, True)
 
 
 class Plain(Toy):
