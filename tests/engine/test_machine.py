@@ -87,8 +87,8 @@ def test_sigterm_saves_and_stops_though_it_comes_twice_and_to_the_loaders_too(tm
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, sentences, cache):
     check = runpy.run_path(str(ROOT / "scripts" / "kill_check.py"))["check"]
     overrides = [f"data.root={sentences}", f"data.cache={cache}", "data.batch_frames=200"]
-    reached, same = check(tmp_path, 1, overrides)
-    assert (0 < reached[0] < 10, same) == (True, True)
+    reached, same = check(tmp_path, 1, [*overrides, "train.max_steps=40"])
+    assert (0 < reached[0] < 40, same) == (True, True)
 
 
 class Plain(Toy):
