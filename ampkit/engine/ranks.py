@@ -1,5 +1,6 @@
 """The processes of a `torchrun` launch. The first alone prepares, validates and writes."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -72,7 +73,9 @@ def joined() -> Iterator[Ranks]:
     ranks = Ranks(distributed.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
     try:
         yield ranks
-        ranks.gather(None)  # If one left early, torchrun might stop the leader while it saves.
+        # If one left early, torchrun might stop the leader while it saves. Not a gather: gloo's
+        # thread frees its tensors afterwards, which aborts a Python that is by then exiting.
+        distributed.barrier()
     except RuntimeError as error:
         if isinstance(error, RankFailed):
             raise UsageError(f"{error}") from None
@@ -83,3 +86,4 @@ def joined() -> Iterator[Ranks]:
         raise
     # Not after an error: the others would then stop first, and torchrun would cut the message off.
     distributed.destroy_process_group()
+    gc.collect()  # The guard holds a group, whose threads end only when it is freed.
