@@ -1,7 +1,7 @@
 """What ampkit raises, and the record in which readers describe a flaw."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -22,10 +22,24 @@ class Problem:
     cause: str
     remedy: str
     line: int | None = None
+    further: tuple["Problem", ...] = ()  # The same recording's other flaws, for `ampkit-check`.
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else str(self.file)
-        return f"{place}: {self.cause}. {self.remedy}."
+        more = f" ampkit-check lists {len(self.further)} more."
+        return f"{place}: {self.cause}. {self.remedy}.{more * bool(self.further)}"
+
+    @property
+    def place(self) -> tuple[Path, int]:
+        return self.file, self.line or 0
+
+    @staticmethod
+    def joined(*problems: "Problem") -> "Problem":
+        first, *further = dict.fromkeys(each for problem in problems for each in problem.each())
+        return replace(first, further=tuple(further))
+
+    def each(self) -> list["Problem"]:
+        return [replace(self, further=()), *self.further]
 
 
 class BadFile(UsageError):
@@ -38,6 +52,21 @@ class BadFile(UsageError):
 
     def __str__(self) -> str:
         return str(self.problem)
+
+    @classmethod
+    def of(cls, *problems: Problem) -> "BadFile":
+        whole = Problem.joined(*problems)
+        error = cls(whole.file, whole.cause, whole.remedy, whole.line)
+        error.problem = whole
+        return error
+
+
+class NothingUsable(UsageError):
+    """A corpus all of whose recordings are excluded."""
+
+    def __init__(self, message: str, excluded: Mapping[str, Problem]) -> None:
+        super().__init__(message)
+        self.excluded = excluded
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

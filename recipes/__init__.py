@@ -1,27 +1,43 @@
 """The built-in recipes, by the short names that commands and stored files use."""
 
+from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ampkit.engine.config import RunConfig
+from ampkit.data.survey import Survey
+from ampkit.engine.config import OWN, OwnConfig, RunConfig
 from ampkit.errors import UsageError, suggest
 
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe
 
-# Name: (config class, recipe class). They are in separate modules, so that settings can be
-# checked before torch is loaded.
-RECIPES = {
-    "mdn_svs": ("SingingConfig", "SingingRecipe"),
-    "tacotron2": ("SpeechConfig", "SpeechRecipe"),
+_CLASSES = {
+    "mdn_svs": ("mdn_svs.recipe", "SingingRecipe"),
+    "tacotron2": ("tacotron2.recipe", "SpeechRecipe"),
+    "minimal": ("minimal", "Minimal"),
 }
+# These have a corpus reader and typed settings, in modules that load no torch.
+SURVEYED = {"mdn_svs": "SingingConfig", "tacotron2": "SpeechConfig"}
 
 
 def config_class(name: str) -> type[RunConfig]:
-    if name not in RECIPES:
-        raise UsageError(f"There is no recipe {name}. {suggest(name, RECIPES)}")
-    return getattr(import_module(f"ampkit.recipes.{name}.config"), RECIPES[name][0])
+    if name in SURVEYED:
+        return getattr(import_module(f"ampkit.recipes.{name}.config"), SURVEYED[name])
+    if name in _CLASSES or name.startswith(OWN):
+        return OwnConfig
+    raise _unknown(name)
 
 
 def recipe_class(name: str) -> type["Recipe"]:
-    return getattr(import_module(f"ampkit.recipes.{name}.recipe"), RECIPES[name][1])
+    if name not in _CLASSES:
+        raise _unknown(name)
+    module, kind = _CLASSES[name]
+    return getattr(import_module(f"ampkit.recipes.{module}"), kind)
+
+
+def surveyor(name: str) -> Callable[[Any], Survey]:
+    return import_module(f"ampkit.recipes.{name}.survey").survey
+
+
+def _unknown(name: str) -> UsageError:
+    return UsageError(f"There is no recipe {name}. {suggest(name, _CLASSES)}")

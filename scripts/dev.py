@@ -48,7 +48,10 @@ def demo(*overrides: str) -> None:
 
 
 def test(*options: str) -> None:
-    run("python", "-m", "pytest", *options)
+    # A process to a core beats torch's threads on models this small.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    workers = ("--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal")
+    run("python", "-m", "pytest", *workers, *options)
 
 
 def lint() -> None:

@@ -28,7 +28,7 @@ from faults import CLIP, FAULTS, SECOND, Fault, with_fault
 from torch.utils._pytree import tree_leaves
 
 from ampkit import Recipe
-from ampkit.cli import train
+from ampkit.cli import own_recipes, train
 from ampkit.cli.resuming import typed
 from ampkit.cli.shell import MISTAKE
 from ampkit.engine.checkpoint import load_checkpoint
@@ -115,7 +115,7 @@ def _watching_weights() -> Iterator[list[int]]:
 
 def _train(kind: type[Recipe], settings: Sequence[str], run: str) -> tuple[int, str, Any]:
     with (
-        mock.patch.object(train, "recipe_class", return_value=kind),
+        mock.patch.object(own_recipes, "recipe_class", return_value=kind),
         contextlib.redirect_stdout(output := io.StringIO()),
         contextlib.redirect_stderr(output),
     ):

@@ -32,8 +32,8 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
             "The step ran on %s. On %s the random numbers differ, and so may the outcome.",
             *(incident["device"], device.type),
         )
-    recipe = kind(config, incident["prepared"])
-    recipe.load_state_dict(incident["model"])
+    recipe = kind._build(config, incident["prepared"])
+    recipe._load(incident["model"])
     islands = [*config.guard.islands, *incident["promoted"]]
     # One skip is no divergence.
     lenient = replace(config.guard, islands=islands, max_skips_in_a_row=2, max_recent_skips=2)

@@ -1,5 +1,7 @@
 """Reading and writing audio files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,10 +9,13 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
+from ampkit import limits
 from ampkit.errors import BadFile
-from ampkit.files import atomic_write
+from ampkit.files import atomic_write, open_file
 
 SUFFIXES = (".wav", ".flac", ".aif", ".aiff", ".ogg", ".mp3")  # Lossless first.
+Span = tuple[float, float | None]  # In seconds. None is the end of the file.
+_BLOCK_SAMPLES = 2**22  # Over all channels.
 
 
 @dataclass(frozen=True)
@@ -22,31 +27,36 @@ class AudioInfo:
 
 def probe(path: Path) -> AudioInfo:
     """Read a file's header alone."""
-    try:
-        info = soundfile.info(path)
-    except soundfile.LibsndfileError as error:
-        raise _unreadable(path, error) from error
-    return AudioInfo(info.samplerate, info.channels, info.duration)
+    with _opened(path) as sound:
+        return AudioInfo(sound.samplerate, sound.channels, sound.frames / sound.samplerate)
 
 
-def read_audio(
-    path: Path, sample_rate: int, span: tuple[float, float | None] | None = None
-) -> NDArray[np.float64]:
-    """Return mono samples at `sample_rate`, of the whole file or of a `span` in seconds."""
-    start = stop = None
-    if span:
-        start, stop = (x and round(x * probe(path).sample_rate) for x in span)
-    try:
-        channels, native_rate = soundfile.read(
-            path, start=int(start or 0), stop=stop, always_2d=True
+def read_blocks(
+    path: Path, span: Span | None, *, multiple: int = 1
+) -> Iterator[NDArray[np.float64]]:
+    """Yield (samples, channels) as they are stored, in blocks of a `multiple` of samples."""
+    with _opened(path) as sound:
+        rate, (begin, end) = sound.samplerate, span or (0.0, None)
+        start, stop = (
+            round(min(time * rate, sound.frames)) for time in (begin, end or sound.frames)
         )
-    except soundfile.LibsndfileError as error:
-        raise _unreadable(path, error) from error
-    samples = channels.mean(axis=1)
-    if not (finite := np.isfinite(samples)).all():
-        cause = f"holds NaN or infinite samples, first at {finite.argmin() / native_rate:.2f} s"
-        raise BadFile(path, cause, "Export the recording again")
-    if native_rate == sample_rate:
+        limits.check_seconds(path, (stop - start) / rate, "Split it into shorter recordings")
+        size = max(_BLOCK_SAMPLES // sound.channels // multiple, 1) * multiple
+        if start:
+            sound.seek(start)
+        while len(block := sound.read(min(size, stop - start), always_2d=True)):
+            if not (finite := np.isfinite(block).all(axis=1)).all():
+                seconds = (start + finite.argmin()) / rate
+                cause = f"holds NaN or infinite samples, first at {seconds:.2f} s"
+                raise BadFile(path, cause, "Export the recording again")
+            yield block
+            start += len(block)
+
+
+def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArray[np.float64]:
+    """Return mono samples at `sample_rate`, of the whole file or of a `span`."""
+    samples = np.concatenate([[], *(block.mean(axis=1) for block in read_blocks(path, span))])
+    if (native_rate := probe(path).sample_rate) == sample_rate:
         return samples
     import librosa  # Takes seconds, and most corpora need no resampling.
 
@@ -60,6 +70,13 @@ def write_wav(path: Path, samples: NDArray[np.float64], sample_rate: int) -> Non
         soundfile.write(file, samples / peak, sample_rate, format="WAV", subtype="PCM_16")
 
 
-def _unreadable(path: Path, error: soundfile.LibsndfileError) -> BadFile:
-    cause = f"cannot be read as audio ({error.error_string.rstrip('.')})"
-    return BadFile(path, cause, "Export it again as WAV or FLAC")
+@contextmanager
+def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+    # Not by its name, which soundfile cannot pass on unless it is valid Unicode.
+    try:
+        with open_file(path, limits.AUDIO_BYTES) as file, soundfile.SoundFile(file) as sound:
+            limits.check_count(path, sound.samplerate, limits.SAMPLE_RATE, "samples a second")
+            yield sound
+    except soundfile.LibsndfileError as error:
+        cause = f"cannot be read as audio ({error.error_string.rstrip('.')})"
+        raise BadFile(path, cause, "Export it again as WAV or FLAC") from error

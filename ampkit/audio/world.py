@@ -78,6 +78,11 @@ def analyse(samples: Array, settings: WorldSettings) -> Analysis:
     return Analysis(streams, int((~sound).sum()), _bandwidth(np.max(powers, axis=0), rate))
 
 
+def rough_pitch(samples: Array, sample_rate: int) -> Array:
+    """Return F0 in Hz every 20 ms, 0 where unvoiced. It is many times quicker than `analyse`."""
+    return pyworld.dio(samples, sample_rate, f0_floor=60.0, frame_period=20.0)[0]
+
+
 def bands_at(sample_rate: int) -> int:
     return pyworld.get_num_aperiodicities(sample_rate)
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
-from ampkit.cli.shell import run_command
+from ampkit.cli.shell import figure_path, run_command
 from ampkit.engine.folder import to_json
 from ampkit.errors import UsageError
 from ampkit.files import atomic_write, full_path, write_text
@@ -20,6 +20,7 @@ Show each layer's headroom, underflow and error in fp16 and bf16, and recommend 
 
 Keys:
   run          the folder that ampkit-train made
+  recipe       FILE.py:CLASS, if the run is of your own recipe
   checkpoint   best (the default), last, or a .pt file
   out          the figure, a .png file; by default audit.png in the run. The numbers go beside
                it, as .json
@@ -38,7 +39,7 @@ def _audit(arguments: list[str]) -> None:
     given = dict(split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out")) for x in arguments)
     recipe, run = open_run(given), full_path(given.get("run", "."))
     out = full_path(given["out"]) if "out" in given else (run if run.is_dir() else run.parent)
-    out = out.with_suffix(".png") if out.suffix in (".png", ".json") else out / "audit.png"
+    out = figure_path(out, "audit")
 
     from ampkit.analysis.audit import audit
     from ampkit.analysis.audit_report import figure, table

@@ -18,6 +18,7 @@ Score a trained run, and print its metrics as one JSON object.
 
 Keys:
   run             the folder that ampkit-train made
+  recipe          FILE.py:CLASS, if the run is of your own recipe
   checkpoint      best (the default), last, or a .pt file
   out             a file to write the JSON to
   device          auto (the default), cpu, cuda or cuda:N

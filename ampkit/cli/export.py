@@ -20,6 +20,7 @@ Formats:
 
 Keys:
   run          the folder that ampkit-train made
+  recipe       FILE.py:CLASS, if the run is of your own recipe
   checkpoint   best (the default), last, or a .pt file
   out          a new folder, or an earlier export
   device       auto (the default), cpu, cuda or cuda:N

@@ -1,12 +1,15 @@
 """The config of a run that starts from another's weights."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ampkit.cli.composing import Values, compose
 from ampkit.cli.opening import open_run
 from ampkit.cli.overrides import key_of
+from ampkit.cli.request import Request
 from ampkit.cli.resuming import assign
+from ampkit.engine.schema import flatten
 from ampkit.errors import UsageError
 from ampkit.files import full_path
 
@@ -14,9 +17,12 @@ if TYPE_CHECKING:
     from ampkit.engine.recipe import Ancestor
 
 
-def inherit(values: Values, overrides: Sequence[str]) -> tuple[Values, "Ancestor"]:
+def inherit(
+    values: Values, overrides: Sequence[str], request: Request
+) -> tuple[Values, "Ancestor"]:
     """Return the settings with the parent's wherever the user gave none, and the parent."""
-    (parent, groups), given = _open(values), set(map(key_of, overrides))
+    parent, groups = _open(values, request.recipe)
+    given = {key_of(override) for override in overrides if override not in request.implied}
     for key, value in groups.items():
         if key in given and values[key] != value:
             raise UsageError(
@@ -24,21 +30,29 @@ def inherit(values: Values, overrides: Sequence[str]) -> tuple[Values, "Ancestor
                 "change. Leave it out."
             )
     chosen = [f"{key}={value}" for key, value in groups.items() if key not in given]
-    inherited = compose([*chosen, *overrides]) | {"run": values["run"]}
-    for key, value in parent.heritage().items():
+    inherited = request.complete(compose([*chosen, *overrides])) | {"run": values["run"]}
+    for key, value in flatten(parent._heritage()):
         if key not in given:
             assign(inherited, key, value)
     return inherited, parent
 
 
-def _open(values: Values) -> tuple["Ancestor", dict[str, str]]:
+def _open(values: Values, own: str | None) -> tuple["Ancestor", dict[str, str]]:
     """Return the parent, and the config groups that it fixes."""
-    from ampkit.recipes.mdn_svs.nnsvs_import import NnsvsModel, find_model
+    if path := _nnsvs_weights(full_path(values["init_from"])):
+        from ampkit.recipes.mdn_svs.nnsvs_import import NnsvsModel
 
-    if path := find_model(full_path(values["init_from"])):
         model = NnsvsModel(
             path, values["data"]["encoding"], unpickle=values["init_unpickle"] is True
         )
         return model, {"recipe": "mdn_svs"}
-    recipe = open_run({"run": values["init_from"], "device": "cpu"})
+    named = {"recipe": own} if own else {}
+    recipe = open_run({"run": values["init_from"], "device": "cpu", "data.cache": "null"} | named)
     return recipe, {"recipe": recipe.config.recipe, "size": recipe.config.size}
+
+
+def _nnsvs_weights(path: Path) -> Path | None:
+    """Return them if `path` is a .pth file, a packed voice or an experiment's folder."""
+    names = ("model/acoustic_model.pth", "acoustic_model.pth", "best_loss.pth")
+    inside = (path / name for name in names)
+    return path if path.suffix.lower() == ".pth" else next(filter(Path.is_file, inside), None)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ampkit.cli.overrides import parse_list
-from ampkit.cli.resuming import assign, typed
+from ampkit.cli.own_recipes import recipe_of
+from ampkit.cli.resuming import assign, stored_values, typed, vet_cache
 from ampkit.engine.folder import RunFolder
 from ampkit.errors import UsageError
 from ampkit.files import full_path
-from ampkit.recipes import recipe_class
 
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe
@@ -34,16 +34,17 @@ def open_run(given: Mapping[str, str]) -> "Recipe":
     from ampkit.engine.restoring import restore
 
     checkpoint = load_checkpoint(path)
-    values = checkpoint["config"] | {"device": given.get("device", "auto")}
-    if given.get("recipe", values["recipe"]) != values["recipe"]:
-        raise UsageError(f"{path}: was trained with recipe={values['recipe']}. Leave recipe out.")
+    values = stored_values(checkpoint, path)
+    values["device"] = given.get("device", "auto")
+    kind = recipe_of(values["recipe"], given.get("recipe"), path)
+    if "data.cache" not in given:
+        vet_cache(values, full_path(given.get("run") or str(path)))
     if "data.root" in given:
         values["data"] |= {key: x for key, x in _OF_A_CORPUS.items() if key in values["data"]}
     for key in given.keys() & set(DATA_KEYS):
         text = None if given[key] == "null" else given[key]
         assign(values, key, parse_list(text or "") if key == "data.exclude" else text)
-    config = typed(values)
-    return restore(recipe_class(config.recipe), config, checkpoint)
+    return restore(kind, typed(values), checkpoint)
 
 
 def find_checkpoint(run: str | None, name: str) -> Path:

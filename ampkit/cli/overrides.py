@@ -1,7 +1,8 @@
 """Reading `key=value` arguments as the shell delivers them, and quoting them for Hydra."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, get_origin
@@ -10,19 +11,32 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from ampkit.engine.schema import leaf_types, unknown_key
 from ampkit.errors import UsageError, suggest
-from ampkit.recipes import RECIPES, config_class
+from ampkit.recipes import SURVEYED, config_class
 
 GROUPS = ("recipe", "size", "precision", "optimizer", "scheduler", "debug")
 
 
 def key_types() -> dict[str, Any]:
-    """Return every key of every recipe, with its type."""
-    return dict(leaf for name in RECIPES for leaf in leaf_types(config_class(name)))
+    """Return every key of the singing and speech recipes, with its type."""
+    return dict(leaf for name in SURVEYED for leaf in leaf_types(config_class(name)))
 
 
 def choices(group: str) -> list[str]:
     files = resources.files("ampkit.conf").joinpath(group).iterdir()
-    return sorted(file.name.removesuffix(".yaml") for file in files)
+    names = (file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+    return sorted(name for name in names if name != "own")
+
+
+def given_value(arguments: Iterable[str], key: str) -> str | None:
+    """Return the last value that the command line gives to `key`."""
+    return dict(split_argument(x, [key]) for x in arguments if key_of(x) == key).get(key)
+
+
+def literal(value: Any) -> str:
+    """Write a plain value as Hydra reads it."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(literal, value))}]"
+    return _quote(value) if isinstance(value, str) else json.dumps(value)
 
 
 def key_of(override: str) -> str:
@@ -49,11 +63,11 @@ def parse_list(value: str) -> list[str]:
     return [_unquote(element.strip()) for element in elements if element.strip()]
 
 
-def for_hydra(argument: str, *, sweep: bool) -> str:
+def for_hydra(argument: str, *, sweep: bool, types: Mapping[str, Any] | None = None) -> str:
     """Check an argument's key, and write it so that Hydra reads what the user meant."""
     if key_of(argument).startswith(("hydra.", "hydra/")):
         return argument
-    types = key_types()
+    types = types or key_types()
     key, value = split_argument(argument, dict.fromkeys([*types, *GROUPS]))
     if key in GROUPS:
         names = value.split(",")

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from ampkit.cli.overrides import parse_list, split_argument
-from ampkit.cli.resuming import typed
+from ampkit.cli.own_recipes import recipe_of
+from ampkit.cli.resuming import stored_values, typed
 from ampkit.cli.shell import run_command
 from ampkit.errors import UsageError
 from ampkit.files import full_path
-from ampkit.recipes import recipe_class
 
 _HELP = """
 Run a saved faulty step again, and explain it. It needs only the incident's file.
@@ -17,6 +17,7 @@ Run a saved faulty step again, and explain it. It needs only the incident's file
 
 Keys:
   incident        a file from a run's incidents folder
+  recipe          FILE.py:CLASS, if the run was of your own recipe
   precision       fp16, bf16, fp32 or auto; by default the one that the step failed in
   device          auto (the default), cpu, cuda or cuda:N
   guard.islands   layers to keep in fp32, to try a remedy
@@ -41,12 +42,11 @@ def replay(given: Mapping[str, str]) -> None:
     from ampkit.engine.incidents import load_incident
 
     incident = load_incident(path := full_path(given["incident"]))
-    values = incident["config"] | {"precision": incident["precision"], "device": "auto"}
+    values = stored_values(incident, path)
+    values |= {"precision": incident["precision"], "device": "auto"}
     values |= {key: given[key] for key in ("precision", "device") if key in given}
-    if given.get("recipe", values["recipe"]) != values["recipe"]:
-        raise UsageError(f"{path}: is from recipe={values['recipe']}. Leave recipe out.")
+    kind = recipe_of(values["recipe"], given.get("recipe"), path)
     if "guard.islands" in given:
         values["guard"]["islands"] = parse_list(given["guard.islands"])
     values["debug"]["plain_path"] |= "debug" in given
-    config = typed(values)
-    analysis.replay(recipe_class(config.recipe), config, incident)
+    analysis.replay(kind, typed(values), incident)

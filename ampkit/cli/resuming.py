@@ -4,16 +4,19 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ampkit.cli.composing import Values
-from ampkit.engine.config import RunConfig
-from ampkit.engine.schema import build
-from ampkit.errors import UsageError
+from ampkit.cli.overrides import choices
+from ampkit.data.cache import is_marked
+from ampkit.engine.config import OwnConfig, RunConfig
+from ampkit.engine.schema import build, flatten, unknown_key
+from ampkit.errors import BadFile, UsageError
+from ampkit.files import full_path
 from ampkit.recipes import config_class
 
 log = logging.getLogger(__name__)
@@ -30,12 +33,27 @@ def typed(values: Values) -> RunConfig:
     return build(config_class(values["recipe"]), values)
 
 
+def stored_values(stored: Mapping[str, Any], path: Path) -> Values:
+    """Return the settings of a checkpoint or an incident, once they are known to be whole."""
+    values: Values = stored["config"]
+    try:
+        if not isinstance(values.get("recipe"), str) or values.get("size") not in choices("size"):
+            raise UsageError("It names no recipe or size that is known.")
+        typed(values)
+    except UsageError as error:
+        cause = f"has settings that this ampkit cannot read ({str(error).rstrip('.')})"
+        raise BadFile(path, cause, "Upgrade ampkit, or name another file") from error
+    return values
+
+
 def resumed_config(
-    stored: Values, composed: Values, overridden: Iterable[str], run: Path
+    stored: Values, composed: Values, overridden: Collection[str], run: Path
 ) -> RunConfig:
     """Take the `overridden` keys from `composed`, and all others from `stored`."""
     values = copy.deepcopy(stored)
     _follow_a_move(values, run)
+    if "data.cache" not in overridden:
+        vet_cache(values, run)
     for key in sorted(overridden):  # A group sorts before the keys in it.
         value = functools.reduce(dict.__getitem__, key.split("."), composed)
         if key in ("optimizer", "scheduler"):
@@ -46,7 +64,10 @@ def resumed_config(
             value = stored[key] | {"faults": False} | value
         assign(values, key, value)
     config = typed(values)
-    before, after = dict(_flatten(stored)), dict(_flatten(asdict(config)))
+    before, after = dict(flatten(stored)), dict(flatten(asdict(config)))
+    new = [key for key in after if key not in before and key.startswith(("model.", "loss."))]
+    if new and isinstance(config, OwnConfig):  # No schema has checked these.
+        raise unknown_key(new[0], list(before))
     changed = [key for key in after if key != "run" and before.get(key, after[key]) != after[key]]
     for key in changed:
         if key in _FIXED or key.split(".")[0] in _FIXED:
@@ -57,6 +78,15 @@ def resumed_config(
     for key in changed:
         log.info("Changed %s from %s to %s.", key, before[key], after[key])
     return config
+
+
+def vet_cache(values: Values, run: Path) -> None:
+    """A stored file may be someone else's, so it cannot choose a new place for us to write in."""
+    if (cache := values["data"]["cache"]) is None:
+        return
+    if not (is_marked(path := full_path(cache)) or path.is_relative_to(run)):
+        log.info("%s is not a cache of this machine, so the usual one is used.", cache)
+        values["data"]["cache"] = None
 
 
 def _follow_a_move(values: Values, run: Path) -> None:
@@ -74,14 +104,6 @@ def _follow_a_move(values: Values, run: Path) -> None:
 
 def assign(values: Values, key: str, value: Any) -> None:
     *sections, name = key.split(".")
-    functools.reduce(lambda inner, section: inner.setdefault(section, {}), sections, values)[
-        name
-    ] = value
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
+    for section in sections:
+        values = values.setdefault(section, {})
+    values[name] = value

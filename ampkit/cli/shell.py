@@ -3,11 +3,12 @@
 import io
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from rich.console import Console
 
 from ampkit.errors import TrainingDiverged, UsageError
-from ampkit.report.console import console, showing_messages
+from ampkit.report.console import console, printable, showing_messages
 
 MISTAKE, DIVERGED, INTERRUPTED = 2, 3, 130
 
@@ -36,6 +37,11 @@ def run_command(
     return 0
 
 
+def figure_path(out: Path, stem: str) -> Path:
+    """Name a figure, whose numbers go beside it as .json. `out` is either file, or a folder."""
+    return out.with_suffix(".png") if out.suffix in (".png", ".json") else out / f"{stem}.png"
+
+
 def _fail(message: str, status: int) -> int:
-    Console(stderr=True, soft_wrap=True).out(message, style="red", highlight=False)
+    Console(stderr=True, soft_wrap=True).out(printable(message), style="red", highlight=False)
     return status

@@ -22,6 +22,7 @@ Sing a score, or speak a text, with a trained voice.
 
 Keys:
   run          the folder that ampkit-train made
+  recipe       FILE.py:CLASS, if the run is of your own recipe
   checkpoint   best (the default), last, or a .pt file
   device       auto (the default), cpu, cuda or cuda:N
   data.encoding   that of the files which are read, if it is not detected
@@ -56,7 +57,7 @@ def _synthesise(arguments: list[str]) -> None:
         if re.fullmatch(r"[-+]?\d{1,30}", values[key]):
             values[key] = int(values[key])
     request = build(Synthesis, values)
-    recipe = open_run(given)
+    recipe = open_run(given | {"data.cache": "null"})
 
     from ampkit.engine.validation import evaluating
 

@@ -1,24 +1,26 @@
 """`ampkit-train`."""
 
+import functools
 import logging
 import math
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ampkit.cli.composing import Values, compose, expand, launch
+from ampkit.cli.composing import Values, launch
 from ampkit.cli.inheriting import inherit
-from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_of, split_argument
+from ampkit.cli.overrides import GROUPS, choices, given_value, key_of
+from ampkit.cli.own_recipes import load_recipe, recipe_of
 from ampkit.cli.replay import replay
-from ampkit.cli.resuming import resumed_config, typed
+from ampkit.cli.request import Request, read_request
+from ampkit.cli.resuming import resumed_config, stored_values, typed
 from ampkit.cli.shell import run_command
+from ampkit.cli.sweeping import sweep
 from ampkit.engine.folder import RunFolder, new_run_path
-from ampkit.errors import TrainingDiverged, UsageError
+from ampkit.engine.launcher import world_size
+from ampkit.errors import UsageError
 from ampkit.files import full_path
-from ampkit.recipes import recipe_class
 from ampkit.report.console import console
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ Prepare a corpus, train on it, validate, and log to TensorBoard.
   ampkit-train recipe=mdn_svs                    a singing voice, on a synthesised demo corpus
   ampkit-train recipe=mdn_svs data.root=DIR      on your own audio, labels and scores
   ampkit-train recipe=tacotron2 data.root=DIR    a speaking voice, on audio and transcripts
+  ampkit-train recipe=my_model.py:MyModel        your own model; recipe=minimal is the template
   ampkit-train init_from=RUN data.root=DIR       fine-tune a voice, or one of nnsvs's
   ampkit-train run=DIR train.max_steps=20000     resume a run, with changes
   ampkit-train recipe=mdn_svs optimizer.lr=1e-3,3e-3 --multirun      try each value
@@ -65,54 +68,57 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: list[str]) -> None:
-    sweep = bool(_SWEEP_FLAGS & set(arguments))
+    sweeping = bool(_SWEEP_FLAGS & set(arguments))
     arguments = [argument for argument in arguments if argument not in _SWEEP_FLAGS]
     # Hydra's flags that only print something take the rest of the line.
     shown = next((i for i, x in enumerate(arguments) if x in _SHOW_FLAGS), len(arguments))
-    overrides = [for_hydra(argument, sweep=sweep) for argument in arguments[:shown]]
-    if "debug=faults" in overrides and "recipe" not in map(key_of, overrides):
-        run = dict(split_argument(x, ["run"]) for x in arguments[:shown] if key_of(x) == "run")
-        if not (run and RunFolder(full_path(run["run"])).checkpoints()):
-            overrides.append("recipe=tacotron2")
-    if sweep and _under_torchrun():
+    own, flags = arguments[:shown], arguments[shown:]
+    if given_value(own, "debug") == "faults" and not given_value(own, "recipe"):
+        run = given_value(own, "run")
+        own += [] if run and RunFolder(full_path(run)).checkpoints() else ["recipe=tacotron2"]
+    if sweeping and world_size() > 1:
         raise UsageError("--multirun does not work under torchrun. Launch each job by itself.")
-    if sweep:
-        _sweep(overrides)
+    request = read_request(own, sweep=sweeping)
+    job = functools.partial(_job, request)
+    if sweeping:
+        sweep(request, job)
     else:
-        launch(lambda values, own, _: _job(values, own), [*overrides, *arguments[shown:]])
+        overrides = [*request.implied, *request.overrides, *flags]
+        launch(lambda values, given, _: job(values, given), overrides)
 
 
-def _job(values: Values, overrides: list[str]) -> float:
+def _job(request: Request, values: Values, overrides: list[str]) -> float:
     """Run one job, and return its best validation metric."""
     named, parent = values["run"] and RunFolder(full_path(values["run"])), None
-    follower = _under_torchrun() and os.environ["RANK"] != "0"
+    values, follower = request.complete(values), world_size() > 1 and os.environ["RANK"] != "0"
     if not (follower or (named and named.checkpoints())):
         if values["init_from"]:
-            values, parent = inherit(values, overrides)
+            values, parent = inherit(values, overrides, request)
         if named and "recipe" not in values:
             raise UsageError(
                 f"{named.path}: has no checkpoints/last.pt to resume from. Check the path, or "
                 "start a run there by naming a recipe."
             )
         typed(values)  # Before a folder is made, and before the wait for torch.
-
     from ampkit.engine.ranks import joined
     from ampkit.engine.run import follow
 
     with joined() as ranks:
         if follower:
             console.quiet = True  # Errors go to stderr, and are still shown.
-            follow(recipe_class, ranks)
+            follow(lambda name: load_recipe(request.recipe or name), ranks)
             return math.inf
         folder = named or RunFolder(new_run_path(values["recipe"]))
-        summary = _lead(folder, values, overrides, parent, ranks)
+        keys = [key_of(x) for x in overrides if x not in request.implied]
+        summary = _lead(folder, values, keys, request.recipe, parent, ranks)
     if summary["status"] == "interrupted":
         raise KeyboardInterrupt
     if values["debug"].get("faults") and (
         first := min(folder.incidents.glob("*.pt"), default=None)
     ):
         log.info("\nReplaying the first incident, as ampkit-replay does.")
-        replay({"incident": str(first), "device": values["device"]})
+        recipe = {"recipe": request.recipe} if request.recipe else {}
+        replay({"incident": str(first), "device": values["device"], **recipe})
     best = summary["best"]["value"]
     return math.inf if best is None else best
 
@@ -120,7 +126,8 @@ def _job(values: Values, overrides: list[str]) -> float:
 def _lead(
     folder: RunFolder,
     values: Values,
-    overrides: list[str],
+    overridden: list[str],
+    recipe: str | None,
     parent: "Ancestor | None",
     ranks: "Ranks",
 ) -> dict[str, Any]:
@@ -130,57 +137,17 @@ def _lead(
     from ampkit.guard.exceptions import is_out_of_memory
 
     with folder.claimed():
-        checkpoint, keys = newest_checkpoint(folder), list(map(key_of, overrides))
-        config = (
-            resumed_config(checkpoint["config"], values, keys, folder.path)
-            if checkpoint
-            else typed(values)
-        )
+        if checkpoint := newest_checkpoint(folder):
+            stored = stored_values(checkpoint, folder.last)
+            kind = recipe_of(stored["recipe"], recipe, folder.last)
+            config = resumed_config(stored, values, overridden, folder.path)
+        else:
+            config = typed(values)
+            kind = load_recipe(recipe or config.recipe)
         config = replace(config, run=str(folder.path))
         try:
-            return train(recipe_class(config.recipe), config, folder, checkpoint, parent, ranks)
+            return train(kind, config, folder, checkpoint, parent, ranks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             raise out_of_memory(config) from error
-
-
-def _under_torchrun() -> bool:
-    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-
-
-def _sweep(overrides: list[str]) -> None:
-    if "recipe" not in map(key_of, overrides):
-        raise UsageError("A sweep needs a recipe, as in recipe=mdn_svs. Its `run` holds the jobs.")
-    for one in expand(overrides):  # A mistake in the last job must not wait for the first.
-        config = typed(compose(one))
-    root = Path(config.run) if config.run else new_run_path(f"{config.recipe}-sweep")
-    fixed = {key_of(text) for text in overrides if list(expand([text])) == [[text]]}
-    results: dict[str, float] = {}
-    mistaken: list[str] = []
-
-    def job(values: Values, own: list[str], number: int | None) -> float:
-        # The values are in the name, so that another sweep into `root` resumes no stranger.
-        varied = [text.lstrip("+") for text in own if key_of(text) not in fixed]
-        name = re.sub(r"[^\w.]+", "-", "_".join([str(number), *varied]))[:120].strip("-.")
-        log.info("\nJob %s: %s", number, " ".join(varied))
-        results[name] = math.inf
-        try:
-            results[name] = _job(values | {"run": str(root / name)}, own)
-        except TrainingDiverged as error:
-            log.warning("%s", error)
-        except UsageError as error:
-            log.warning("Error: %s", error)
-            mistaken.append(name)
-        return results[name]
-
-    where = for_hydra(f"run={root}", sweep=False).replace("++run", "hydra.sweep.dir", 1)
-    launch(job, ["--multirun", *overrides, where])
-    log.info("\nBest %s of each job in %s:", config.train.monitor, root)
-    for name, value in sorted(results.items(), key=lambda result: result[1]):
-        failure = "failed" if name in mistaken else "diverged"
-        log.info("  %10s  %s", f"{value:.4f}" if math.isfinite(value) else failure, name)
-    if mistaken:
-        raise UsageError(f"{', '.join(mistaken)} could not run. The reason is given above.")
-    if results and not any(map(math.isfinite, results.values())):
-        raise TrainingDiverged("Every job of the sweep diverged.")

@@ -1,12 +1,15 @@
 """A dataset together with what the trainer must know about it, and default collation."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Subset
+
+from ampkit.errors import UsageError
 
 Item = Mapping[str, Any]
 Batch = dict[str, Any]
@@ -47,16 +50,24 @@ class Clips:
         return sum(lengths), longest * len(lengths) if self.padded else sum(lengths)
 
     @classmethod
-    def of(cls, items: Items) -> "Clips":
+    def of(cls, items: Items, exclude: Collection[str] = ()) -> "Clips":
         """Describe a plain dataset, taking an item's longest tensor for its length."""
         if isinstance(items, Clips):
             return items
-        ids, lengths = [], []
-        for item in map(items.__getitem__, range(len(items))):
-            sizes = (len(x) for x in item.values() if isinstance(x, Tensor) and x.dim())
-            ids.append(str(item["id"]))
-            lengths.append(max(sizes, default=1))
-        return cls(items, ids, lengths, len(items))
+        remedy = 'Return a list or a Dataset of dicts, such as {"id": "a", "x": tensor}.'
+        if not isinstance(items, Sized):
+            raise UsageError(f"The recipe's dataset is a {type(items).__name__}. {remedy}")
+        kept, ids, lengths = [], [], []
+        for index in range(len(items)):
+            if not (isinstance(item := items[index], Mapping) and "id" in item):
+                raise UsageError(f"Item {index} of the recipe's dataset has no id. {remedy}")
+            if str(item["id"]) not in exclude:
+                sizes = (len(x) for x in item.values() if isinstance(x, Tensor) and x.dim())
+                kept.append(index)
+                ids.append(str(item["id"]))
+                lengths.append(max(sizes, default=1))
+        chosen: Any = Subset(items, kept)  # type: ignore[arg-type]
+        return cls(chosen, ids, lengths, len(kept), len(items) - len(kept))
 
 
 def pad_collate(items: Sequence[Item]) -> Batch:

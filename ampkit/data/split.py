@@ -2,11 +2,11 @@
 
 import hashlib
 import logging
-import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from ampkit.errors import Problem, UsageError, suggest
+from ampkit.files import plain_name
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Lottery:
 
 def check_names(key: str, listed: Iterable[str], known: Collection[str]) -> set[str]:
     """Return the recordings that the user listed under `key`, all of which must exist."""
-    names = {unicodedata.normalize("NFC", name) for name in listed}
+    names = {plain_name(name) for name in listed}
     if name := min(names.difference(known), default=None):
         raise UsageError(f"{key}: the corpus has no recording {name}. {suggest(name, known)}")
     return names

@@ -2,18 +2,19 @@
 
 import io
 import logging
+import pickle
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
 from ampkit.engine.folder import RunFolder
 from ampkit.errors import BadFile, UsageError
-from ampkit.files import read_bytes, write_bytes
+from ampkit.files import open_file, write_bytes
 from ampkit.numerics._nested import map_tensors
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,10 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
+_CONTENT = {
+    "steps_attempted": int,
+    **dict.fromkeys(("config", "prepared", "model", "optimizers", "guard", "progress"), dict),
+}
 
 
 class Damaged(BadFile):
@@ -35,7 +40,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> memoryview:
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
-    return read_stored(path, "checkpoint", "steps_attempted", FORMAT_VERSION)
+    return read_stored(path, "checkpoint", _CONTENT, FORMAT_VERSION)
 
 
 def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -91,21 +96,49 @@ def on_cpu(data: Any) -> Any:
     return map_tensors(Tensor.cpu, data)
 
 
-def read_stored(path: Path, kind: str, hallmark: str, version: int) -> dict[str, Any]:
-    """Read a file of some `kind`, which is known by the key `hallmark`."""
-    raw = io.BytesIO(read_bytes(path))
+def check_plain(prepared: Any) -> None:
+    """Refuse now what would be saved, and then fail to load."""
     try:
-        # torch does not check the sums that it writes, so a changed byte would load as a weight.
-        if member := zipfile.ZipFile(raw).testzip():
-            raise zipfile.BadZipFile(member)
-        raw.seek(0)
-        stored = torch.load(raw, map_location="cpu", weights_only=True)
-    except Exception as error:  # The zip reader and the unpickler each have their own.
-        cause = f"is damaged, or is not an ampkit {kind} ({type(error).__name__})"
-        raise Damaged(path, cause, "Name another .pt file of the run") from error
-    if not isinstance(stored, dict) or not {"format_version", hallmark} <= stored.keys():
-        raise BadFile(path, f"is not an ampkit {kind}", "Name one that ampkit-train wrote")
-    if stored["format_version"] != version:
-        cause = f"has format {stored['format_version']}, and this ampkit reads {version}"
-        raise BadFile(path, cause, "Upgrade ampkit")
+        if not isinstance(prepared, dict):
+            raise TypeError(f"it is a {type(prepared).__name__}")
+        torch.load(io.BytesIO(serialise(prepared)), weights_only=True)
+    except Exception as error:  # Pickling has many of its own.
+        raise UsageError(
+            "What `prepare` returns cannot be stored. Return a dict of tensors, numbers, text, "
+            "lists and dicts; numpy's arrays and numbers need .tolist()."
+        ) from error
+
+
+def check_archive(file: BinaryIO) -> None:
+    """torch stores its tensors as they are, and does not check the sums that it writes."""
+    archive = zipfile.ZipFile(file)
+    if sum(member.file_size for member in archive.infolist()) > file.seek(0, io.SEEK_END):
+        raise zipfile.BadZipFile("it unpacks to more than its own size")
+    if member := archive.testzip():
+        raise zipfile.BadZipFile(f"{member} has changed")
+    file.seek(0)
+
+
+def read_stored(path: Path, kind: str, content: Mapping[str, type], version: int) -> dict[str, Any]:
+    """Read a file of some `kind`, which has at least the keys of `content`. No code in it runs."""
+    with open_file(path, None) as file:
+        try:
+            check_archive(file)
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            cause = f"is not an ampkit {kind}: it holds objects, and loading them could run code"
+            raise BadFile(path, cause, "Name one that ampkit-train wrote") from error
+        except Exception as error:  # The zip reader and the unpickler each have their own.
+            reason = error if isinstance(error, zipfile.BadZipFile) else type(error).__name__
+            cause = f"is damaged, or is not an ampkit {kind} ({reason})"
+            raise Damaged(path, cause, "Name another .pt file of the run") from error
+    stored = stored if isinstance(stored, dict) else {}
+    if isinstance(found := stored.get("format_version"), int) and found != version:
+        raise BadFile(
+            path, f"has format {found}, and this ampkit reads {version}", "Upgrade ampkit"
+        )
+    for key, wanted in {"format_version": int, **content}.items():
+        if not isinstance(stored.get(key), wanted):
+            cause = f"is not an ampkit {kind}, since it has no {key}"
+            raise BadFile(path, cause, "Name one that ampkit-train wrote")
     return stored

@@ -5,7 +5,7 @@ A key that is added after a release needs a default here too, so that stored run
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from ampkit.engine.schema import (
     Count,
@@ -143,3 +143,14 @@ class RunConfig:
     scheduler: SchedulerConfig
     debug: DebugConfig
     init_unpickle: bool = field(default=False, kw_only=True)
+
+
+OWN = "own:"  # Before the class of a user's recipe, in `recipe`.
+
+
+@dataclass(frozen=True)
+class OwnConfig(RunConfig):
+    """The two sections hold what the recipe's `defaults` names."""
+
+    model: dict[str, Any]
+    loss: dict[str, Any]

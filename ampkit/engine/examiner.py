@@ -3,7 +3,7 @@
 import functools
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,7 @@ from ampkit.engine.folder import RunFolder
 from ampkit.engine.incidents import save_incident, storable
 from ampkit.engine.quarantine import Quarantine
 from ampkit.engine.ranks import Ranks
-from ampkit.engine.remedies import (
-    command,
-    listing,
-    lower_rate,
-    precision_cure,
-    resume_command,
-    short,
-)
+from ampkit.engine.remedies import Commands, listing, lower_rate, precision_cure
 from ampkit.engine.state import TrainingState, Work
 from ampkit.guard.attempt import Closure
 from ampkit.guard.doctor import Diagnosis, report
@@ -37,7 +30,7 @@ _CURE_STEPS = 25  # After this many with no fault, the last one's remedy is out 
 class Examiner:
     def __init__(self, state: TrainingState, feed: Feed, ranks: Ranks, folder: RunFolder) -> None:
         self._state, self._config, self._feed, self._ranks = state, state.config, feed, ranks
-        self._folder = folder
+        self._folder, self._commands = folder, Commands(folder.path, ranks.size, type(state.recipe))
         share = self._config.guard.quarantine
         self.quarantine = Quarantine(state.progress, share, feed.clips.ids, ranks)
         self.cure: str | None = None  # For the latest fault that was looked into.
@@ -74,10 +67,8 @@ class Examiner:
         lines = replace(diagnosis.blame, clips=tuple(culprits)).lines()
         lines.setdefault("Clips", "none more than others")
         if self._ranks.leads and (path := self._save(work, trial, outcome, found[0][1], lines)):
-            lines["Replay"] = command("ampkit-replay", f"incident={short(path)}")
-        resume = resume_command(
-            self._folder.path, self._ranks.size, self.cure or lower_rate(self._config)
-        )
+            lines["Replay"] = self._commands.replay(path)
+        resume = self._commands.resume(self.cure or lower_rate(self._config))
         doubt = "none, if this stays rare. Otherwise mend that operation, or try: "
         return lines | {"Remedy": doubt * (not self.cure) + resume}
 
@@ -106,11 +97,11 @@ class Examiner:
         if cure := precision_cure(diagnosis, self._config):
             return cure
         if culprits:
-            recordings = map(self._state.recipe.recording_of, culprits)
+            recordings = map(self._state.recipe._recording_of, culprits)
             return listing("data.exclude", [*self._config.data.exclude, *recordings])
         # A lone term with a weight of its own can be turned off, if the step is sound without it.
         term, weights = (*diagnosis.blame.terms, "")[0], getattr(self._config, "loss", None)
-        if len(diagnosis.blame.terms) == 1 and getattr(weights, term, None):
+        if len(diagnosis.blame.terms) == 1 and is_dataclass(weights) and vars(weights).get(term):
             closures = [functools.partial(_without, term, closure) for closure in trial.closures]
             if trial.probe(FP32, 1.0, closures).fault is None:
                 return f"loss.{term}=0"

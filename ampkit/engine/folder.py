@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from ampkit.engine.config import OWN
 from ampkit.errors import UsageError
 from ampkit.files import unwritable, write_text
 
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 
 def new_run_path(name: str) -> Path:
     """Name a folder under runs/ that does not exist yet."""
-    stem = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
+    stem = Path("runs", f"{name.removeprefix(OWN)}-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
     candidates = itertools.chain([stem], (Path(f"{stem}-{n}") for n in itertools.count(2)))
     return next(path for path in candidates if not path.exists())
 
@@ -92,10 +93,8 @@ class RunFolder:
             raise unwritable(self.path, error) from error
         try:
             self._check_nothing_would_be_lost()
-            for folder in (
-                self.last.parent,
-                self.incidents,
-            ):  # A kill leaves these, and they are big.
+            # A kill leaves these, and they are big.
+            for folder in (self.last.parent, self.incidents):
                 for partial in folder.glob(".*.partial"):
                     partial.unlink()
             yield
@@ -138,7 +137,9 @@ class RunFolder:
         if not self._metrics.exists():
             return
         for line in self._metrics.read_text("utf-8", errors="replace").splitlines(keepends=True):
-            with suppress(ValueError):  # A kill or a full disk can cut a line short.
+            with suppress(
+                ValueError, LookupError, TypeError
+            ):  # A kill or a full disk can cut a line short.
                 if line.endswith("\n") and json.loads(line)["step"] <= step:
                     yield line
 

@@ -18,6 +18,12 @@ _MEGABYTE = 10**6
 _LEFT_OUT = object()
 
 Incident = dict[str, Any]
+_CONTENT = {
+    **dict.fromkeys(("batches", "ids", "seeds", "promoted"), list),
+    **dict.fromkeys(("config", "prepared", "model"), dict),
+    **dict.fromkeys(("turn", "precision", "device", "report"), str),
+    **dict.fromkeys(("step", "applied"), int),
+}
 
 
 def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Path | None:
@@ -46,7 +52,7 @@ def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Pa
 
 
 def load_incident(path: Path) -> Incident:
-    return read_stored(path, "incident", "batches", FORMAT_VERSION)
+    return read_stored(path, "incident", _CONTENT, FORMAT_VERSION)
 
 
 def storable(value: Any) -> Any:

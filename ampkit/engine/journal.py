@@ -3,21 +3,22 @@
 import logging
 import math
 import statistics
-import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import SupportsFloat
 
 from ampkit.data.batches import load_batches
 from ampkit.data.clips import Clips
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.recipe import Recipe
+from ampkit.engine.schema import flatten
 from ampkit.engine.state import TrainingState
 from ampkit.engine.validation import evaluating
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepResult
-from ampkit.report.tensorboard import TensorBoardLogger
+from ampkit.report.board import Board
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,12 @@ _PREVIEW_SHARE = 0.02
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, first_step: int) -> None:
+    def __init__(self, folder: RunFolder, state: TrainingState) -> None:
+        config, step = state.config, state.progress.attempted
         self._folder = folder
-        self._board = TensorBoardLogger(folder.tensorboard, purge_step=first_step)
+        self._board = Board(folder.tensorboard, purge_step=step + 1 if step else 0)
+        settings = {key: x for key, x in flatten(asdict(config)) if key != "run"}
+        self._board.begin(settings, config.train.monitor, state.recipe.metric_names)
         self._window: dict[str, list[SupportsFloat]] = defaultdict(list)
         self._frames, self._seconds = 0, 0.0
         self._next_preview = -math.inf
@@ -73,8 +77,8 @@ class Journal:
             )
         state.notices.clear()
         for tag, text in texts.items():
-            if text:  # As a code block, so that no name in it is read as Markdown.
-                self._board.text(tag, textwrap.indent(text, "    "), state.progress.attempted)
+            if text:
+                self._board.text(tag, text, state.progress.attempted)
 
     def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._write(step, {f"valid/{name}": value for name, value in metrics.items()})
@@ -98,4 +102,4 @@ class Journal:
     def _write(self, step: int, values: Mapping[str, float]) -> None:
         self._folder.append_metrics(step, values)
         for tag, value in values.items():
-            self._board.scalar(tag, value, step)
+            self._board.curve(tag, value, step)

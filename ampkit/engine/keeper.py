@@ -25,7 +25,7 @@ class Keeper:
         self._state, self._progress, self._config = state, state.progress, state.config
         self._valid, self._folder = valid, folder
         step = self._progress.attempted
-        self._journal = Journal(folder, step + 1 if step else 0)
+        self._journal = Journal(folder, state)
         self._skipping = False
         self._saved_at, self._saved_step = time.monotonic(), step
 
@@ -79,11 +79,8 @@ class Keeper:
         best = math.isfinite(value) and (progress.best is None or value < progress.best)
         log.info("Step %d: validation %s %.4g%s", step, monitor, value, " (best)" * best)
         if best:
-            before, progress.best, progress.best_step = (
-                (progress.best, progress.best_step),
-                value,
-                step,
-            )
+            before = progress.best, progress.best_step
+            progress.best, progress.best_step = value, step
             if not self._try_to_save(self._folder.best):
                 progress.best, progress.best_step = before
 

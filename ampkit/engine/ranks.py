@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from ampkit.engine.launcher import world_size
 from ampkit.errors import UsageError
 from ampkit.guard.peers import RankFailed
 
@@ -66,7 +67,7 @@ ALONE = Ranks()
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """Join the other processes, if `torchrun` has started several."""
-    if (size := int(os.environ.get("WORLD_SIZE", "1"))) == 1 or "RANK" not in os.environ:
+    if (size := world_size()) == 1:
         yield ALONE
         return
     distributed.init_process_group("gloo", timeout=_PATIENCE)

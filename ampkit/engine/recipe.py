@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from ampkit.data.clips import Batch, Item, Items, pad_collate
 from ampkit.engine.config import Synthesis
@@ -23,15 +23,38 @@ class Recipe(nn.Module, ABC):
     a checkpoint alone is enough to rebuild it.
     """
 
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Defaults by dotted key. Those under `model` and `loss` are new settings, of its own."""
+
     metric_names: ClassVar[tuple[str, ...]] = ()
     """The keys of `metrics`, which `train.monitor` may name besides `loss`. Lower is better."""
 
     export_formats: ClassVar[tuple[str, ...]] = ()
     """The formats that `export` writes."""
 
-    def __init__(self, config: Any, prepared: Mapping[str, Any]) -> None:
+    _origin: ClassVar[tuple[Path, str] | None] = None  # The file and the name of a user's class.
+
+    def __init__(self, config: Any = None, prepared: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self.config, self.prepared = config, prepared
+        self.config, self.prepared = config, prepared or {}
+
+    @classmethod
+    def _build(cls, config: Any, prepared: Mapping[str, Any]) -> Self:
+        recipe = cls(config, prepared)
+        recipe.config, recipe.prepared = config, prepared  # Its constructor may not pass them on.
+        if not any(True for _ in recipe.parameters()):
+            raise UsageError(f"{cls.__name__} has no parameters. Make its layers in __init__.")
+        return recipe
+
+    def _load(self, weights: Mapping[str, Tensor]) -> None:
+        try:
+            self.load_state_dict(weights)
+        except RuntimeError as error:
+            first = str(error).partition("\n")[2].strip().partition("\n")[0][:300].rstrip(". ")
+            raise UsageError(
+                f"The stored weights do not fit {type(self).__name__}: {first}. Use the code that "
+                "they were trained with, or start a new run."
+            ) from error
 
     @classmethod
     def prepare(cls, config: Any) -> dict[str, Any]:
@@ -72,7 +95,7 @@ class Recipe(nn.Module, ABC):
         return {}
 
     @staticmethod
-    def recording_of(item: str) -> str:
+    def _recording_of(item: str) -> str:
         """Return the name in `data.exclude` that leaves out the item with this id."""
         return item
 
@@ -88,27 +111,38 @@ class Recipe(nn.Module, ABC):
 
     def synthesise(self, request: Synthesis) -> None:
         """Write what `ampkit-synth` is asked for. This runs as `metrics` does."""
-        raise UsageError(f"ampkit-synth cannot use a run of recipe {self.config.recipe}.")
+        raise UsageError(f"{type(self).__name__} has no synthesise method. Add one to its class.")
 
-    def example(self, samples: Path) -> dict[str, Path]:
+    def _example(self, samples: Path) -> dict[str, Path]:
         """Write something to try into `samples`, and return its keys for `ampkit-synth`."""
         return {}
 
     def export(self, format: str, out: Path) -> None:
         """Write one of `export_formats` into the folder `out`. This runs as `metrics` does."""
 
-    def heritage(self) -> dict[str, Any]:
-        """Return the settings, by dotted key, that a run inherits if this is its `init_from`."""
-        raise UsageError(f"init_from cannot use a run of recipe {self.config.recipe}.")
+    def _heritage(self) -> dict[str, Any]:
+        """Return the sections of settings that a run inherits if this is its `init_from`."""
+        return {"model": self.config.model}
 
-    def descendant(self, config: Any) -> Self:
+    def _descendant(self, config: Any) -> Self:
         """Return a model for `config` and its corpus, which starts from this one's weights."""
-        raise NotImplementedError("A recipe with a heritage needs a descendant too.")
+        child = self._build(config, self.prepared)
+        child._load(self.state_dict())
+        return child
+
+
+def checked(loss: Loss) -> Loss:
+    if not isinstance(loss, Loss):
+        raise UsageError(
+            f"The recipe's loss returns a {type(loss).__name__}. Return ampkit.Loss, as in "
+            'Loss({"mse": error.mean()}, frames=lengths.sum()).'
+        )
+    return loss
 
 
 class Ancestor(Protocol):
     """What `init_from` names: a run's recipe, or another program's model."""
 
-    def heritage(self) -> dict[str, Any]: ...
+    def _heritage(self) -> dict[str, Any]: ...
 
-    def descendant(self, config: Any) -> Recipe: ...
+    def _descendant(self, config: Any) -> Recipe: ...

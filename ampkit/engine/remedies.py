@@ -4,9 +4,11 @@ import os
 import shlex
 import subprocess
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from ampkit.engine.config import RunConfig
+from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
 from ampkit.guard.doctor import Diagnosis
 
@@ -20,12 +22,29 @@ def short(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def resume_command(run: Path, ranks: int, *overrides: str) -> str:
-    """A launch over several machines also needs each one's rank and the first one's address."""
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    nodes = [f"--nnodes={ranks // local}"] * (local < ranks)
-    launch = ["torchrun", *nodes, f"--nproc-per-node={local}", "-m", "ampkit"]
-    return command(*(launch if ranks > 1 else ["ampkit-train"]), f"run={short(run)}", *overrides)
+@dataclass(frozen=True)
+class Commands:
+    """Those of one run. Each names a user's recipe again, since no stored file may."""
+
+    run: Path
+    ranks: int
+    kind: type[Recipe]
+
+    def resume(self, *overrides: str) -> str:
+        """A launch over several machines also needs each one's rank and the first's address."""
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks))
+        nodes = [f"--nnodes={self.ranks // local}"] * (local < self.ranks)
+        launch = ["torchrun", *nodes, f"--nproc-per-node={local}", "-m", "ampkit"]
+        program = launch if self.ranks > 1 else ["ampkit-train"]
+        return command(*program, f"run={short(self.run)}", *self._recipe, *overrides)
+
+    def replay(self, incident: Path) -> str:
+        return command("ampkit-replay", f"incident={short(incident)}", *self._recipe)
+
+    @property
+    def _recipe(self) -> list[str]:
+        origin = self.kind._origin
+        return [f"recipe={short(origin[0])}:{origin[1]}"] if origin else []
 
 
 def precision_cure(diagnosis: Diagnosis, config: RunConfig) -> str | None:

@@ -18,8 +18,8 @@ def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Re
     """Return the model with the weights that users get: averaged, if the run kept an average."""
     device = choose_device(config.device)
     allow_tf32(device, config.train.tf32)
-    recipe = kind(config, checkpoint["prepared"])
-    recipe.load_state_dict(checkpoint["model"] | (checkpoint["ema"] or {}))
+    recipe = kind._build(config, checkpoint["prepared"])
+    recipe._load(checkpoint["model"] | (checkpoint["ema"] or {}))
     recipe.set_step(last_step(checkpoint["progress"]["applied"]))
     return recipe.to(device)
 
@@ -45,7 +45,7 @@ def evaluate(recipe: Recipe, split: str) -> dict[str, float]:
 
 
 def clips_of(recipe: Recipe, split: str) -> Clips:
-    clips = Clips.of(recipe.dataset(split))
+    clips = Clips.of(recipe.dataset(split), recipe.config.data.exclude)
     if not clips:
         raise UsageError(f"The {split} set is empty. Check data.root, data.valid and data.exclude.")
     return clips

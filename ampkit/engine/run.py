@@ -5,15 +5,18 @@ import math
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ampkit.data.batches import by_budget, derive_seed
+from ampkit.data.cache import mark_cache
 from ampkit.data.clips import Clips
 from ampkit.engine.checkpoint import (
     Checkpoint,
     Damaged,
+    check_plain,
     load_checkpoint,
     on_cpu,
     save_checkpoint,
@@ -27,7 +30,7 @@ from ampkit.engine.folder import RunFolder
 from ampkit.engine.keeper import Keeper
 from ampkit.engine.ranks import ALONE, Ranks
 from ampkit.engine.recipe import Ancestor, Recipe
-from ampkit.engine.remedies import lower_rate, out_of_memory, resume_command
+from ampkit.engine.remedies import Commands, lower_rate, out_of_memory
 from ampkit.engine.restoring import clips_of, restore
 from ampkit.engine.state import Progress, TrainingState
 from ampkit.engine.summary import print_summary, summarise
@@ -65,9 +68,12 @@ def train(
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
     if checkpoint:
-        recipe = kind(config, checkpoint["prepared"])
+        recipe = kind._build(config, checkpoint["prepared"])
+    elif parent:
+        recipe = parent._descendant(config)
     else:
-        recipe = parent.descendant(config) if parent else kind(config, kind.prepare(config))
+        check_plain(prepared := kind.prepare(config))
+        recipe = kind._build(config, prepared)
     state = TrainingState(recipe.to(device), config, precision.name, checkpoint, group)
     clips, valid = clips_of(recipe, "train"), clips_of(recipe, "valid")
     if ranks.size > 1:
@@ -80,7 +86,10 @@ def train(
     else:  # From now on there is always a good checkpoint, and the disk is known to take one.
         save_checkpoint(state.checkpoint(), folder.last)
     folder.begin(asdict(config), state.progress.attempted)
-    log.info("To resume this run: %s", resume_command(folder.path, ranks.size))
+    if config.data.cache:
+        mark_cache(Path(config.data.cache))
+    commands = Commands(folder.path, ranks.size, kind)
+    log.info("To resume this run: %s", commands.resume())
 
     def report(status: str) -> dict[str, Any]:
         summary = summarise(status, precision.name, ranks.size, state, clips, valid)
@@ -97,10 +106,10 @@ def train(
         report("diverged")
         if not examiner.cure:
             step_back(folder, state.progress.applied)
-        remedy = resume_command(folder.path, ranks.size, examiner.cure or lower_rate(config))
+        remedy = commands.resume(examiner.cure or lower_rate(config))
         message = f"{error}\nTo go on from the last good checkpoint: {remedy}"
         raise TrainingDiverged(message) from None
-    print_summary(summary, folder, recipe.example(folder.samples))
+    print_summary(summary, folder, recipe._example(folder.samples), commands.resume())
     return summary
 
 
@@ -111,7 +120,7 @@ def follow(kind_of: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
     group = ranks.gradient_group(device)
     allow_tf32(device, config.train.tf32)
     checkpoint, ids = ranks.share()
-    recipe = kind_of(config.recipe)(config, checkpoint["prepared"]).to(device)
+    recipe = kind_of(config.recipe)._build(config, checkpoint["prepared"]).to(device)
     state = TrainingState(recipe, config, precision, checkpoint, group)
     clips = clips_of(recipe, "train") if ranks.local == 0 else None  # One a machine, at first.
     ranks.gather(None)

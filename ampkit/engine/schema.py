@@ -55,6 +55,20 @@ def leaf_types(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
                 yield prefix + field.name, bare
 
 
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of nested sections, by its dotted key."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def convert_like(default: Any, value: Any, key: str) -> Any:
+    """Check a setting of which only the default is known."""
+    return _convert(type(default), value, key) if type(default) in _KINDS else value
+
+
 def unknown_key(key: str, known: list[str]) -> UsageError:
     # A key is often right but for its section, as in `lr` or `trainer.max_steps`.
     namesakes = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
@@ -82,6 +96,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
     if origin is Literal:
         if value not in arguments:
             raise UsageError(f"{key}={value} is not a choice. {suggest(str(value), arguments)}")
+        return value
+    if origin is dict and isinstance(value, dict):
         return value
     if origin is list:
         if not isinstance(value, list):
@@ -121,7 +137,7 @@ def _convert_scalar(kind: type, value: Any, key: str) -> Any:
     if kind is int and type(value) is float and value.is_integer():  # 1e5
         return int(value)
     if type(value) is not kind or (type(value) is float and not math.isfinite(value)):
-        raise _wrong(key, value, _KINDS[kind])
+        raise _wrong(key, value, _KINDS.get(kind, "a section"))
     return value
 
 

@@ -13,7 +13,7 @@ from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
 from ampkit.engine.drills import inject_overflow
 from ampkit.engine.optim import WeightAverage, make_optimizers, rate_factor
-from ampkit.engine.recipe import Recipe
+from ampkit.engine.recipe import Recipe, checked
 from ampkit.engine.restoring import last_step, make_islands
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.attempt import Closure
@@ -214,7 +214,7 @@ class TrainingState:
         )
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        self.recipe.load_state_dict(checkpoint["model"])
+        self.recipe._load(checkpoint["model"])
         for name, optimizer in self._optimizers.items():
             # The rate and the other settings come from the config, which may have changed.
             groups = optimizer.state_dict()["param_groups"]
@@ -235,7 +235,7 @@ class TrainingState:
 
     def _loss(self, turn: str, named: NamedBatch, seed: int) -> Loss:
         torch.manual_seed(seed if turn == MAIN else derive_seed(seed, turn))
-        return self._losses[turn](dict(named.batch))  # A copy: a retry must find it unchanged.
+        return checked(self._losses[turn](dict(named.batch)))  # A retry must find it unchanged.
 
 
 def _joined(results: dict[str, StepResult]) -> StepResult:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ampkit.data.clips import Clips
 from ampkit.engine.folder import RunFolder
-from ampkit.engine.remedies import command, resume_command, short
+from ampkit.engine.remedies import command, short
 from ampkit.engine.state import TrainingState
 from ampkit.report.console import clock
 
@@ -45,7 +45,9 @@ def summarise(
     }
 
 
-def print_summary(summary: dict[str, Any], folder: RunFolder, example: Mapping[str, Path]) -> None:
+def print_summary(
+    summary: dict[str, Any], folder: RunFolder, example: Mapping[str, Path], resume: str
+) -> None:
     best = summary["best"]
     lines = [
         "",
@@ -68,5 +70,5 @@ def print_summary(summary: dict[str, Any], folder: RunFolder, example: Mapping[s
         arguments = (f"{key}={short(path)}" for key, path in keys.items())
         lines.append(f"Try:    {command('ampkit-synth', *arguments)}")
     if summary["status"] == "interrupted":
-        lines.append(f"Resume: {resume_command(folder.path, summary['world_size'])}")
+        lines.append(f"Resume: {resume}")
     log.info("%s", "\n".join(lines))

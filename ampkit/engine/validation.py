@@ -9,7 +9,7 @@ import torch
 from ampkit.data.batches import by_budget, derive_seed, load_batches
 from ampkit.data.clips import Batch, Clips
 from ampkit.engine.config import RunConfig
-from ampkit.engine.recipe import Recipe
+from ampkit.engine.recipe import Recipe, checked
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def validate(recipe: Recipe, clips: Clips, config: RunConfig) -> dict[str, float
     sums: dict[str, float] = defaultdict(float)
     frames = 0
     with evaluating(recipe):
-        for loss in map(recipe.loss, batches()):
+        for loss in map(checked, map(recipe.loss, batches())):
             frames += int(loss.frames)
             for name, term in loss.terms.items():
                 sums[name] += float(term) * int(loss.frames)

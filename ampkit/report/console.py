@@ -1,6 +1,7 @@
 """What the user sees in the terminal. Users' text is never read as markup."""
 
 import logging
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,14 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 T = TypeVar("T")
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+# Control codes, marks that reverse the text, and the stray bytes of a name that is not Unicode.
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET_SECONDS = 30  # Between lines of progress where no bar can be drawn, as in a log file.
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey, such as an escape sequence in a file's name."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _Handler(logging.Handler):
@@ -22,7 +30,7 @@ class _Handler(logging.Handler):
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = printable(record.getMessage())
         if record.levelno < logging.WARNING:
             console.print(message)
         elif message not in self._warned:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,8 @@ from torch.utils.tensorboard import SummaryWriter
 from ampkit.report.figures import as_array, heatmaps, render
 
 log = logging.getLogger(__name__)
+
+_PROSE = re.compile(r"[^\W\d_]([^\W_]|[ ,.?!'])*")  # In which Markdown changes nothing.
 
 
 class TensorBoardLogger:
@@ -52,9 +55,14 @@ class TensorBoardLogger:
                 tag, low, high, *moments, edges.tolist(), [0, *counts.tolist()], int(step)
             )
 
-    def text(self, tag: str, text: str, step: int) -> None:
+    def text(self, tag: str, text: str, step: int, *, markdown: bool = False) -> None:
+        """Log text to be shown as it is, unless it is meant as `markdown`."""
         with self._surviving(tag):
-            self._writer.add_text(tag, str(text), int(step))
+            text = str(text).encode(errors="backslashreplace").decode()
+            if not (markdown or _PROSE.fullmatch(text)):
+                fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+                text = f"{fence}\n{text}\n{fence}"
+            self._writer.add_text(tag, text, int(step))
 
     def figure(self, tag: str, figure: Figure, step: int) -> None:
         """Log a matplotlib figure. One that pyplot made is then closed, lest they pile up."""

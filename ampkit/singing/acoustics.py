@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from ampkit.audio.io import read_audio
+from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.world import Streams, WorldSettings, analyse
-from ampkit.data.cache import entry_path, load_entry, store_entry
+from ampkit.data.cache import entry_path, load_array_entry, store_array_entry
 from ampkit.errors import BadFile, Problem
-from ampkit.files import atomic_write
 
-_KIND = "world-1"
+_KIND = "world-2"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Acoustics:
     frames: int
     repaired_frames: int
     bandwidth: float
+    levels: Levels
 
     def read(self, start: int, end: int) -> Streams:
         """Return frames [start, end). Past the end of the audio, the last frame is repeated."""
@@ -35,29 +36,26 @@ def acoustics_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:
 
 def load_acoustics(entry: Path) -> Acoustics | None:
     """Return the features stored under `entry`, or None if they are absent or cut short."""
-    record, table = load_entry(entry), entry.with_suffix(".npy")
-    if record is None or not table.is_file() or table.stat().st_size != record.pop("bytes"):
+    if (record := load_array_entry(entry)) is None:
         return None
-    return Acoustics(table, **record)
+    levels = Levels(**record.pop("levels"))
+    return Acoustics(entry.with_suffix(".npy"), **record, levels=levels)
 
 
 def extract_acoustics(entry: Path, audio: Path, settings: WorldSettings) -> Problem | None:
     """Analyse `audio` into the cache, or return what is wrong with it."""
     try:
-        samples = read_audio(audio, settings.sample_rate)
+        samples, levels = read_audio(audio, settings.sample_rate), measure_levels(audio)
     except BadFile as error:
         return error.problem
     if not samples.any():
         return Problem(audio, "is digital silence throughout", "Export the recording again")
     analysis = analyse(samples, settings)
-    table = entry.with_suffix(".npy")
-    with atomic_write(table) as file:
-        np.save(file, analysis.streams.packed())
     record = {
-        "bytes": table.stat().st_size,
         "frames": len(analysis.streams.f0),
         "repaired_frames": analysis.repaired_frames,
         "bandwidth": analysis.bandwidth,
+        "levels": asdict(levels),
     }
-    store_entry(entry, record)
+    store_array_entry(entry, analysis.streams.packed(), record)
     return None

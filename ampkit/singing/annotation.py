@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ampkit import limits
 from ampkit.data.cache import entry_path, load_entry, store_entry
 from ampkit.errors import BadFile, Problem
-from ampkit.files import read_bytes
+from ampkit.files import open_file, read_bytes
 from ampkit.singing.contexts import full_context_labels
-from ampkit.singing.labels import TICKS_PER_SECOND, Label, read_labels, read_rows
+from ampkit.singing.labels import TICKS_PER_SECOND, UNITS, Label, read_labels, read_rows
 from ampkit.singing.lyrics import Table, lyric_phonemes
 from ampkit.singing.matching import Match, match_labels
 from ampkit.singing.pairing import SongFiles
@@ -20,10 +21,9 @@ from ampkit.singing.phonemes import REST, phoneme_class
 from ampkit.singing.score import read_score
 from ampkit.singing.syllables import plain, sung_syllables
 
-_KIND = "contexts-2"
+_KIND = "contexts-3"
 _NOTABLE_LAG = 0.25  # Seconds. Singers stay well inside this.
 _MOST_WRONG_VOWELS = 0.35
-_LISTED = 3
 _ODD_PITCH = re.compile(rb"/[DEF]:((?:[A-G]#|[CF]b)\d)")
 _OTHER_UNIT = 100  # Lengths that differ by this factor are not in one unit.
 
@@ -57,8 +57,7 @@ def _annotate(
     end = labels[-1].end / TICKS_PER_SECOND
     if not seconds / _OTHER_UNIT <= end <= seconds * _OTHER_UNIT:
         cause = f"ends at {end:.4g} s, but {files.audio.name} lasts {seconds:.2f} s"
-        remedy = "Give times in units of 100 ns, or in seconds with a decimal point"
-        raise BadFile(files.labels, cause, remedy, labels[-1].line)
+        raise BadFile(files.labels, cause, UNITS, labels[-1].line)
     if not sung_syllables(labels):
         raise BadFile(files.labels, "has nothing but rests", "Label the sung phonemes")
     if labels[0].is_full_context:
@@ -74,6 +73,7 @@ def _annotate(
         stem = files.labels.stem
         remedy = f"Put {stem}.musicxml or {stem}.ust beside it, or use full-context labels"
         raise BadFile(files.labels, "has plain phonemes but no score", remedy)
+    open_file(files.score, limits.TEXT_BYTES).close()  # Before all of it is hashed.
     sources = [files.labels, files.score]
     entry = entry_path(cache, _KIND, {"encoding": encoding, "table": table}, sources)
     if (record := load_entry(entry)) is None:
@@ -81,10 +81,16 @@ def _annotate(
         record = {
             "labels": [astuple(label) for label in labels],
             # By index, since the same content may be found again under another path.
-            "problems": [(sources.index(p.file), p.cause, p.remedy, p.line) for p in problems],
+            "problems": [
+                [(sources.index(x.file), x.cause, x.remedy, x.line) for x in problem.each()]
+                for problem in problems
+            ],
         }
         store_entry(entry, record)
-    problems = [Problem(sources[index], *rest) for index, *rest in record["problems"]]
+    problems = [
+        Problem.joined(*(Problem(sources[index], *rest) for index, *rest in each))
+        for each in record["problems"]
+    ]
     return [Label(*row) for row in record["labels"]], problems
 
 
@@ -116,10 +122,8 @@ def _from_score(
         problems.append(Problem(path, _describe_lag(match), "Matched to the notes anyway"))
     known = {label.phoneme for label in labels}
     if differences := _differences(match, known):
-        cause = "; ".join(text for _, _, text in differences[:_LISTED])
-        if len(differences) > _LISTED:
-            cause += f"; and {len(differences) - _LISTED} more"
-        problems.append(Problem(path, cause, "The labels are followed", differences[0][1]))
+        each = (Problem(path, text, "The labels are followed", n) for _, n, text in differences)
+        problems.append(Problem.joined(*each))
     pitched = [note for note in notes if note.pitch is not None]
     if unread := [note for note in pitched if lyric_phonemes(note.lyric, known) is None]:
         cause = (

@@ -98,7 +98,7 @@ def _note_sections(song: Sequence[SungNote]) -> list[dict[str, Fields]]:
         for fields in _in_bar(list(bar))
     ]
     runs = [list(run) for _, run in itertools.groupby(song, lambda sung: sung.note.pitch is None)]
-    sizes = [_phrase_size(run) for run in runs]
+    sizes = [*map(_phrase_size, runs), (), ()]  # Phrases and rests take turns. Past the ends: ().
     syllables = sum(len(sung.syllables) for sung in song if sung.note.pitch is not None)
     per_bar = syllables // len({note.bar for note in notes})
     whole = (per_bar, per_bar, sum(map(bool, sizes)))
@@ -115,9 +115,9 @@ def _note_sections(song: Sequence[SungNote]) -> list[dict[str, Fields]]:
                     "/D:": _note(previous),
                     "/E:": own,
                     "/F:": _note(following),
-                    "/G:": next(filter(None, reversed(sizes[:r])), ()),
+                    "/G:": sizes[r - 1] or sizes[r - 2],
                     "/H:": sizes[r],
-                    "/I:": next(filter(None, sizes[r + 1 :]), ()),
+                    "/I:": sizes[r + 1] or sizes[r + 2],
                     "/J:": whole,
                 }
             )

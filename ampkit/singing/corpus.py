@@ -2,25 +2,32 @@
 
 import functools
 import statistics
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from ampkit import limits
 from ampkit.audio.io import AudioInfo, probe
+from ampkit.audio.levels import measure_levels
 from ampkit.audio.world import MIN_SAMPLE_RATE, WorldSettings
 from ampkit.data.parallel import run_jobs
+from ampkit.data.rarity import Use, count_symbols
 from ampkit.data.split import check_names
-from ampkit.errors import BadFile, Problem, UsageError
+from ampkit.errors import BadFile, NothingUsable, Problem
+from ampkit.files import plain_name
 from ampkit.report.console import track
 from ampkit.singing.acoustics import Acoustics, acoustics_entry, extract_acoustics, load_acoustics
 from ampkit.singing.annotation import annotate
-from ampkit.singing.labels import Label
+from ampkit.singing.labels import Label, read_labels
 from ampkit.singing.lyrics import Table
 from ampkit.singing.nnsvs_data import find_prepared
 from ampkit.singing.pairing import SongFiles, find_songs
+from ampkit.singing.phonemes import SILENCES, UNDEFINED
 from ampkit.singing.repairs import fit_length, fit_pitch, fit_start
+from ampkit.singing.score import read_score
 from ampkit.singing.screening import NARROW, check_recording, usable_phrases
 
 _HIGHEST_DEFAULT_RATE = 48_000
@@ -60,7 +67,8 @@ class _Draft(NamedTuple):
 class Corpus:
     songs: dict[str, Song] = field(default_factory=dict)
     excluded: dict[str, Problem] = field(default_factory=dict)
-    repairs: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)  # Repairs and doubts.
+    phonemes: Counter[str] = field(default_factory=Counter)
     sample_rate: int = 0
     valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
 
@@ -73,16 +81,18 @@ def read_corpus(settings: CorpusSettings) -> Corpus:
     unwanted = check_names("data.exclude", settings.exclude, names)
     if pairing.spare:
         cause = f"is one of {len(pairing.spare)} spare audio files of songs that have another"
-        corpus.repairs.append(Problem(pairing.spare[0], cause, "They are not used"))
+        corpus.warnings.append(Problem(pairing.spare[0], cause, "They are not used"))
+    if renamed := [x for x in found if plain_name(x.audio.stem) != plain_name(x.labels.stem)]:
+        cause = f"is one of {len(renamed)} audio files that are named otherwise than their labels"
+        remedy = f"It is paired with {renamed[0].labels.name}, and the others likewise"
+        corpus.warnings.append(Problem(renamed[0].audio, cause, remedy))
     drafts = []
     # The first song waits for music21 and librosa, which compiles itself once after an install.
     for files in track(found, "Reading labels", len(found), warm_up=1):
         with _excluding(corpus, files.name):
             if files.name in unwanted:
                 raise BadFile(files.audio, "is listed in data.exclude", "Unlist it to use it")
-            info = probe(files.audio)
-            reading = (settings.cache, settings.encoding, settings.table)
-            drafts.append(_Draft(info, *annotate(files, info.seconds, *reading)))
+            drafts.append(_draft(files, settings))
     if drafts:
         corpus.sample_rate = settings.sample_rate or _commonest_rate(drafts, settings.root)
         _finish_songs(corpus, drafts, _analyse(corpus, drafts, settings), settings.root)
@@ -90,16 +100,59 @@ def read_corpus(settings: CorpusSettings) -> Corpus:
         reasons = [f"  {problem}" for problem in corpus.excluded.values()]
         more = [f"  And {len(reasons) - 10} more."] if len(reasons) > 10 else []
         head = f"{settings.root}: holds no song that can be used."
-        raise UsageError("\n".join([head, *reasons[:10], *more]))
+        raise NothingUsable("\n".join([head, *reasons[:10], *more]), corpus.excluded)
+    corpus.phonemes, rare = count_symbols(_phoneme_uses(corpus), _show)
+    corpus.warnings += rare
     return corpus
 
 
 @contextmanager
-def _excluding(corpus: Corpus, name: str) -> Iterator[None]:
+def _excluding(corpus: Corpus, name: str, lesser: Sequence[Problem] = ()) -> Iterator[None]:
     try:
         yield
     except BadFile as error:
-        corpus.excluded[name] = error.problem
+        corpus.excluded[name] = Problem.joined(error.problem, *lesser)
+
+
+def _draft(files: SongFiles, settings: CorpusSettings) -> _Draft:
+    """If the song is flawed, read each of its files alone, so that one pass finds every flaw."""
+    encoding = settings.encoding
+    try:
+        info = probe(files.audio)
+        limits.check_seconds(files.audio, info.seconds, "Split it into songs")
+        return _Draft(
+            info, *annotate(files, info.seconds, settings.cache, encoding, settings.table)
+        )
+    except BadFile as error:
+        flaws = [error.problem]
+    for path in (files.audio, files.labels, files.score):
+        if path and path != flaws[0].file:
+            flaws += _flaws_of(path, files, settings)
+    raise BadFile.of(*flaws)
+
+
+def _flaws_of(path: Path, files: SongFiles, settings: CorpusSettings) -> list[Problem]:
+    try:
+        if path == files.audio:
+            return measure_levels(path).flaws(path)
+        if path == files.score:
+            return read_score(path, settings.encoding, settings.table)[1]
+        read_labels(path, settings.encoding)
+    except BadFile as error:
+        return [error.problem]
+    return []
+
+
+def _phoneme_uses(corpus: Corpus) -> Iterator[Use]:
+    for song in corpus.songs.values():
+        # A vowel that is divided between notes is still one line.
+        for line, phoneme in {label.line: label.phoneme for label in song.labels}.items():
+            if phoneme not in (UNDEFINED, *SILENCES):
+                yield song.files.labels, line, [phoneme]
+
+
+def _show(phonemes: list[str]) -> str:
+    return f"phoneme `{phonemes[0]}`"
 
 
 def _commonest_rate(drafts: list[_Draft], root: Path) -> int:
@@ -135,11 +188,11 @@ def _finish_songs(
     bandwidth = statistics.median_high(acoustics.bandwidth for acoustics in analysed.values())
     if bandwidth < NARROW * corpus.sample_rate / 2:
         cause = f"has a bandwidth of {bandwidth / 1000:.1f} kHz, as if upsampled"
-        corpus.repairs.append(Problem(root, cause, "A lower features.sample_rate would do"))
+        corpus.warnings.append(Problem(root, cause, "A lower features.sample_rate would do"))
     for info, files, labels, repairs in drafts:
         if (acoustics := analysed.get(files.name)) is None:
             continue
-        with _excluding(corpus, files.name):
+        with _excluding(corpus, files.name, repairs):
             repairs += check_recording(files, info, acoustics, corpus.sample_rate, bandwidth)
             f0 = acoustics.read(0, acoustics.frames).f0
             labels, shifted = fit_start(files, labels, f0)
@@ -148,4 +201,4 @@ def _finish_songs(
             streams = acoustics.read(0, labels[-1].end_frame)
             phrases, screened = usable_phrases(files, labels, streams)
             corpus.songs[files.name] = Song(files, labels, acoustics, phrases)
-            corpus.repairs += repairs + shifted + trimmed + tuned + screened
+            corpus.warnings += repairs + shifted + trimmed + tuned + screened

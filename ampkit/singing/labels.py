@@ -1,27 +1,37 @@
 """HTS label files, with one phoneme or one full context on each line."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ampkit import limits
 from ampkit.audio.world import FRAMES_PER_SECOND
 from ampkit.errors import BadFile
-from ampkit.files import content_lines, read_text
+from ampkit.files import TITLE_LINES, content_lines, read_text, unquote
 from ampkit.singing.phonemes import REST
 
 TICKS_PER_SECOND = 10_000_000
 TICKS_PER_FRAME = TICKS_PER_SECOND // FRAMES_PER_SECOND
+UNITS = "Give times in units of 100 ns, or in seconds with a decimal point"
 
 _SLACK = 4 * TICKS_PER_FRAME  # Gaps and overlaps up to this are a labelling tool's rounding.
 _STEPS = ("C", "Db", "D", "Eb", "E", "F", "Gb", "G", "Ab", "A", "Bb", "B")
 _PHONEME = re.compile(r"[^-]*-([^+]+)\+")
-_PITCH_FIELD = re.compile(r"(?<=/[DEF]:)[A-G][#b]?\d+")
-_OWN_PITCH = re.compile(r"/E:([A-G][#b]?\d+)")
+_PITCH_FIELD = re.compile(r"(?<=/[DEF]:)[A-G][#b]?\d{1,2}(?!\d)")
+_OWN_PITCH = re.compile(r"/E:([A-G][#b]?\d{1,2})(?!\d)")
 _LATER_IN_NOTE = re.compile(r"-(?!1!)\d+!\w+\[|/B:\w+_(?!1_)\d+_")  # p12 or b2 is past 1.
 _TICKS = re.compile(r"[1-9]\d{4}|.*e\+(0[4-9]|[1-9]\d)", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\.?\d[\d.e+-]*", re.IGNORECASE)
+_SURELY_A_TIME = re.compile(r"\d{5,}|\d*\.\d\d+")
+_COLUMNS = re.compile(
+    r'(?P<start>"[\d.,]+"|[\d.]+|[\d,]++(?=;))(?P<mark>[,;]) *'
+    r'(?P<end>"[\d.,]+"|[\d.]+|[\d,]++(?=;))(?P=mark)(?P<text>.*)'
+)
+_MOST_FLAWS = 50  # That are told of one file. Past this, it is of another kind altogether.
 _RESERVED = re.compile(r"[-+*,{}/\"]")
 
 
@@ -102,23 +112,62 @@ def read_labels(path: Path, encoding: str | None = None) -> list[Label]:
 
 def read_rows(path: Path, encoding: str | None) -> list[Label]:
     """Times are in units of 100 ns, or in seconds if they have a decimal point and are small."""
-    rows = [(number, line.split()) for number, line in content_lines(read_text(path, encoding))]
-    if not rows:
+    lines = list(itertools.islice(content_lines(read_text(path, encoding)), limits.LABELS + 1))
+    limits.check_count(path, len(lines), limits.LABELS, "labels")
+    # Under a label with a spectral selection, Audacity writes its frequencies after a backslash.
+    rows = [(number, _fields(line)) for number, line in lines if not line.startswith("\\")]
+    if not (rows := _without_title([row for row in rows if row[1]])):
         raise BadFile(path, "holds no labels", "Label the recording, or remove the file")
     times = [time for _, fields in rows for time in fields[:2]]
     # Five digits of seconds would be hours: those are ticks that a script wrote as floats.
     in_seconds = any("." in time for time in times) and not any(map(_TICKS.match, times))
-    return [_parse_row(path, *row, TICKS_PER_SECOND if in_seconds else 1) for row in rows]
-
-
-def join_labels(path: Path, rows: Sequence[Label]) -> list[Label]:
-    labels: list[Label] = []
-    for label in rows:
-        labels[-1:] = _join(path, labels[-1], label) if labels else [label]
+    labels, flaws = [], []
+    for line, fields in rows:
+        try:
+            labels.append(_parse_row(path, line, fields, TICKS_PER_SECOND if in_seconds else 1))
+        except BadFile as error:
+            flaws.append(error.problem)
+        if len(flaws) == _MOST_FLAWS:
+            break
+    if flaws:
+        raise BadFile.of(*flaws)
+    last = max(labels, key=lambda label: label.end)
+    limits.check_seconds(path, last.end / TICKS_PER_SECOND, UNITS, last.line)
     return labels
 
 
+def join_labels(path: Path, rows: Sequence[Label]) -> list[Label]:
+    labels, flaws = list(rows[:1]), []
+    for label in rows[1:]:
+        try:
+            labels[-1:] = _join(path, labels[-1], label)
+        except BadFile as error:
+            labels.append(label)
+            flaws.append(error.problem)
+    if flaws:
+        raise BadFile.of(*flaws[:_MOST_FLAWS])
+    return labels
+
+
+def _fields(line: str) -> list[str]:
+    """Split at blanks, or at a spreadsheet's marks. A time may have a decimal comma."""
+    line = unquote(line)
+    if columns := _COLUMNS.fullmatch(line):
+        line = " ".join(columns.group("start", "end", "text"))
+    fields = [unquote(field) for field in line.strip(",;").split()]
+    return [time.replace(",", ".") for time in fields[:2]] + fields[2:]
+
+
+def _without_title(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """Drop the lines at the top that hold no time. One with a mistyped time is kept, to fail."""
+    for index, (_, fields) in enumerate(rows[:TITLE_LINES]):
+        if _NUMBER.fullmatch(fields[0]) or any(map(_SURELY_A_TIME.fullmatch, fields[1:2])):
+            return rows[index:]
+    return rows
+
+
 def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
+    limits.check_count(path, sum(map(len, fields)), limits.LABEL_CHARACTERS, "characters", line)
     try:
         # Audacity gives a blank region no text, and HTK's aligner adds a score.
         start, end = (float(time) * unit for time in fields[:2])
@@ -133,7 +182,7 @@ def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
         cause = f"ends at {end / TICKS_PER_SECOND:.3f} s, before it starts"
         raise BadFile(path, cause, "Correct its times", line)
     label = transpose(Label(round(start), round(end), text, line), 0)
-    if _RESERVED.search(label.phoneme):
+    if _RESERVED.search(label.phoneme) or not label.phoneme:
         cause = f"{label.phoneme[:40]!r} is neither a phoneme nor a singing context"
         raise BadFile(path, cause, 'Name phonemes without any of - + * , { } / "', line)
     return label

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from ampkit.errors import BadFile
-from ampkit.files import content_lines, read_text
+from ampkit.files import content_lines, read_text, unquote
 
 Table = Mapping[str, Sequence[str]]
 
@@ -62,20 +62,29 @@ _SILENT_MARKS = re.compile(r"[\s\-ー―‐~〜+*_、。,.!?'’・「」]")
 # UTAU's VCV lyrics name the last vowel first, and a voicebank's suffix may follow: "e み_D#4".
 _ALIAS = re.compile(r"(?:[-*aiueonN] +)?([ぁ-ゖァ-ー]+?)(?:[↑↓強弱\d]|[A-G][#b]?\d)*(?:_\S*)?")
 _HINT = re.compile(r".*\[(.+)\]")  # OpenUtau's "read[r eh d]".
+# A header, or a title: no phoneme's name is as long as one of its words.
+_HEADING = re.compile(r"\S{5,}|\S+ (.* )?[^\W\d_]{5,}( .*)?")
 _PUNCTUATION = ' ,.!?;:"“”()-'
 
 
 def read_table(path: Path, encoding: str | None) -> dict[str, list[str]]:
     """Read lines of a lyric and its phonemes. As in ENUNU, the last line for a lyric counts."""
-    table = {}
+    table: dict[str, list[str]] = {}
     for number, line in content_lines(unicodedata.normalize("NFC", read_text(path, encoding))):
-        lyric, *phonemes = line.split()
+        lyric, *phonemes = _cells(line)
+        if not table and _HEADING.fullmatch(" ".join([lyric, *phonemes])):
+            continue
         if not phonemes:
             raise BadFile(path, f"{lyric!r} has no phonemes", "Write it like `la l a`", number)
         table[lyric] = phonemes
     if not table:
         raise BadFile(path, "holds no lyrics", "Write lines like `la l a`")
     return table
+
+
+def _cells(line: str) -> list[str]:
+    words = [word for cell in unquote(line).split("\t") for word in unquote(cell).split()]
+    return [unquote(word) for word in words] or [line]
 
 
 def spell(lyric: str, table: Table) -> str:

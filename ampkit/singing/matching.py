@@ -24,6 +24,7 @@ from ampkit.singing.syllables import (
 Array = NDArray[np.float64]
 
 _SHORTEST_PIECE = TICKS_PER_SECOND * 3 // 100  # Of a vowel that is divided between notes.
+_STRETCH = 800  # Syllables: about five minutes.
 _LAG_WINDOW = 9  # Syllables over which the singer's lag is taken to be steady.
 
 
@@ -65,7 +66,30 @@ def match_labels(labels: Sequence[Label], notes: Sequence[Note]) -> Match:
 def _pair_syllables(
     sung: Sequence[SungSyllable], written: Sequence[WrittenSyllable]
 ) -> tuple[NDArray[np.intp], Array]:
-    """Return, for each sung syllable, the index of its written one and the local lag."""
+    """Return, for each sung syllable, the index of its written one and the local lag.
+
+    Warping takes quadratic time and memory, so a very long song is matched a stretch at a time.
+    """
+    chosen, lags = [], []
+    done, first, lag = 0, 0, 0.0
+    while len(sung) - done > _STRETCH:
+        ahead = written[first : first + 2 * _STRETCH]
+        indices, local = _pair_stretch(sung[done : done + _STRETCH], ahead, lag, to_the_end=False)
+        kept = _STRETCH * 3 // 4  # The rest had no end to be held to.
+        chosen.append(first + indices[:kept])
+        lags.append(local[:kept])
+        done, first, lag = done + kept, first + int(indices[kept]), local[kept]
+    indices, local = _pair_stretch(sung[done:], written[first:], lag, to_the_end=True)
+    return np.concatenate([*chosen, first + indices]), np.concatenate([*lags, local])
+
+
+def _pair_stretch(
+    sung: Sequence[SungSyllable],
+    written: Sequence[WrittenSyllable],
+    expected_lag: float,
+    *,
+    to_the_end: bool,
+) -> tuple[NDArray[np.intp], Array]:
     from scipy.ndimage import median_filter
 
     def differ(left: list[str], right: list[str]) -> NDArray[np.bool_]:
@@ -77,9 +101,10 @@ def _pair_syllables(
     delay = np.subtract.outer([s.time for s in sung], [w.time for w in written])
 
     # The cost of bad timing is capped, so where the first guess is wrong the phonemes decide.
-    rough = _warp(sound + 0.3 * np.minimum(np.abs(delay - _likeliest_lag(delay, sound)), 1))
+    lag = expected_lag + _likeliest_lag(delay - expected_lag, sound)
+    rough = _warp(sound + 0.3 * np.minimum(np.abs(delay - lag), 1), to_the_end)
     lags = median_filter(delay[np.arange(len(sung)), rough], _LAG_WINDOW, mode="mirror")
-    return _warp(sound + np.minimum(1.5 * np.abs(delay - lags[:, None]), 0.8)), lags
+    return _warp(sound + np.minimum(1.5 * np.abs(delay - lags[:, None]), 0.8), to_the_end), lags
 
 
 def _likeliest_lag(delay: Array, sound: Array) -> float:
@@ -91,15 +116,18 @@ def _likeliest_lag(delay: Array, sound: Array) -> float:
     return float(lags[(np.convolve(votes, np.hanning(9), "same") / (100 + np.abs(lags))).argmax()])
 
 
-def _warp(cost: Array) -> NDArray[np.intp]:
+def _warp(cost: Array, to_the_end: bool) -> NDArray[np.intp]:
     """Return each row's cheapest column along the best monotonic path."""
     from librosa.sequence import dtw
 
+    rows = len(cost)
+    if not to_the_end:  # The path may run along this free row to the last column.
+        cost = np.pad(cost, ((0, 1), (0, 0)))
     # A small toll on the two sideways steps prefers one syllable to a note.
     _, path = dtw(C=cost, weights_add=np.array([0.0, 0.1, 0.1]))
     on_path = np.full_like(cost, np.inf)
     on_path[path[:, 0], path[:, 1]] = cost[path[:, 0], path[:, 1]]
-    return on_path.argmin(axis=1)
+    return on_path[:rows].argmin(axis=1)
 
 
 class _Builder:

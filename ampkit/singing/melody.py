@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 DEFAULT_TEMPO = 120.0
+TOO_LONG = "Check its tempo, or split it into songs"
+TEMPI = (1, 1000)  # The slowest and the fastest.
 
 
 @dataclass(frozen=True)

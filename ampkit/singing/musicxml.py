@@ -1,41 +1,35 @@
 """Reading MusicXML. The only module that imports music21."""
 
-import io
 import itertools
 import re
 import warnings
-import zipfile
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
 from ampkit.errors import BadFile, Problem
-from ampkit.files import decode, read_bytes
-from ampkit.singing.melody import DEFAULT_TEMPO, Bar, Note
-
-# It names an encoding that decoded text no longer has, and that the parser may refuse.
-_DECLARATION = re.compile(r"<\?xml\s[^>]*>")
-_DIRECTION = re.compile(r"<direction[\s>].*?</direction>", re.DOTALL)
-_OCTAVES_ONLY = re.compile(r"<transpose>(?=\s*<chromatic>0<)")  # music21 needs both intervals.
-_METRONOME = re.compile(r"<metronome[\s>].*?</metronome>", re.DOTALL)
+from ampkit.singing.melody import DEFAULT_TEMPO, TEMPI, Bar, Note
+from ampkit.singing.repeats import playing_order
+from ampkit.singing.xmltree import REMEDY, check_length, read_tree
 
 
 def read_musicxml(
     path: Path, encoding: str | None = None, part: str | None = None
 ) -> tuple[list[Note], list[Problem]]:
     """Read `part`, or else the first that has lyrics, as one voice, and say what is odd."""
-    parts = list(_parse(path, encoding).parts)
+    root = read_tree(path, encoding)
+    order, problems = playing_order(root, path)
+    check_length(root, order, path)
+    parts = list(_parse(root, path).parts)
     chosen, others = _choose(parts, part, path)
-    if chosen is None or not _measures(chosen):
+    measures = [] if chosen is None else _measures(chosen)
+    if not (order := [index for index in order if index < len(measures)]):
         return [], []
-    if chosen.atSoundingPitch is False:
-        chosen.toSoundingPitch(inPlace=True)
-    (order, problems), measures = _playing_order(parts, chosen, path), _measures(chosen)
     bars = _bars(measures, order)
-    clock, passes = _Clock(parts, order, bars), Counter(order)
+    clock, passes = _Clock(parts, order, bars, path), Counter(order)
     if unsung := [x.number for i, x in enumerate(measures) if len(_verses(x)) > max(passes[i], 1)]:
         cause = f"has more verses than repeats from bar {unsung[0]}"
         problems.append(Problem(path, cause, "The further verses are left out"))
@@ -92,57 +86,30 @@ def _is_overfull(bar: Bar) -> bool:
     return bar.quarters > sum(4 * int(beats) / int(unit) for beats, unit in ratios) + 1e-3
 
 
-def _parse(path: Path, encoding: str | None) -> Any:
-    from music21 import converter  # Takes over a second, and is not needed with a warm cache.
+def _parse(root: Element, path: Path) -> Any:
+    # It takes over a second to import, and is not needed with a warm cache.
+    from music21.musicxml.xmlToM21 import MusicXMLImporter, PartParser
 
-    raw = read_bytes(path)
+    class Importer(MusicXMLImporter):
+        def xmlPartToPart(self, mxPart: Element, mxScorePart: Element) -> Any:
+            parser = PartParser(mxPart, mxScorePart, self)
+            # A part that is known to be sorted looks at every bar for each one that is added.
+            parser.stream.isSorted = parser.stream.autoSort = False
+            parser.parse()
+            return parser.stream if parser.appendToScoreAfterParse else None
+
     try:
-        text = decode(_unzip(raw) if path.suffix.lower() == ".mxl" else raw, path, encoding)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about engraving.
             # Given a path, music21 would write and load pickles in the temporary folder.
-            return converter.parseData(_tidy(text), format="musicxml")
-    except BadFile:
-        raise
+            importer = Importer()
+            importer.xmlRootToScore(root, importer.stream)
+            for part in importer.stream.parts:
+                if part.atSoundingPitch is False:
+                    part.toSoundingPitch(inPlace=True)
+            return importer.stream
     except Exception as error:  # music21 lets every kind of exception out of a damaged file.
-        line = getattr(error, "position", [None])[0]
-        cause = f"cannot be read as MusicXML ({error})"
-        raise BadFile(path, cause, "Export it again from your score editor", line) from error
-
-
-def _tidy(text: str) -> str:
-    def keep_sounding_tempo(direction: re.Match[str]) -> str:
-        # music21 would prefer the printed mark, even one that it cannot read, such as "ca. 60".
-        return (
-            _METRONOME.sub("<words/>", direction[0]) if "tempo=" in direction[0] else direction[0]
-        )
-
-    text = _OCTAVES_ONLY.sub("<transpose><diatonic>0</diatonic>", _DECLARATION.sub("", text))
-    return _DIRECTION.sub(keep_sounding_tempo, text)
-
-
-def _unzip(raw: bytes) -> bytes:
-    with zipfile.ZipFile(io.BytesIO(raw)) as archive:
-        container = ElementTree.fromstring(archive.read("META-INF/container.xml"))
-        return archive.read(next(filter(None, (x.get("full-path") for x in container.iter()))))
-
-
-def _playing_order(parts: list[Any], sung: Any, path: Path) -> tuple[list[int], list[Problem]]:
-    """Return the bars' indices with repeats played out. Editors write most marks in one part."""
-    from music21.exceptions21 import Music21Exception
-
-    count = len(_measures(sung))
-    alike = (part for part in parts if len(_measures(part)) == count)
-    marked = max(alike, key=lambda part: len(part["RepeatMark"]) + len(part["RepeatBracket"]))
-    if not marked["RepeatMark"]:
-        return list(range(count)), []
-    for index, measure in enumerate(_measures(marked)):
-        measure.editorial.index = index
-    try:
-        return [measure.editorial.index for measure in _measures(marked.expandRepeats())], []
-    except Music21Exception:
-        cause = "has repeat signs that do not pair up"
-        return list(range(count)), [Problem(path, cause, "They are ignored")]
+        raise BadFile(path, f"cannot be read as MusicXML ({str(error)[:100]})", REMEDY) from error
 
 
 def _measures(part: Any) -> list[Any]:
@@ -205,11 +172,14 @@ def _verses(measure: Any) -> set[int]:
 class _Clock:
     """Converts beats to seconds, by the tempi of all parts: editors write them in only one."""
 
-    def __init__(self, parts: list[Any], order: list[int], bars: list[Bar]) -> None:
+    def __init__(self, parts: list[Any], order: list[int], bars: list[Bar], path: Path) -> None:
         changes: dict[int, dict[float, float]] = defaultdict(dict)  # By bar, and by beat in it.
         for index, measure in (x for part in parts for x in enumerate(_measures(part))):
             for mark in measure["MetronomeMark"]:
                 if tempo := mark.getQuarterBPM():
+                    if not TEMPI[0] <= tempo <= TEMPI[1]:
+                        cause = f"bar {measure.number} has the tempo {tempo:g}"
+                        raise BadFile(path, cause, f"Give it one from {TEMPI[0]} to {TEMPI[1]}")
                     changes[index][float(mark.getOffsetInHierarchy(measure))] = float(tempo)
         tempo = DEFAULT_TEMPO
         for index in range(max(order) + 1):  # A jump lands in the tempo that is written there.

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ampkit.errors import Problem
-from ampkit.files import content_lines, read_text
+from ampkit.files import content_lines, plain_name, read_text, unquote
 from ampkit.singing.pairing import Pairing, find_songs
 
 TRAIN, HELD_OUT = "train_no_dev", ("dev", "eval")
@@ -19,7 +19,7 @@ def find_prepared(root: Path, encoding: str | None) -> Pairing | None:
         return None
     pairing, lists = find_songs(folder, _WRITTEN), folder.parent / "list"
     listed = {
-        name: {line for _, line in content_lines(read_text(path, encoding))}
+        name: {plain_name(unquote(line)) for _, line in content_lines(read_text(path, encoding))}
         for name in (TRAIN, *HELD_OUT)
         if (path := lists / f"{name}.list").is_file()
     }

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from ampkit.audio.io import SUFFIXES as AUDIO_SUFFIXES
 from ampkit.errors import BadFile, Problem
-from ampkit.files import is_litter
+from ampkit.files import is_litter, plain_name
 from ampkit.singing.score import SUFFIXES as SCORE_SUFFIXES
 
 _LAST_WORD = re.compile(r"[ _.\-][^ _.\-]*$")
@@ -50,7 +49,8 @@ def find_songs(root: Path, passed_over: str | None = None) -> Pairing:
     if not labels:
         count = sum(map(len, audio.values()))
         cause = f"holds {count} audio files and no .lab files" if count else "holds no songs"
-        raise BadFile(root, cause, "Each song needs audio, a .lab file and a score of one name")
+        remedy = "Each song needs audio, a .lab file and a score of one name"
+        raise BadFile(root, cause, remedy + ". For speech, set recipe=tacotron2" * bool(count))
     worded: dict[str, list[Path]] = defaultdict(list)
     for key in sorted(audio.keys() - labels.keys(), key=lambda k: (not k.endswith(_SUNG_WORDS), k)):
         if (stem := _LAST_WORD.sub("", key)) in labels and stem not in audio:
@@ -110,13 +110,13 @@ def _by_name(files: list[Path], suffixes: Sequence[str]) -> dict[str, list[Path]
     for suffix in suffixes:
         for path in files:
             if path.suffix.lower() == suffix:
-                found[unicodedata.normalize("NFC", path.stem).casefold()].append(path)
+                found[plain_name(path.stem).casefold()].append(path)
     return dict(found)
 
 
 def _name(path: Path, root: Path, *, unique: bool) -> str:
     name = path.stem if unique else path.relative_to(root).with_suffix("").as_posix()
-    return unicodedata.normalize("NFC", name)
+    return plain_name(name)
 
 
 def _nearest(path: Path, candidates: list[Path]) -> list[Path]:

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ampkit import limits
 from ampkit.errors import BadFile
-from ampkit.files import content_lines
+from ampkit.files import TITLE_LINES, content_lines, unquote
 from ampkit.singing.labels import note_number
 from ampkit.singing.phonemes import BREAKS, REST, SILENCES, vowels_among
 
 _LINE = re.compile(r"(C?QS)\s+(\S+?|\"[^\"]*\")\s*\{([^}]*)\}")
+_QUESTION_LIKE = re.compile(r"[{}]|^C?QS\b", re.IGNORECASE)
 _OWN_PHONEME = re.compile(r"\*?-([^*+]+)\+\*?")
 _SIGNS = str.maketrans("pm", "+-")
 _NOTE = r"([A-Z][b]?[0-9]+)"
@@ -22,7 +24,7 @@ _CAPTURES = {
     r"(\NOTE)": _NOTE,
     **{capture: capture for capture in (_NOTE, _SIGNED, r"(\d+)", r"([\d\.]+)", r"([pm]\d+)")},
 }
-_TOKEN = re.compile(f"({'|'.join(map(re.escape, [*_CAPTURES, '*']))})")
+_TOKEN = re.compile(f"({'|'.join(map(re.escape, _CAPTURES))})")
 
 # Only fields that ENUNU's labels fill too: not b1, which they lack in a rest, and not d7, which
 # there is a rest's length where Sinsy looks past the rest. nnsvs expects the three pitches first.
@@ -90,13 +92,18 @@ class Question:
 
 def parse_questions(text: str, source: Path) -> list[Question]:
     """Return the questions in column order: all QS, then all CQS."""
-    questions = []
+    questions: list[Question] = []
     for number, line in content_lines(text):
-        if not (match := _LINE.match(line)):
+        limits.check_count(source, len(questions) + 1, limits.QUESTIONS, "questions", number)
+        if not (match := _LINE.match(unquote(line))):
+            if not questions and number <= TITLE_LINES and not _QUESTION_LIKE.search(line):
+                continue
             remedy = 'Write it like `QS "name" {*-a+*,*-i+*}`, or start it with #'
             raise BadFile(source, f"{line[:40]!r} is not a question", remedy, number)
         name, numeric = match[2].strip("\"'"), match[1] == "CQS"
         patterns = [pattern.strip() for pattern in match[3].split(",")]
+        inner = patterns[0].strip("*").count("*") * numeric
+        limits.check_count(source, inner, limits.INNER_WILDCARDS, "inner wildcards", number)
         regex = re.compile("|".join(_to_regex(pattern, numeric) for pattern in patterns))
         if numeric and (len(patterns) != 1 or regex.groups == 0):
             remedy = f"Give it one pattern that holds one of {' '.join(_CAPTURES)}"
@@ -130,9 +137,14 @@ def answer_all(questions: Sequence[Question], contexts: Iterable[str]) -> NDArra
 
 
 def _to_regex(pattern: str, numeric: bool) -> str:
-    special = {"*": ".*", **(_CAPTURES if numeric else {})}
-    tokens = _TOKEN.split(pattern.strip("*"))
-    body = "".join(special.get(token, re.escape(token)) for token in tokens)
+    special = _CAPTURES if numeric else {}
+    first, *rest = (
+        "".join(special.get(token, re.escape(token)) for token in _TOKEN.split(piece))
+        for piece in pattern.strip("*").split("*")
+    )
+    # For a yes or no, the first place that fits is as good as any, so none is tried twice.
+    step = ".*{}" if numeric else "(?>.*?{})"
+    body = "".join([first, *map(step.format, rest[:-1]), *(f".*{last}" for last in rest[-1:])])
     # With no wildcard at all, a pattern may match anywhere.
     start = r"\A" if "*" in pattern and not pattern.startswith("*") else ""
     end = r"\Z" if "*" in pattern and not pattern.endswith("*") else ""

@@ -18,19 +18,19 @@ _FILLED = {
     "j": (3,),
 }
 _FIELD = re.compile(r"(/[A-J]:|\W|_)(?:\(.+\)|[^\W_]+(?:/\d+)?)(/[A-J]:|\W|_)")
-_TYPED_INDEX = re.compile(r"#\s*(in_rest_idx|in_lf0_idx)\s*:\s*(\d+)")
+_TYPED_INDEX = re.compile(r"#\s*(in_rest_idx|in_lf0_idx)\s*:\s*(\d{1,9})")
 
 
 def quirks(path: Path, text: str, questions: Sequence[Question]) -> Iterator[Problem]:
     """Describe each kind of quirk once, at its first line."""
-    lines = text.splitlines()
+    lines = text.split("\n")
 
     def first(pattern: str, cause: str, remedy: str) -> list[Problem]:
         found = (n for n, line in enumerate(lines, start=1) if re.match(pattern, line))
         return [Problem(path, cause, remedy, line)] if (line := next(found, None)) else []
 
     mended = "It is read as meant, and mended in an export"
-    if read_bytes(path) != text.encode():
+    if read_bytes(path).replace(b"\r\n", b"\n") != text.encode():
         yield Problem(path, "has a BOM or is not UTF-8, on which nnsvs crashes", mended)
     yield from first(
         r"\s+$|\s+\S|C?QS\t", "has a tab or stray space, on which nnsvs crashes", mended
@@ -75,7 +75,7 @@ def pitch_flaw(questions: Sequence[Question]) -> Problem | None:
 
 def check_for_nnsvs(questions: Sequence[Question]) -> None:
     if flaw := pitch_flaw(questions):
-        raise BadFile(flaw.file, flaw.cause, flaw.remedy, flaw.line)
+        raise BadFile.of(flaw)
 
 
 def unanswered_in_enunu(questions: Sequence[Question]) -> list[str]:

@@ -68,17 +68,15 @@ def fit_length(
 
     last_sung = next(x for x in reversed(labels) if x.phoneme not in SILENCES | BREAKS)
     if last_sung.end > audio_end + _MOST_PADDING:
-        problem = mismatch(last_sung, "Check that both come from one take")
-        raise BadFile(problem.file, problem.cause, problem.remedy, problem.line)
+        raise BadFile.of(mismatch(last_sung, "Check that both come from one take"))
     end = max(audio_end, last_sung.end)
     kept = [replace(label, end=min(label.end, end)) for label in labels if label.start < end]
     if last_sung.end > audio_end:
         return kept, [mismatch(last_sung, "The audio is padded")]
     if labels[-1].end > audio_end + _NOTABLE_OVERHANG:
         return kept, [mismatch(labels[-1], "The final rest is trimmed")]
-    # After a rest, more silence is nothing to speak of.
-    if labels[-1] is last_sung and last_sung.end < audio_end - _NOTABLE_OVERHANG:
-        return kept, [mismatch(last_sung, "The unlabelled end is left out")]
+    if labels[-1].end < audio_end - _NOTABLE_OVERHANG:
+        return kept, [mismatch(labels[-1], "The unlabelled end is left out")]
     return kept, []
 
 

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ampkit import limits
 from ampkit.errors import BadFile, Problem
 from ampkit.singing.lyrics import Table, spell
-from ampkit.singing.melody import Note
+from ampkit.singing.melody import TOO_LONG, Note
 from ampkit.singing.musicxml import read_musicxml
 from ampkit.singing.ust import read_ust
 
@@ -26,4 +27,5 @@ def read_score(
         raise BadFile(path, f"has no part {part}, since a UST has only one", "Leave part out")
     if all(note.pitch is None for note in notes):
         raise BadFile(path, "has no notes", "Export the score again, with the sung part")
+    limits.check_seconds(path, notes[-1].end, TOO_LONG)
     return [replace(note, lyric=spell(note.lyric, table)) for note in notes], problems

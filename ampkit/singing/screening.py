@@ -1,6 +1,7 @@
 """Keeping damaged audio, and what is not labelled, out of training."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def check_recording(
         problems.append(Problem(audio, f"is at {info.sample_rate} Hz", f"Resampled to {rate} Hz"))
     if info.channels > 1:
         problems.append(Problem(audio, f"has {info.channels} channels", "Mixed down to one"))
-    return problems
+    return problems + acoustics.levels.flaws(audio)
 
 
 def usable_phrases(
@@ -71,7 +72,7 @@ def usable_phrases(
         else:
             phrases.append(phrase)
     if not phrases:
-        cause = problems[0].cause if problems else "has no phoneme as long as a frame"
-        file = problems[0].file if problems else files.labels
-        raise BadFile(file, cause, "No phrase is left: check the audio against its labels")
+        remedy = "No phrase is left: check the audio against its labels"
+        problems = problems or [Problem(files.labels, "has no phoneme as long as a frame", remedy)]
+        raise BadFile.of(replace(problems[0], remedy=remedy), *problems[1:])
     return phrases, problems

@@ -7,19 +7,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from ampkit import limits
 from ampkit.errors import BadFile
-from ampkit.files import read_text
-from ampkit.singing.melody import DEFAULT_TEMPO, Bar, Note
+from ampkit.files import numbered_lines, read_text, unquote
+from ampkit.singing.melody import DEFAULT_TEMPO, TEMPI, Bar, Note
 
 _TICKS_PER_QUARTER = 480
 _QUARTERS_PER_BAR = 4  # A UST has no bars, and its editors draw them in 4/4.
 _HEADER = re.compile(r"\[#(\w+)\]")
+_USED = re.compile(r"(Tempo|Length|Lyric|NoteNum)\s*=", re.IGNORECASE)
 _NOTE = re.compile(r"\d+|INSERT")
 # Nothing, R, or a breath; in VCV also after the last vowel, and with a pitch suffix.
 _REST = re.compile(r"|r|([-aiueon] )?(R|br\d+|[息吸吐]\S*?)(_\S*|[A-G]#?\d)?|[aiueon] -")
-_LIMITS = {"Length": (0, 1e9), "NoteNum": (1, 127), "Tempo": (1, 1000)}
+_LIMITS = {"Length": (0, 1e9), "NoteNum": (1, 127), "Tempo": TEMPI}
 
-Section = Mapping[str, str | None]
+Section = Mapping[str, str]
 
 
 def read_ust(path: Path, encoding: str | None = None) -> list[Note]:
@@ -31,7 +33,7 @@ def read_ust(path: Path, encoding: str | None = None) -> list[Note]:
             tempo = _number(section, "Tempo", path, line)
         if not (is_note and (length := _number(section, "Length", path, line))):
             continue
-        lyric, pitch = section.get("Lyric") or "", None
+        lyric, pitch = unquote(section.get("Lyric") or ""), None
         if not _REST.fullmatch(lyric):
             pitch = round(_number(section, "NoteNum", path, line))
         beat, quarters = ticks / _TICKS_PER_QUARTER, length / _TICKS_PER_QUARTER
@@ -50,29 +52,27 @@ def read_ust(path: Path, encoding: str | None = None) -> list[Note]:
 
 def _sections(path: Path, encoding: str | None) -> Iterator[tuple[int, str, Section]]:
     """Yield each section's line, name and values."""
-    lines = [line.strip() for line in read_text(path, encoding).splitlines()]
-    # Each section is named by its line too, since names may repeat.
-    numbered = (
-        f"[{number} {header[1].upper()}]" if (header := _HEADER.fullmatch(line)) else line
-        for number, line in enumerate(lines, start=1)
-    )
-    parser = configparser.ConfigParser(
-        interpolation=None, strict=False, allow_no_value=True, delimiters=("=",)
-    )
-    try:
-        parser.read_file(["[top]", *numbered])
-    except configparser.ParsingError as error:
-        line = error.errors[0][0] - 1
-        raise BadFile(path, "has a value with no name", "Write it like Lyric=ら", line) from error
-    if not any(map(_HEADER.fullmatch, lines)):
+    lines = []
+    sections = 0
+    for number, text in numbered_lines(read_text(path, encoding)):
+        if header := _HEADER.fullmatch(text := text.strip()):
+            limits.check_count(path, sections := sections + 1, limits.NOTES, "notes", number)
+            lines.append(f"[{number} {header[1].upper()}]")  # Names may repeat.
+        elif _USED.match(text):
+            lines.append(text)
+        elif text.startswith("=") and sections:
+            raise BadFile(path, "has a value with no name", "Write it like Lyric=ら", number)
+    if not sections:
         raise BadFile(path, "has no section such as [#0000]", "Save it as a UST from your editor")
+    parser = configparser.ConfigParser(interpolation=None, strict=False, delimiters=("=",))
+    parser.read_file(["[top]", *lines])
     for title in parser.sections():
         if found := re.fullmatch(r"(\d+) (\w+)", title):
             yield int(found[1]), found[2], parser[title]
 
 
 def _number(section: Section, key: str, path: Path, line: int) -> float:
-    text, (low, high) = section.get(key) or "", _LIMITS[key]
+    text, (low, high) = unquote(section.get(key) or ""), _LIMITS[key]
     try:
         value = float(text.replace(",", "."))  # UTAU writes numbers as the user's locale does.
     except ValueError:

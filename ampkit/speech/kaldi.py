@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ampkit.errors import BadFile, Problem
+from ampkit.files import unquote
 from ampkit.speech.transcripts import Entry, Transcript, read_lines
 
 # What Kaldi would pipe, read from standard input, or seek to in an archive.
@@ -19,15 +20,16 @@ class _Row(NamedTuple):
 
 def read_kaldi(folder: Path, encoding: str | None) -> Transcript:
     problems: dict[str, Problem] = {}
+    present = {path.name.lower(): path for path in folder.iterdir()}
 
     def table(name: str, *, optional: bool = False) -> dict[str, _Row]:
-        path, rows = folder / name, dict[str, _Row]()
+        path, rows = present.get(name, folder / name), dict[str, _Row]()
         for line, text in [] if optional and not path.exists() else read_lines(path, encoding):
             key, *rest = text.split(maxsplit=1)
             if key in rows:
                 cause = f"repeats the {key} of line {rows[key].line}"
                 problems[f"{key} ({name}:{line})"] = Problem(path, cause, "Remove one", line)
-            rows.setdefault(key, _Row("".join(rest), line))
+            rows.setdefault(key, _Row(unquote("".join(rest)), line))
         return rows
 
     audio, texts = table("wav.scp"), table("text")
@@ -64,7 +66,7 @@ def _audio(folder: Path, recording: str, audio: dict[str, _Row], line: int) -> s
     if _NOT_A_FILE.search(row.value):
         cause = "gives a shell command or an archive for its audio, and ampkit runs no commands"
         raise BadFile(folder / "wav.scp", cause, "Give the path of an audio file", row.line)
-    return row.value.strip('"')
+    return row.value
 
 
 def _segment(

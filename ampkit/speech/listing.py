@@ -1,12 +1,12 @@
 """Finding a corpus's lists, and the audio that each line means."""
 
 import logging
-import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from ampkit.errors import BadFile, Problem
+from ampkit.files import plain_name
 from ampkit.speech.kaldi import read_kaldi
 from ampkit.speech.locating import AudioFinder, visible
 from ampkit.speech.transcripts import Entry, Format, Transcript, read_transcript
@@ -31,6 +31,10 @@ class Utterance:
     def problem(self, cause: str, remedy: str) -> Problem:
         return Problem(self.file, cause, remedy, self.line)
 
+    def about_audio(self, problem: Problem) -> Problem:
+        """Place a flaw of the audio at the line that lists it."""
+        return self.problem(f"{problem.file} {problem.cause}", problem.remedy)
+
 
 @dataclass
 class Listing:
@@ -46,7 +50,7 @@ def list_corpus(
         raise BadFile(audio, "is not a folder", "Set data.audio to the one that holds the clips")
     listing = Listing()
     for group, path in _find_lists(root, chosen).items():
-        kaldi = chosen == "kaldi" or (not chosen and path.name == "wav.scp")
+        kaldi = chosen == "kaldi" or (not chosen and path.name.lower() == "wav.scp")
         transcript = (
             read_kaldi(path.parent, encoding) if kaldi else read_transcript(path, chosen, encoding)
         )
@@ -69,12 +73,14 @@ def _find_lists(root: Path, chosen: Format | None) -> dict[str, Path]:
     # A stray text file must not hide the speakers' folders beside it.
     if not any(_usual_list_in(x, chosen) for x in folders) and (own := _list_in(root, chosen)):
         return {"": own}
-    found = {_composed(x.name): path for x in folders if (path := _list_in(x, chosen))}
+    found = {plain_name(x.name): path for x in folders if (path := _list_in(x, chosen))}
     if len(found) > 1 and "train" in found and found.keys() & _SPLITS - {"train"}:
         cause = f"holds {', '.join(found)}, which are splits and not speakers"
         raise BadFile(root, cause, f"Set data.root={root / 'train'}")
     if not found:
-        raise BadFile(root, "holds no list of transcripts", remedy)
+        raise BadFile(
+            root, "holds no list of transcripts", f"{remedy}. For songs, set recipe=mdn_svs"
+        )
     return found if len(found) > 1 else {"": found.popitem()[1]}
 
 
@@ -104,7 +110,7 @@ def _list_in(folder: Path, chosen: Format | None) -> Path | None:
 def _add(listing: Listing, transcript: Transcript, finder: AudioFinder, group: str) -> None:
     prefix = f"{group}/" if group else ""
     listing.problems |= {prefix + name: problem for name, problem in transcript.problems.items()}
-    entries = [replace(x, audio=_composed(x.audio.replace("\\", "/"))) for x in transcript.entries]
+    entries = [replace(x, audio=plain_name(x.audio.replace("\\", "/"))) for x in transcript.entries]
     stems = Counter(AudioFinder.stem(path) for path in {entry.audio for entry in entries})
     lines: dict[object, int] = {}  # By name, and by audio.
     for entry in entries:
@@ -124,7 +130,7 @@ def _add(listing: Listing, transcript: Transcript, finder: AudioFinder, group: s
             cause = f"leads to {audio}, as line {other} does"
             remedy = "Remove one, or set data.audio to the folder above the speakers' folders"
             raise BadFile(entry.file, cause, remedy, entry.line)
-        speaker = _composed(entry.speaker or group or entry.file.parent.name)
+        speaker = plain_name(entry.speaker or group or entry.file.parent.name)
         listing.utterances.append(
             Utterance(name, speaker, entry.text, audio, entry.span, entry.file, entry.line)
         )
@@ -134,8 +140,4 @@ def _name(entry: Entry, stems: Counter[str]) -> str:
     """Name a clip by its file, and by its folders too if another's file has the same name."""
     stem = AudioFinder.stem(entry.audio)
     whole = str(PurePosixPath(entry.audio).parent / stem).lstrip("./")
-    return _composed(entry.name or (stem if stems[stem] == 1 else whole))
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+    return plain_name(entry.name or (stem if stems[stem] == 1 else whole))

@@ -3,13 +3,12 @@
 import functools
 import itertools
 import os
-import unicodedata
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from ampkit.audio.io import SUFFIXES
 from ampkit.errors import BadFile
-from ampkit.files import is_litter
+from ampkit.files import is_litter, plain_name
 from ampkit.speech.transcripts import Entry
 
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips")
@@ -101,5 +100,4 @@ def _contents(folder: Path) -> dict[str, list[Path]]:
 
 
 def _folded(name: str) -> str:
-    # Windows ignores case, and macOS decomposes accents.
-    return unicodedata.normalize("NFC", name).casefold()
+    return plain_name(name).casefold()  # Windows ignores case.

@@ -10,17 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ampkit.audio.io import read_audio
+from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.mel import log_mel
 from ampkit.audio.presets import MelPreset
-from ampkit.data.cache import entry_path, load_entry, store_entry
+from ampkit.data.cache import entry_path, load_array_entry, store_array_entry
 from ampkit.errors import BadFile, Problem
-from ampkit.files import atomic_write
 from ampkit.speech.listing import Utterance
 
-_KIND = "mel-v1"
+_KIND = "mel-2"
 _MARGIN_SECONDS = 0.05  # Kept on each side, since a soft consonant is below the threshold.
 _SILENT = 1e-4  # A peak of three steps of 16-bit audio.
 _SHORTEST_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Measured:
+    frames: int  # Once trimmed.
+    levels: Levels
 
 
 @dataclass(frozen=True)
@@ -54,28 +60,25 @@ class Analysis:
         settings = asdict(self) | {"span": utterance.span, "audio": digest(utterance.audio)}
         return entry_path(cache, _KIND, settings, [])
 
-    def job(self, utterance: Utterance, entry: Path) -> Callable[[], int | Problem]:
-        """Return picklable work that fills `entry`, and gives the frames or what is wrong."""
+    def job(self, utterance: Utterance, entry: Path) -> Callable[[], Measured | Problem]:
+        """Return picklable work that fills `entry`, and gives its record or what is wrong."""
         return functools.partial(_analyse, self, utterance, entry)
 
 
-def cached_frames(entry: Path) -> int | None:
-    record, mel = load_entry(entry), entry.with_suffix(".npy")
-    whole = record and mel.is_file() and mel.stat().st_size == record["bytes"]
-    return record["frames"] if record and whole else None
+def load_measured(entry: Path) -> Measured | None:
+    record = load_array_entry(entry)
+    return Measured(record["frames"], Levels(**record["levels"])) if record else None
 
 
 def read_mel(entry: Path) -> NDArray[np.float32]:
     return np.load(entry.with_suffix(".npy"))
 
 
-def _analyse(analysis: Analysis, utterance: Utterance, entry: Path) -> int | Problem:
+def _analyse(analysis: Analysis, utterance: Utterance, entry: Path) -> Measured | Problem:
     try:
         mel = log_mel(analysis.samples(utterance), analysis.preset)
+        measured = Measured(len(mel), measure_levels(utterance.audio, utterance.span))
     except BadFile as error:
         return error.problem
-    with atomic_write(entry.with_suffix(".npy")) as file:
-        np.save(file, mel)
-        size = file.tell()
-    store_entry(entry, {"frames": len(mel), "bytes": size})
-    return len(mel)
+    store_array_entry(entry, mel, asdict(measured))
+    return measured

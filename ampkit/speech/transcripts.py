@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,8 +11,11 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Literal
 
+from ampkit import limits
 from ampkit.errors import BadFile, Problem
-from ampkit.files import TRANSCRIPT_ENCODINGS, content_lines, read_text
+from ampkit.files import ALL_CODE_PAGES, TITLE_LINES, content_lines, read_text, unquote
+
+log = logging.getLogger(__name__)
 
 Format = Literal[
     "ljspeech", "path_text", "path_speaker_text", "path_text_speaker", "coqui", "kaldi"
@@ -20,18 +24,9 @@ Format = Literal[
 # Where a header has two headings of one role, the earlier here wins.
 _HEADINGS = {
     "audio": (
-        *("audio_file", "audio_path", "audio_filepath", "audio", "wav_file", "wav_filename"),
-        *(
-            "wav_path",
-            "wav",
-            "file_name",
-            "filename",
-            "file_path",
-            "filepath",
-            "file",
-            "path",
-            "id",
-        ),
+        *("audio_file", "audio_path", "audio_filepath", "audio"),
+        *("wav_file", "wav_filename", "wav_path", "wav"),
+        *("file_name", "filename", "file_path", "filepath", "file", "path", "id"),
     ),
     "text": ("text", "transcript", "transcription", "sentence"),
     "normalized": ("normalized", "normalized_text", "normalized_transcription"),
@@ -44,10 +39,9 @@ _LAYOUTS = {
     ("path_speaker_text", 3): ("audio", "speaker", "text"),
     ("path_text_speaker", 3): ("audio", "text", "speaker"),
 }
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.(wav|flac|mp3|ogg|aiff?)$", re.IGNORECASE)
 _SAMPLED_ROWS = 200
-_TITLE_LINES = 5  # A header is looked for in these.
+_COMPARED_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -71,7 +65,7 @@ class Transcript:
 
 
 def read_lines(path: Path, encoding: str | None) -> list[tuple[int, str]]:
-    return list(content_lines(read_text(path, encoding, TRANSCRIPT_ENCODINGS)))
+    return list(content_lines(read_text(path, encoding, ALL_CODE_PAGES, limits.LIST_BYTES)))
 
 
 def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> Transcript:
@@ -92,6 +86,8 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
         kind = chosen or _detect([fields for _, fields in rows if len(fields) == width])
         columns = _layout(path, kind, width, widths)
     entries, problems = [], {}
+    while not header and len(rows[0][1]) == 1 and rows[0][0] <= TITLE_LINES:
+        log.info("%s:%d: has no columns, and is taken for a title.", path, rows.pop(0)[0])
     for number, fields in rows:
         if len(fields) == len(columns) or columns[len(fields) :] == ("normalized",):
             row = dict(zip(columns, fields, strict=False))
@@ -108,8 +104,8 @@ def _table(lines: Sequence[tuple[int, str]]) -> tuple[tuple[str, ...], list[tupl
     """Return the header, if there is one, and the rows below it with their line numbers."""
     bar = max("|\t", key=lambda mark: sum(mark in line for _, line in lines))
     header: tuple[str, ...] = ()
-    # Speech is full of commas, so only a header can show that they divide the columns.
-    for index, mark in itertools.product(range(min(len(lines), _TITLE_LINES)), "|\t,;"):
+    bar = next((mark for mark in ";," if _is_csv(lines, mark, bar)), bar)
+    for index, mark in itertools.product(range(min(len(lines), TITLE_LINES)), "|\t,;"):
         if header := _header(_fields(lines[index][1], mark)):
             bar, lines = mark, lines[index + 1 :]
             break
@@ -119,12 +115,21 @@ def _table(lines: Sequence[tuple[int, str]]) -> tuple[tuple[str, ...], list[tupl
     return header, rows
 
 
+def _is_csv(lines: Sequence[tuple[int, str]], mark: str, bar: str) -> bool:
+    """Speech is full of commas. With no header, they divide columns only if all lines agree."""
+    if any(bar in line for _, line in lines):
+        return False
+    rows = [next(csv.reader([line], delimiter=mark)) for _, line in lines]
+    rows = list(itertools.dropwhile(lambda row: len(row) == 1, rows))
+    spaced = any(field.startswith(" ") for row in rows for field in row)
+    return len(set(map(len, rows))) == 1 and not spaced
+
+
 def _fields(line: str, bar: str) -> list[str]:
     if bar in ",;":
         return [field.strip() for field in next(csv.reader([line], delimiter=bar))]
     # Not the csv module: LJSpeech's own quotes are unbalanced, and would swallow whole columns.
-    fields = (field.strip() for field in line.split(bar))
-    return [m[1].replace('""', '"') if (m := _QUOTED.fullmatch(x)) else x for x in fields]
+    return [unquote(field.strip()) for field in unquote(line).split(bar)]
 
 
 def _header(fields: Sequence[str]) -> tuple[str, ...]:
@@ -166,9 +171,9 @@ def _detect(rows: Sequence[Sequence[str]]) -> Format:
 def _are_speakers(column: Sequence[str], texts: Sequence[str]) -> bool:
     """Tell whether a column names speakers, rather than giving `texts` in another form."""
     pairs = list(zip(column, texts, strict=True))
+    starts = ([x[:_COMPARED_CHARACTERS].lower() for x in pair] for pair in pairs)
     alike = sum(
-        not (one and text) or SequenceMatcher(None, one.lower(), text.lower()).ratio() > 0.6
-        for one, text in pairs
+        not (one and text) or SequenceMatcher(None, one, text).ratio() > 0.6 for one, text in starts
     )
     if 2 * alike >= len(pairs) or len(set(column)) > len(set(texts)):
         return False

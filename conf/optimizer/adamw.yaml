@@ -1,5 +1,5 @@
 name: adamw
-lr: 2.0e-3
+lr: 1.0e-3
 betas: [0.9, 0.98]
 eps: 1.0e-8
-weight_decay: 0.3
+weight_decay: 0.01

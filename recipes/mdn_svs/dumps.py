@@ -1,7 +1,8 @@
 """The features that stage 1 of an nnsvs recipe dumps, in place of recordings."""
 
+import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from ampkit.audio.world import Streams, bands_at
 from ampkit.data.split import check_names
-from ampkit.errors import BadFile, Problem
+from ampkit.errors import BadFile, NothingUsable, Problem
 from ampkit.files import is_litter
 from ampkit.recipes.mdn_svs.features import TIMING_MODELS, Phrase
 from ampkit.recipes.mdn_svs.outputs import Array, Outputs
@@ -91,7 +92,7 @@ class Dump:
         check_for_nnsvs(questions)
         self.sample_rate = rate
         self.excluded: dict[str, Problem] = {}
-        self.repairs: list[Problem] = []
+        self.warnings: list[Problem] = []
         paths = sorted(
             folder.glob(f"*/*_acoustic/*{_SUFFIX}"), key=lambda x: x.parts[-3] in HELD_OUT
         )
@@ -114,9 +115,14 @@ class Dump:
                 self.excluded[name] = error.problem
         if not self._utterances:
             problem = next(iter(self.excluded.values()))
-            raise BadFile(problem.file, problem.cause, f"No other is usable. {problem.remedy}")
+            raise NothingUsable(f"{problem} No other is usable.", self.excluded)
         self.names = list(self._utterances)
         self.valid = [name for name in self.names if sets[name].name in HELD_OUT]
+
+    @property
+    def phoneme_counts(self) -> Mapping[str, int]:
+        sung = (x.phonemes(_whole(x)).tolist() for x in self._utterances.values())
+        return Counter(name for frames in sung for name, _ in itertools.groupby(frames))
 
     def phonemes(self, name: str) -> Collection[str]:
         utterance = self._utterances[name]

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import numpy as np
 import torch
 import yaml
 
+from ampkit import limits
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
+from ampkit.engine.checkpoint import check_archive
 from ampkit.errors import BadFile
-from ampkit.files import is_litter, read_text
+from ampkit.files import is_litter, open_file, read_text
 from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.features import Scaler
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
@@ -30,12 +33,6 @@ _PACKED = "acoustic_model.pth"
 _ONLY = "Only Conv1dResnetMDN and Conv1dResnet with use_mdn can be read. Train afresh on its data"
 # By sizes of a whole frame.
 _LAYOUTS = {sum(x.sizes): x for x in (Outputs(n, w) for n in range(1, 6) for w in (1, 3))}
-
-
-def find_model(path: Path) -> Path | None:
-    """Return the weights, if `path` is a .pth file, a packed voice or an experiment's folder."""
-    inside = (path / name for name in (f"model/{_PACKED}", _PACKED, "best_loss.pth"))
-    return path if path.suffix.lower() == ".pth" else next(filter(Path.is_file, inside), None)
 
 
 class NnsvsModel:
@@ -58,13 +55,12 @@ class NnsvsModel:
         self._layout = _LAYOUTS[self._model.pop("outputs")]
         self._features = _read_features(path.with_name("config.yaml")) if self._packed else {}
 
-    def heritage(self) -> dict[str, Any]:
+    def _heritage(self) -> dict[str, Any]:
         features = {"deltas": self._layout.windows > 1}
         features |= {"relative_f0": self._features["relative_f0"]} if self._packed else {}
-        sections = {"model": self._model, "features": features}
-        return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}
+        return {"model": self._model, "features": features}
 
-    def descendant(self, config: SingingConfig) -> SingingRecipe:
+    def _descendant(self, config: SingingConfig) -> SingingRecipe:
         features = vars(config.features) | self._features
         layout = Outputs(
             self._layout.bands,
@@ -109,8 +105,11 @@ class NnsvsModel:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
+        text = read_text(path, most_bytes=limits.YAML_BYTES)
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+            raise BadFile(path, "has a YAML alias, which could expand", "Write its value out")
+        values = yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError) as error:
         line = getattr(getattr(error, "problem_mark", None), "line", -1) + 1
         raise BadFile(path, "is not valid YAML", "Take it from nnsvs again", line) from error
     if not isinstance(values, dict):
@@ -132,7 +131,13 @@ def _class_name(path: Path, description: Mapping[str, Any]) -> str | None:
 
 def _read_state(path: Path, *, unpickle: bool) -> State:
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=not unpickle)
+        with open_file(path, None) as file:
+            if zipfile.is_zipfile(file):  # Before torch 1.6 it was a bare pickle.
+                check_archive(file)
+            file.seek(0)
+            stored = torch.load(file, map_location="cpu", weights_only=not unpickle)
+    except BadFile:
+        raise
     except pickle.UnpicklingError as error:
         cause = "holds more than tensors, and unpickling it could run any code"
         raise BadFile(path, cause, "If you trust it, set init_unpickle=true") from error
@@ -211,7 +216,7 @@ def _read_features(path: Path) -> dict[str, Any]:
 
 def _read_vector(path: Path, size: int) -> Any:
     try:
-        return np.load(path).astype(np.float64).reshape(size)
+        return np.array(np.load(path, mmap_mode="r").reshape(size), dtype=np.float64)
     except (OSError, ValueError, EOFError) as error:
         cause = f"is not an array of {size} numbers" if path.exists() else "is missing"
         raise BadFile(path, cause, "Pack the voice again with nnsvs") from error

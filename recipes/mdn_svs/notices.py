@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from ampkit.audio.world import FRAMES_PER_SECOND
-from ampkit.recipes.mdn_svs.dataset import Source
 from ampkit.recipes.mdn_svs.features import Phrase
+from ampkit.recipes.mdn_svs.source import Source
 from ampkit.recipes.mdn_svs.voice import Voice
+from ampkit.report.problems import report_excluded, report_warnings
 
 log = logging.getLogger(__name__)
 
@@ -14,10 +15,8 @@ _NAMED = 12
 
 
 def report_corpus(corpus: Source) -> None:
-    for problem in corpus.repairs:
-        log.info("Repaired: %s", problem)
-    for name, problem in sorted(corpus.excluded.items()):
-        log.warning("Excluded %s: %s", name, problem)
+    report_warnings(corpus.warnings)
+    report_excluded(corpus.excluded)
 
 
 def report_songs(split: str, source: Source, phrases: Sequence[Phrase], voice: Voice) -> None:

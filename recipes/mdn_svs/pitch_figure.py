@@ -9,6 +9,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ampkit.audio.world import FRAMES_PER_SECOND
 from ampkit.recipes.mdn_svs.outputs import Array
+from ampkit.report.lettering import lettering
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, note_name
 from ampkit.singing.phonemes import SILENCES
 from ampkit.singing.pitch import hz_to_midi
@@ -37,7 +38,9 @@ def pitch_figure(
         axis.barh(pitches, ends - starts, 1, starts, color="#d9e4f1", edgecolor="#8fa8c8")
         for start, _, pitch, labels in shown:
             text = " ".join(label.phoneme for label in labels)
-            axis.text(max(start, left), pitch + 0.7, text, size=8, parse_math=False, clip_on=True)
+            axis.text(max(start, left), pitch + 0.7, "", size=8, clip_on=True).set(
+                **lettering(text)
+            )
         inside = (left <= times) & (times <= right)
         axis.plot(times[inside], midi[inside], color="#c0392b", linewidth=1.1)
         axis.set(xlim=(left, right), ylim=(low - 2.5, high + 2.5))

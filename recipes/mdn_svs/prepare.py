@@ -12,16 +12,14 @@ from numpy.typing import NDArray
 
 from ampkit.audio.world import MGC_SIZE
 from ampkit.errors import UsageError
-from ampkit.files import read_text
 from ampkit.recipes.mdn_svs.config import SingingConfig
-from ampkit.recipes.mdn_svs.dataset import LONGEST_PHRASE, load_source, split_songs
 from ampkit.recipes.mdn_svs.features import TIMING_MODELS, Phrase
 from ampkit.recipes.mdn_svs.outputs import Array, Outputs
+from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, given_questions, load_source, split_songs
 from ampkit.singing.frames import POSITION_COLUMNS
 from ampkit.singing.lyrics import read_table
 from ampkit.singing.pitch import hz_to_midi
 from ampkit.singing.questions import Question, default_questions, parse_questions
-from ampkit.singing.quirks import quirks
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +63,14 @@ def prepare(config: SingingConfig, parent: Mapping[str, Any]) -> dict[str, Any]:
     table = (
         read_table(Path(features.table), encoding) if features.table else parent.get("table", {})
     )
-    text, questions = _given_questions(config, parent)  # A mistake must not wait for the analysis.
+    text, questions = "", None
+    if features.questions:  # A mistake in them must not wait for the analysis.
+        text, questions, odd = given_questions(Path(features.questions), encoding)
+        for problem in odd:
+            log.warning("%s", problem)
+    elif parent.get("questions") and not parent.get("default_questions"):
+        text = parent["questions"]
+        questions = parse_questions(text, Path("init_from"))
     source = load_source(
         config, features.sample_rate or parent.get("sample_rate"), questions, table
     )
@@ -93,20 +98,6 @@ def prepare(config: SingingConfig, parent: Mapping[str, Any]) -> dict[str, Any]:
         "timing": _timing_statistics(phrases, questions),
         **_statistics(phrases, questions, layout, config.model.tie_voicing),
     }
-
-
-def _given_questions(
-    config: SingingConfig, parent: Mapping[str, Any]
-) -> tuple[str, list[Question] | None]:
-    if config.features.questions:
-        text = read_text(path := Path(config.features.questions), config.data.encoding)
-        questions = parse_questions(text, path)
-        for problem in quirks(path, text, questions):
-            log.warning("%s", problem)
-        return text, questions
-    if parent.get("questions") and not parent.get("default_questions"):
-        return parent["questions"], parse_questions(parent["questions"], Path("init_from"))
-    return "", None
 
 
 def _statistics(

@@ -7,6 +7,7 @@ import numpy as np
 from ampkit.audio.io import read_audio, write_wav
 from ampkit.audio.world import FRAMES_PER_SECOND, spectral_envelope, synthesise
 from ampkit.recipes.mdn_svs.metrics import Rendition
+from ampkit.report.board import SOUND
 from ampkit.report.figures import heatmaps, line_curves
 from ampkit.report.tensorboard import TensorBoardLogger
 
@@ -24,7 +25,7 @@ def preview(
 
     written = np.exp(phrase.labels.written_log_f0(frames)) * phrase.labels.in_note(frames)
     curves = {"Score": written, "Recording": real.f0, "Predicted": sung.f0}
-    log.figure("preview/f0", line_curves(curves, seconds, "F0, Hz", gap=0), step)
+    log.figure(f"{SOUND}/f0", line_curves(curves, seconds, "F0, Hz", gap=0), step)
     if sample_rate is None:
         return
 
@@ -38,7 +39,7 @@ def preview(
     panels = {title: np.maximum(db, peak - _RANGE_DB) for title, db in panels.items()}
     extent = (0.0, seconds, 0.0, _TOP_HZ / 1000)
     figure = heatmaps(panels, xlabel="Seconds", ylabel="kHz", extent=extent)
-    log.figure("preview/spectrogram", figure, step)
+    log.figure(f"{SOUND}/spectrogram", figure, step)
 
     start, stop = (
         frame * sample_rate // FRAMES_PER_SECOND for frame in (frames.start, frames.stop)
@@ -50,5 +51,5 @@ def preview(
     if np.isfinite(sung.packed()).all():  # Otherwise the pictures show where it is not.
         waves["predicted"] = synthesise(sung, sample_rate)
     for name, wave in waves.items():
-        log.audio(f"preview/{name}", wave, step, sample_rate)
+        log.audio(f"{SOUND}/{name}", wave, step, sample_rate)
         write_wav(samples / f"{name}.wav", wave, sample_rate)

@@ -18,14 +18,7 @@ from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
 from ampkit.loss import Loss
 from ampkit.recipes.mdn_svs.config import SingingConfig
-from ampkit.recipes.mdn_svs.dataset import (
-    LONGEST_PHRASE,
-    PhraseItems,
-    Source,
-    load_source,
-    pack,
-    split_songs,
-)
+from ampkit.recipes.mdn_svs.dataset import PhraseItems, pack
 from ampkit.recipes.mdn_svs.dumps import Dump
 from ampkit.recipes.mdn_svs.features import TIMING_MODELS, Coding
 from ampkit.recipes.mdn_svs.metrics import METRICS, Rendition, score
@@ -35,6 +28,7 @@ from ampkit.recipes.mdn_svs.notices import report_corpus, report_songs
 from ampkit.recipes.mdn_svs.objective import mixture_losses, tie_voicing
 from ampkit.recipes.mdn_svs.prepare import prepare
 from ampkit.recipes.mdn_svs.previews import preview
+from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, Source, load_source, split_songs
 from ampkit.recipes.mdn_svs.synthesis import synthesise
 from ampkit.recipes.mdn_svs.timing import TimingModel, total_nll
 from ampkit.recipes.mdn_svs.transfer import Donor, transfer
@@ -72,13 +66,12 @@ class SingingRecipe(Recipe):
     def prepare(cls, config: SingingConfig) -> dict[str, Any]:
         return prepare(config, {})
 
-    def heritage(self) -> dict[str, Any]:
+    def _heritage(self) -> dict[str, Any]:
         layout = self._coding.layout
         features = {"deltas": layout.windows > 1, "relative_f0": layout.relative_f0}
-        sections = {"model": asdict(self.config.model), "features": features}
-        return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}
+        return {"model": asdict(self.config.model), "features": features}
 
-    def descendant(self, config: SingingConfig) -> Self:
+    def _descendant(self, config: SingingConfig) -> Self:
         coding = self._coding
         columns = (coding.layout, coding.questions, coding.inputs, coding.outputs)
         donor = Donor(self.state_dict(), self.prepared, *columns)
@@ -118,7 +111,7 @@ class SingingRecipe(Recipe):
         return Clips(items, names, lengths, len(sides[split]), len(source.excluded), padded=False)
 
     @staticmethod
-    def recording_of(item: str) -> str:
+    def _recording_of(item: str) -> str:
         return item.rpartition("@")[0]
 
     def objectives(self) -> dict[str, nn.Module]:
@@ -156,7 +149,7 @@ class SingingRecipe(Recipe):
         rate = self.prepared["sample_rate"] if self._coding.layout.codec == "world" else None
         preview(next(self._sing(batch)), rate, log, step, samples)
 
-    def example(self, samples: Path) -> dict[str, Path]:
+    def _example(self, samples: Path) -> dict[str, Path]:
         if self.config.data.root:
             return {}
         write_score(path := samples / "try-me.musicxml")

@@ -1,51 +1,18 @@
-"""The corpus as items and batches."""
+"""Clips as items and batches."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ampkit.audio.presets import PRESETS
-from ampkit.data.cache import cache_root, once_a_run
 from ampkit.data.clips import Batch, Item, bucket, pad_collate
-from ampkit.data.parallel import usable_cores
-from ampkit.data.split import Lottery
-from ampkit.recipes.tacotron2.config import SpeechConfig
-from ampkit.speech.corpus import Clip, Corpus, check_any, read_corpus, report_excluded
-from ampkit.speech.demo import demo_corpus
-from ampkit.speech.listing import list_corpus
-from ampkit.speech.recordings import Analysis
+from ampkit.report.problems import report_excluded
+from ampkit.speech.corpus import Clip, Corpus, check_any
 from ampkit.speech.text import TextRules, all_symbols, show, unknown_symbols
 
-# By the name without its folder, so that a sentence is held out for all who read it, or for none.
-LOTTERY = Lottery(0.04, ticket=lambda name: name.rpartition("/")[2])
 _SYMBOL_BITS = 3  # Of their buckets. A symbol costs less than a frame, so these are coarser.
-
-
-def analysis_of(config: SpeechConfig) -> Analysis:
-    return Analysis(PRESETS[config.features.mel], config.features.trim_db)
-
-
-@once_a_run
-def load_corpus(config: SpeechConfig) -> Corpus:
-    data, cache = config.data, cache_root(config.data.cache)
-    listing = list_corpus(
-        Path(data.root) if data.root else demo_corpus(cache),
-        None if data.format == "auto" else data.format,
-        data.encoding,
-        Path(data.audio) if data.audio else None,
-    )
-    return read_corpus(
-        listing,
-        analysis_of(config),
-        cache=cache,
-        exclude=data.exclude,
-        max_seconds=data.max_seconds,
-        workers=data.prepare_workers or usable_cores(),
-    )
 
 
 class Vocabulary:

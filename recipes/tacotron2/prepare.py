@@ -3,14 +3,15 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
-from ampkit.recipes.tacotron2.config import FeatureConfig, SpeechConfig
-from ampkit.recipes.tacotron2.dataset import LOTTERY, load_corpus
+from ampkit.recipes.tacotron2.config import SpeechConfig
 from ampkit.recipes.tacotron2.features import mel_statistics
+from ampkit.recipes.tacotron2.source import LOTTERY, load_corpus, symbol_counts, text_rules
+from ampkit.report.problems import report_warnings
 from ampkit.speech.corpus import Clip
-from ampkit.speech.english import looks_english, pronounce
+from ampkit.speech.english import pronounce
 from ampkit.speech.text import TextRules, all_symbols, show, unknown_symbols
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,8 @@ def prepare(config: SpeechConfig, inherited: Mapping[str, Any] | None = None) ->
     clips = corpus.clips
     sides = LOTTERY.divide(clips, corpus.excluded, config.data.valid, {})
     train = [clips[name] for name in sides["train"]]
-    rules = _text_rules([clip.utterance.text for clip in clips.values()], config.features)
+    rules = text_rules(corpus, config.features)
+    report_warnings([*corpus.warnings, *symbol_counts(corpus, rules)[1]])
     trained = {x for clip in train for x in rules.symbols(clip.utterance.text, training=True)}
     # Fine-tuning keeps the old symbols: a small corpus may well lack a rare letter.
     trained.update(inherited["symbols"] if inherited else [])
@@ -47,17 +49,6 @@ def prepare(config: SpeechConfig, inherited: Mapping[str, Any] | None = None) ->
         "longest_text": max(*lengths, inherited["longest_text"] if inherited else 0),
         "mel": inherited["mel"] if inherited else mel_statistics(clip.mel() for clip in train),
     }
-
-
-def _text_rules(texts: list[str], features: FeatureConfig) -> TextRules:
-    rules = TextRules(features.lowercase, True, features.phonemes, dotless_i=False)
-    if features.phonemes or (
-        looks_english(texts) if features.english is None else features.english
-    ):
-        return rules
-    # In Turkish, ı is half as common as i. A few names in another language do not count.
-    whole = "".join(texts)
-    return replace(rules, english=False, dotless_i=10 * whole.count("ı") > whole.count("i"))
 
 
 def _describe(rules: TextRules) -> str:

@@ -12,6 +12,7 @@ from ampkit.audio.mel import griffin_lim
 from ampkit.data.clips import Batch
 from ampkit.recipes.tacotron2.model import steps_for
 from ampkit.recipes.tacotron2.voice import Voice
+from ampkit.report.board import SOUND
 from ampkit.report.figures import heatmaps, line_curves
 from ampkit.report.tensorboard import TensorBoardLogger
 
@@ -38,18 +39,18 @@ def preview(
         alignments[f"Coarse decoder, r = {voice.model.coarse_r}"] = out.coarse.alignment[0].T
     extent = (0.0, seconds, 0.0, float(batch["text"].shape[1]))
     figure = heatmaps(alignments, xlabel="Seconds", ylabel="Symbol", extent=extent)
-    log.figure("preview/alignment", figure, step)
+    log.figure(f"{SOUND}/alignment", figure, step)
     log.alignment(
-        "preview/alignment_free", free.alignment.T.repeat_interleave(voice.model.r, 1), step
+        f"{SOUND}/alignment_free", free.alignment.T.repeat_interleave(voice.model.r, 1), step
     )
 
     mels = {"Recording": real.T, "Teacher-forced": out.postnet[0].T, "Running free": free.mel.T}
-    log.figure("preview/mel", heatmaps(mels, xlabel="Frame", ylabel="Mel band"), step)
+    log.figure(f"{SOUND}/mel", heatmaps(mels, xlabel="Frame", ylabel="Mel band"), step)
 
     stop = out.stop[0].sigmoid()
     curves = {"Target": torch.arange(len(stop)) >= steps - 1, "Predicted": stop}
     span = len(stop) * voice.model.r / preset.frames_per_second
-    log.figure("preview/stop", line_curves(curves, span, "Probability of stopping"), step)
+    log.figure(f"{SOUND}/stop", line_curves(curves, span, "Probability of stopping"), step)
 
     heard: dict[str, NDArray[np.float32]] = {
         "recording": real.cpu().numpy(),  # Through Griffin-Lim too, so that the two compare.
@@ -60,5 +61,5 @@ def preview(
     for name, mel in heard.items():
         if np.isfinite(mel).all():  # Otherwise the pictures show where it is not.
             wave = griffin_lim(mel, preset, _SEED)
-            log.audio(f"preview/{name}", wave, step, preset.sample_rate)
+            log.audio(f"{SOUND}/{name}", wave, step, preset.sample_rate)
             write_wav(samples / f"{name}.wav", wave, preset.sample_rate)

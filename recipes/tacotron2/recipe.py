@@ -19,14 +19,7 @@ from ampkit.errors import UsageError
 from ampkit.files import check_free
 from ampkit.loss import Loss
 from ampkit.recipes.tacotron2.config import SpeechConfig
-from ampkit.recipes.tacotron2.dataset import (
-    LOTTERY,
-    ClipItems,
-    Vocabulary,
-    analysis_of,
-    load_corpus,
-    pad_to_buckets,
-)
+from ampkit.recipes.tacotron2.dataset import ClipItems, Vocabulary, pad_to_buckets
 from ampkit.recipes.tacotron2.export import MANIFEST, export_mels
 from ampkit.recipes.tacotron2.features import MelScaler
 from ampkit.recipes.tacotron2.losses import align_error, loss_terms
@@ -34,6 +27,7 @@ from ampkit.recipes.tacotron2.metrics import METRICS, score
 from ampkit.recipes.tacotron2.model import Tacotron2, steps_for
 from ampkit.recipes.tacotron2.prepare import prepare
 from ampkit.recipes.tacotron2.previews import preview
+from ampkit.recipes.tacotron2.source import LOTTERY, analysis_of, load_corpus
 from ampkit.recipes.tacotron2.synthesis import read_lines, synthesise, texts_in
 from ampkit.recipes.tacotron2.transfer import transfer
 from ampkit.recipes.tacotron2.voice import Voice
@@ -64,13 +58,11 @@ class SpeechRecipe(Recipe):
     def prepare(cls, config: SpeechConfig) -> dict[str, Any]:
         return prepare(config)
 
-    def heritage(self) -> dict[str, Any]:
+    def _heritage(self) -> dict[str, Any]:
         model = asdict(self.config.model) | {"r": [self.tacotron.r]}
-        features = asdict(self.config.features)
-        sections = {"model": model, "features": features}
-        return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}
+        return {"model": model, "features": asdict(self.config.features)}
 
-    def descendant(self, config: SpeechConfig) -> Self:
+    def _descendant(self, config: SpeechConfig) -> Self:
         if PRESETS[config.features.mel] != self.voice.preset:
             raise UsageError(
                 f"features.mel={config.features.mel}: the voice in init_from was trained on "

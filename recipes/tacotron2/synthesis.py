@@ -12,7 +12,7 @@ from ampkit.audio.io import write_wav
 from ampkit.audio.mel import griffin_lim, write_mel
 from ampkit.engine.config import Synthesis
 from ampkit.errors import BadFile, UsageError
-from ampkit.files import TRANSCRIPT_ENCODINGS, read_text
+from ampkit.files import ALL_CODE_PAGES, numbered_lines, read_text
 from ampkit.recipes.tacotron2.voice import Voice
 from ampkit.report.console import track
 
@@ -41,7 +41,7 @@ def synthesise(voice: Voice, request: Synthesis) -> None:
 
 def texts_in(path: Path, encoding: str | None) -> dict[str, str]:
     """Return the lines of a text file, by their place."""
-    lines = enumerate(read_text(path, encoding, TRANSCRIPT_ENCODINGS).splitlines(), start=1)
+    lines = numbered_lines(read_text(path, encoding, ALL_CODE_PAGES))
     if texts := {f"{path}:{number}": line for number, line in lines if line.strip()}:
         return texts
     raise BadFile(path, "is empty", "Write one sentence a line")

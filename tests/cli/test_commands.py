@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from ampkit.cli import evaluate
-from ampkit.cli import train as train_command
+from ampkit.cli import evaluate, sweeping
 from ampkit.cli.composing import compose
 from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_types
 from ampkit.cli.resuming import typed
@@ -152,12 +151,12 @@ def test_t4_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_pa
 
 
 def test_a_sweep_survives_a_diverged_job_and_returns_each_metric(train, tmp_path, monkeypatch):
-    returned, launch = [], train_command.launch
+    returned, launch = [], sweeping.launch
 
     def watched(job, arguments):
         launch(lambda *args: returned.append(job(*args)), arguments)
 
-    monkeypatch.setattr(train_command, "launch", watched)
+    monkeypatch.setattr(sweeping, "launch", watched)
     status, output = train("optimizer.lr=1e6,0.001", "train.max_steps=30", "--multirun")
     bad, good = sorted(path for path in (tmp_path / "run").iterdir() if path.is_dir())
     assert (status, "diverged" in output) == (0, True)
@@ -201,7 +200,7 @@ def test_eval_explains_mistakes(capsys, arguments, message):
 
 
 @pytest.mark.parametrize(
-    "command", ["train", "evaluate", "synthesise", "export", "replay", "audit"]
+    "command", ["train", "check", "evaluate", "synthesise", "export", "replay", "audit"]
 )
 def test_help_is_useful_and_loads_nothing_heavy(command):
     code = (

@@ -105,15 +105,15 @@ class Sided(Toy):
 def trainer(ranks, folder, kind, *overrides):
     made = []
 
-    def make(config, prepared):
-        made.append(kind(config, prepared))
-        return made[-1]
+    class Watched(kind):
+        def __init__(self, config, prepared):
+            super().__init__(config, prepared)
+            made.append(self)
 
-    make.metric_names, make.prepare = (), kind.prepare
     if ranks.leads:
-        run(folder, *overrides, kind=make, ranks=ranks)
+        run(folder, *overrides, kind=Watched, ranks=ranks)
     else:
-        engine.follow(lambda _: make, ranks)
+        engine.follow(lambda _: Watched, ranks)
     return made[0].state_dict()
 
 

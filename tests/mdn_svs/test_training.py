@@ -15,6 +15,7 @@ from ampkit.cli.composing import compose
 from ampkit.cli.resuming import typed
 from ampkit.recipes.mdn_svs.metrics import Rendition, score
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
+from ampkit.report.board import SOUND
 from ampkit.singing.demo import SAMPLE_RATE, write_song
 from tests.helpers import PRECISIONS, TINY, assert_same, events, last_checkpoint, logged, summary
 
@@ -37,8 +38,8 @@ def test_a_run_leaves_curves_pictures_sound_and_scores(train, tmp_path, capsys):
         *("train/grad_norm", "train/frames_per_second", "valid/mcd_db"),
         *("guard/loss_scale", "guard/steps_skipped", "guard/steps_retried"),
     }
-    assert sorted(tags["images"]) == ["preview/f0", "preview/spectrogram"]
-    assert sorted(tags["audio"]) == ["preview/predicted", "preview/recording"]
+    assert sorted(tags["images"]) == [f"{SOUND}/f0", f"{SOUND}/spectrogram"]
+    assert sorted(tags["audio"]) == [f"{SOUND}/predicted", f"{SOUND}/recording"]
     wave, rate = soundfile.read(run / "samples" / "predicted.wav")
     assert (rate, len(wave) > rate, wave.std() > 1e-3) == (SAMPLE_RATE, True, True)
     counts = [summary(run)[f"clips_{kind}"] for kind in ("train", "valid", "excluded")]

@@ -21,7 +21,7 @@ def edit_audio(path, change, rate=SAMPLE_RATE, **options):
 
 
 def repairs(corpus):
-    return "\n".join(map(str, corpus.repairs))
+    return "\n".join(map(str, corpus.warnings))
 
 
 def vowel_song(folder, name, seconds):
@@ -35,7 +35,8 @@ def vowel_song(folder, name, seconds):
 
 def test_a_sound_corpus_needs_no_repair(songs, cache):
     corpus = read(songs, cache)
-    assert (list(corpus.songs), corpus.excluded, corpus.repairs) == (["a", "b", "c"], {}, [])
+    assert (list(corpus.songs), corpus.excluded) == (["a", "b", "c"], {})
+    assert all("has the rare phoneme" in problem.cause for problem in corpus.warnings)
     assert corpus.sample_rate == SAMPLE_RATE
 
 

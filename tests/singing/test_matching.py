@@ -1,9 +1,13 @@
 import re
 
+import numpy as np
 import pytest
 
 from ampkit.errors import BadFile
 from ampkit.singing.annotation import annotate
+from ampkit.singing.labels import Label
+from ampkit.singing.matching import match_labels
+from ampkit.singing.melody import Bar, Note
 from ampkit.singing.pairing import find_songs
 from tests.singing.songs import match, note
 
@@ -129,3 +133,16 @@ def test_pjs_phonemes_get_the_notes_that_sinsy_gives_them(shared, cache):
         if notes(ours) != notes(sinsy.splitlines()):
             differing.append(files.name)
     assert differing == []
+
+
+def test_a_very_long_song_that_drifts_is_matched_across_its_stretches(monkeypatch):
+    random, bar = np.random.default_rng(0), Bar(1, 0, 4, "4/4", 0)
+    vowels = random.choice(list("aiueo"), 500).tolist()
+    notes = [Note(60, f"k {x}", n / 2, 0.5, n, 1, 120, bar) for n, x in enumerate(vowels)]
+    sung = [n for n in range(500) if n % 70 != 69]
+    labels = []
+    for n in sung:
+        start = round((3 + 0.51 * n) * 1e7)
+        labels += [Label(start - 10**6, start, "k", n), Label(start, start + 10**6, vowels[n], n)]
+    monkeypatch.setattr("ampkit.singing.matching._STRETCH", 100)
+    assert [x.note.beat for x in match_labels(labels, notes).notes] == sung

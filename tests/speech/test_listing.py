@@ -201,7 +201,7 @@ def test_kaldi_segments_are_spans_of_a_recording(root):
     [
         ({}, "holds no list of transcripts"),
         ({"metadata.csv": ""}, "lists no clips"),
-        ({"metadata.csv": "a,One\n"}, "has no line with columns"),
+        ({"metadata.csv": "a One\n"}, "has no line with columns"),
         ({"metadata.csv": "a|b|c|d\n"}, "has 4 columns"),
         ({"train.txt": "a|One", "val.txt": "b|Two"}, "several files that may be lists"),
         ({"train/wav.scp": "", "test/wav.scp": ""}, "splits and not speakers"),

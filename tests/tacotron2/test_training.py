@@ -10,6 +10,7 @@ from ampkit.cli.opening import open_run
 from ampkit.engine.restoring import evaluate as score
 from ampkit.guard import trial
 from ampkit.recipes.tacotron2.model import Tacotron2
+from ampkit.report.board import SOUND
 from tests.helpers import (
     PRECISIONS,
     SENTENCES,
@@ -44,9 +45,9 @@ def test_a_run_logs_every_term_picture_and_sound(train_speech, tmp_path):
     assert {"train/grad_norm_stop", "guard/overflows_stop", "valid/stop_rate"} < set(
         tags["scalars"]
     )
-    pictures = {f"preview/{x}" for x in ("alignment", "alignment_free", "mel", "stop")}
+    pictures = {f"{SOUND}/{x}" for x in ("alignment", "alignment_free", "mel", "stop")}
     assert set(tags["images"]) == pictures
-    assert set(tags["audio"]) == {f"preview/{x}" for x in ("recording", "predicted", "sentence_1")}
+    assert set(tags["audio"]) == {f"{SOUND}/{x}" for x in ("recording", "predicted", "sentence_1")}
 
 
 @pytest.mark.usefixtures("no_previews")

@@ -1,0 +1,60 @@
+"""`ampkit-check`."""
+
+import logging
+from collections.abc import Sequence
+
+from ampkit.cli.composing import compose
+from ampkit.cli.overrides import for_hydra, given_value, key_of
+from ampkit.cli.resuming import typed
+from ampkit.cli.shell import figure_path, run_command
+from ampkit.data.survey import Survey
+from ampkit.engine.folder import to_json
+from ampkit.errors import NothingUsable, UsageError
+from ampkit.files import atomic_write, full_path, write_text
+from ampkit.recipes import SURVEYED, surveyor
+
+log = logging.getLogger(__name__)
+
+_HELP = """
+List every problem of a corpus by file and line, and draw its durations, pitch and symbols.
+
+  ampkit-check recipe=mdn_svs data.root=DIR      audio, labels and scores
+  ampkit-check recipe=tacotron2 data.root=DIR    audio and transcripts
+
+It takes the keys of ampkit-train, makes the checks that training makes, and leaves the features
+in the cache, so that training starts at once. The exit status is 0 if the corpus can be trained on.
+
+Keys:
+  out             a folder for check.png and check.json, or a name for the two; by default runs/
+  data.exclude    recordings to leave out, as [a,b]
+  data.encoding   the encoding of the corpus's text files, if it is not detected
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_check, _HELP, argv)
+
+
+def _check(arguments: list[str]) -> None:
+    if given_value(arguments, "recipe") not in SURVEYED:
+        raise UsageError("Set recipe=mdn_svs to check songs, or recipe=tacotron2 for speech.")
+    config = typed(compose([for_hydra(x, sweep=False) for x in arguments if key_of(x) != "out"]))
+    out = figure_path(full_path(given_value(arguments, "out") or config.run or "runs"), "check")
+    if not config.data.root:
+        log.info("There is no data.root, so this is the demo corpus.")
+    from ampkit.analysis.checkup import listing, record
+
+    try:
+        survey = surveyor(config.recipe)(config)
+    except NothingUsable as error:
+        survey = Survey("recording", error.excluded)
+    log.info("%s", listing(survey))
+    write_text(out.with_suffix(".json"), to_json(record(survey), indent=2))
+    if not survey.seconds:
+        out.unlink(missing_ok=True)  # An earlier corpus's figure would be taken for this one's.
+        raise UsageError("Nothing here can be trained on. Mend what is listed above.")
+    from ampkit.analysis.checkup_figure import figure
+
+    with atomic_write(out) as file:
+        figure(survey).savefig(file, format="png")
+    log.info("Wrote %s, and the problems beside it as %s.", out, out.with_suffix(".json").name)

@@ -1,0 +1,94 @@
+"""Loading `recipe=path/file.py:Class`. Only the command line can name one, never a stored file."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ampkit.engine.config import OWN
+from ampkit.errors import BadFile, UsageError, suggest
+from ampkit.files import full_path, open_file
+from ampkit.recipes import recipe_class
+
+if TYPE_CHECKING:
+    from ampkit.engine.recipe import Recipe
+
+_loaded: dict[str, Path] = {}  # The files that were imported, by their module's name.
+
+
+def is_file_recipe(text: str) -> bool:
+    return ":" in text or text.lower().endswith(".py")
+
+
+def stored_name(given: str) -> str:
+    """Return what a checkpoint calls the recipe: its class, and not where that is kept."""
+    return OWN + _split(given)[1] if is_file_recipe(given) else given
+
+
+def load_recipe(given: str) -> type["Recipe"]:
+    if not is_file_recipe(given):
+        return recipe_class(given)
+    path, name = _split(given)
+    open_file(path, None).close()
+    from ampkit.engine.recipe import Recipe
+
+    found = {
+        key: value
+        for key, value in vars(_import(path)).items()
+        if inspect.isclass(value) and issubclass(value, Recipe) and value is not Recipe
+    }
+    if name not in found:
+        remedy = suggest(name, found) if found else "Derive its class from ampkit.Recipe."
+        raise UsageError(f"{path}: has no Recipe called {name}. {remedy}")
+    if missing := sorted(found[name].__abstractmethods__):
+        raise BadFile(path, f"{name} has no {' and no '.join(missing)} method", "Add it")
+    found[name]._origin = path, name
+    return found[name]
+
+
+def recipe_of(stored: str, given: str | None, source: Path) -> type["Recipe"]:
+    """Return the class of the recipe that the file `source` was made with."""
+    own = stored.startswith(OWN)
+    if (given is None and own) or stored_name(given or stored) != stored:
+        remedy = f"Add recipe=path/to/file.py:{stored.removeprefix(OWN)}" if own else None
+        kind = "a recipe of its author's, which is never loaded unless you name it"
+        cause = f"was made with {kind if own else f'recipe={stored}'}"
+        raise BadFile(source, cause, remedy or "Leave recipe out")
+    return load_recipe(given) if given else recipe_class(stored)
+
+
+def _split(given: str) -> tuple[Path, str]:
+    file, _, name = given.rpartition(":")
+    if not (file.lower().endswith(".py") and name.isidentifier()):
+        raise UsageError(f"recipe={given} must name a file and a class, as in my_model.py:MyModel.")
+    return full_path(file), name
+
+
+def _import(path: Path) -> ModuleType:
+    """Import it by its own name, so that it finds the files beside it and workers find it."""
+    name, folder = path.stem, str(path.parent)
+    if (earlier := _loaded.pop(name, path)) != path:
+        del sys.modules[name]
+        sys.path.remove(str(earlier.parent))
+    sys.path += [folder] * (folder not in sys.path)
+    importlib.invalidate_caches()
+    spec = None if "." in name else importlib.util.find_spec(name)
+    if not (spec and spec.origin and Path(spec.origin).resolve() == path):
+        cause = f"cannot be imported as `{name}`, which has a dot or names another module"
+        raise BadFile(path, cause, "Rename the file, as in my_recipe.py")
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [(Path(x.filename), x.lineno) for x in frames if x.filename.startswith(folder)]
+        if isinstance(error, SyntaxError) and error.filename:
+            places.append((Path(error.filename), error.lineno))
+        file, line = places[-1] if places else (path, None)
+        cause = f"raises {type(error).__name__} when it is imported: {error}"
+        raise BadFile(file, cause, "Mend it; `python FILE` shows the traceback", line) from error
+    _loaded[name] = path
+    return module

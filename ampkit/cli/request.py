@@ -1,0 +1,65 @@
+"""What a command line asks `ampkit-train` for: a recipe, and overrides in Hydra's grammar."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampkit.cli.composing import Values
+from ampkit.cli.overrides import for_hydra, given_value, key_of, literal
+from ampkit.cli.own_recipes import is_file_recipe, load_recipe, stored_name
+from ampkit.engine.config import RunConfig
+from ampkit.engine.schema import convert_like, leaf_types, unknown_key
+from ampkit.errors import UsageError
+
+_OWN_SECTIONS = ("model", "loss")
+
+
+@dataclass(frozen=True)
+class Request:
+    overrides: list[str]
+    recipe: str | None = None  # As it was typed, if its class has the defaults.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def implied(self) -> list[str]:
+        """The class's defaults as overrides. They shape a new run, but change no resumed one."""
+        given = set(map(key_of, self.overrides))
+        return [f"++{key}={literal(x)}" for key, x in self.defaults.items() if key not in given]
+
+    def complete(self, values: Values) -> Values:
+        """Name a user's recipe, and check the settings that are its own."""
+        if not self.recipe:
+            return values
+        for key, default in self.defaults.items():
+            section, _, name = key.partition(".")
+            if section in _OWN_SECTIONS:
+                values[section][name] = convert_like(default, values[section][name], key)
+        return values | {"recipe": stored_name(self.recipe)}
+
+
+def read_request(arguments: Sequence[str], *, sweep: bool) -> Request:
+    recipe = given_value(arguments, "recipe") or ""
+    if not (is_file_recipe(recipe) or "minimal" in recipe.split(",")):
+        return Request([for_hydra(argument, sweep=sweep) for argument in arguments])
+    if sweep and "," in recipe:
+        raise UsageError(f"recipe={recipe}: only mdn_svs and tacotron2 can share a sweep.")
+    defaults, types = load_recipe(recipe).defaults, dict(leaf_types(RunConfig))
+    for key, value in defaults.items():
+        section, _, name = key.partition(".")
+        if section in _OWN_SECTIONS and name.isidentifier():
+            types[key] = list[Any] if isinstance(value, list | tuple) else type(value)
+        elif key not in types or "." not in key or key.endswith(".name"):
+            hint = "It names a group." if key in types else unknown_key(key, list(types))
+            raise UsageError(f"The recipe's defaults cannot set {key}. {hint}")
+        if not _is_plain(value):
+            raise UsageError(f"The recipe's default for {key} must be a number, text or a list.")
+    rest = [for_hydra(x, sweep=sweep, types=types) for x in arguments if key_of(x) != "recipe"]
+    return Request(
+        [f"recipe={'own' if is_file_recipe(recipe) else recipe}", *rest], recipe, defaults
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)

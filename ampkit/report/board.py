@@ -1,0 +1,76 @@
+"""A run's TensorBoard: the three questions that it opens on, and its row in the HParams tab."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorboard.plugins.hparams import summary_v2
+
+from ampkit.report.tensorboard import TensorBoardLogger
+
+# TensorBoard sorts groups of tags by name, so these come first.
+LEARNING, PRECISION, SOUND = "1 Is it learning?", "2 Is precision healthy?", "3 How does it sound?"
+_HEALTH = {
+    "guard/loss_scale": "loss scale",
+    "guard/steps_retried": "steps retried in fp32",
+    "guard/steps_skipped": "steps skipped",
+    "train/grad_norm": "gradient norm",
+}
+
+
+class Board(TensorBoardLogger):
+    def begin(self, settings: Mapping[str, Any], monitor: str, metrics: Sequence[str]) -> None:
+        """`settings` is flat. `metrics` are those of validation."""
+        self._overview = {
+            "train/loss": f"{LEARNING}/training loss",
+            "valid/loss": f"{LEARNING}/validation loss",
+            f"valid/{monitor}": f"{LEARNING}/validation {monitor}",
+            **{tag: f"{PRECISION}/{title}" for tag, title in _HEALTH.items()},
+        }
+        with self._surviving("layout"):
+            self._writer.add_custom_scalars(_layout(monitor))
+        with self._surviving("hparams"):
+            compared = [f"valid/{name}" for name in (monitor, "loss", *metrics)]
+            compared[1:1] = [
+                "guard/steps_skipped",
+                "guard/steps_retried",
+                "train/frames_per_second",
+            ]
+            self._describe(settings, list(dict.fromkeys(compared)))
+
+    def curve(self, tag: str, value: float, step: int) -> None:
+        """Log a scalar, and again under its question if it answers one."""
+        for each in filter(None, (tag, self._overview.get(tag))):
+            self.scalar(each, value, step)
+
+    def _describe(self, settings: Mapping[str, Any], compared: Sequence[str]) -> None:
+        # `add_hparams` would start a run of its own, with a second copy of each metric.
+        values = {
+            key: x if isinstance(x, bool | int | float | str) else json.dumps(x, ensure_ascii=False)
+            for key, x in settings.items()
+        }
+        summaries = (
+            summary_v2.hparams_config_pb([], map(summary_v2.Metric, compared)),
+            summary_v2.hparams_pb(values),
+        )
+        for summary in summaries:
+            self._writer._get_file_writer().add_summary(summary, 0)
+
+
+def _layout(monitor: str) -> dict[str, Any]:
+    """The Custom Scalars tab, which can draw several curves in one chart."""
+
+    def chart(*tags: str) -> list[Any]:
+        return ["Multiline", [f"^{tag}$" for tag in tags]]
+
+    return {
+        LEARNING: {
+            "Loss": chart("train/loss", "valid/loss"),
+            "What picks best.pt": chart(f"valid/{monitor}"),
+        },
+        PRECISION: {
+            "Faulty steps": chart("guard/steps_.*"),
+            "Loss scale": chart("guard/loss_scale.*"),
+            "Gradient norms": chart("train/grad_norm.*"),
+        },
+    }

@@ -1,0 +1,149 @@
+"""The order in which a score's bars are played.
+
+music21's own expansion takes quadratic time, and plays `A :| B :|` as A A B A A B.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from ampkit import limits
+from ampkit.errors import Problem
+
+# Each sign by its attribute in <sound>, and by its words without spaces or stops.
+_SIGNS = {
+    "dacapo": r"(dc|dacapo)(alfine|alcoda)?",
+    "dalsegno": r"(ds|dalsegno)(alfine|alcoda)?|alsegno",
+    "tocoda": r"(to|al)coda",
+    "coda": r"coda",
+    "segno": r"segno",
+    "fine": r"fine",
+}
+
+
+@dataclass
+class _Marks:
+    """Of one bar."""
+
+    opens: bool = False
+    times: int = 0  # That the passage is played, if this bar closes one.
+    ending: frozenset[int] = frozenset()  # The passes that play it, if it is under a bracket.
+    signs: set[str] = field(default_factory=set)
+
+
+def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
+    """Return the bars' indices, and take the barlines out of the tree."""
+    parts = [part.findall("measure") for part in root.iterfind("part")]
+    count = max(map(len, parts), default=0)
+    limits.check_count(path, count, limits.BARS, "bars")
+    # Editors write most marks in one part alone.
+    marked = [_read_marks(measures, path) for measures in parts if len(measures) == count]
+    bars = max(marked, key=_richness, default=[])
+    starts, unpaired = _passages(bars)
+    order, lost = _play(bars, starts, path)
+    for measures in parts:
+        notes = [len(measure.findall("note")) for measure in measures]
+        played = sum(notes[index] for index in order if index < len(notes))
+        limits.check_count(path, played, limits.NOTES, "notes in a part, with its repeats")
+        for measure in measures:
+            measure[:] = [element for element in measure if element.tag != "barline"]
+    odd = Problem(path, "has repeat signs that do not pair up", "Those are ignored")
+    return order, [odd] * (unpaired or lost)
+
+
+def _richness(bars: list[_Marks]) -> int:
+    return sum(x.opens + bool(x.times) + bool(x.ending) + len(x.signs) for x in bars)
+
+
+def _read_marks(measures: list[Element], path: Path) -> list[_Marks]:
+    bars = [_Marks() for _ in range(len(measures) + 1)]
+    bracket: frozenset[int] = frozenset()
+    for index, measure in enumerate(measures):
+        for ending in measure.iterfind("barline/ending[@type='start']"):
+            bracket = _passes(ending.get("number") or ending.text or "", path)
+        bars[index].ending, bars[index].signs = bracket, _signs(measure)
+        for barline in measure.iterfind("barline[repeat]"):
+            repeat, place = next(barline.iter("repeat")), barline.get("location")
+            if repeat.get("direction") == "forward":
+                bars[index + (place == "right")].opens = True
+            else:
+                closing = bars[index - (place == "left")]
+                closing.times = max(_passes(repeat.get("times") or "2", path))
+        stops = any(x.get("type") != "start" for x in measure.iterfind("barline/ending"))
+        if stops or bars[index].times:
+            bracket = frozenset()
+    return bars[:-1]
+
+
+def _passes(text: str, path: Path) -> frozenset[int]:
+    """Read `1`, `1, 2` or `1-3`."""
+    passes: set[int] = set()
+    for low, high in re.findall(r"(\d+)(?:\s?-\s?(\d+))?", text[:1000]):
+        limits.check_count(path, max(int(low), int(high or low)), limits.REPEATS, "repeats")
+        passes.update(range(int(low), int(high or low) + 1))
+    return frozenset(passes - {0} or {1})
+
+
+def _signs(measure: Element) -> set[str]:
+    words = [re.sub(r"[\s.]", "", x.text or "").lower() for x in measure.iter("words")]
+    return {
+        sign
+        for sign, pattern in _SIGNS.items()
+        if any(sound.get(sign, "no") != "no" for sound in measure.iter("sound"))
+        or measure.find(f".//{sign}") is not None
+        or any(re.fullmatch(pattern, text) for text in words)
+    }
+
+
+def _passages(bars: list[_Marks]) -> tuple[dict[int, int], bool]:
+    """Return the first bar of the passage that each closing or ending belongs to.
+
+    Also tell whether a passage is left open.
+    """
+    starts, opened, latest = {}, [], 0
+    for index, (bar, following) in enumerate(zip(bars, [*bars[1:], _Marks()], strict=False)):
+        opened += [index] * bar.opens
+        if bar.times or bar.ending:
+            starts[index] = opened[-1] if opened else latest
+            if not (bar.ending and following.ending) or following.opens:
+                opened, latest = opened[:-1], index + 1
+    return starts, bool(opened)
+
+
+def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[int], bool]:
+    """Also tell whether a jump had nowhere to go. After a jump, only last passes are played."""
+    last: Counter[int] = Counter()  # By passage, the number of its last pass.
+    for index, start in starts.items():
+        if (bar := bars[index]).times:
+            last[start] = max(last[start], max(bar.ending, default=bar.times - 1) + 1)
+    signed = {sign: [i for i, bar in enumerate(bars) if sign in bar.signs] for sign in _SIGNS}
+    exits = signed["tocoda"] or signed["coda"][:-1]
+    order: list[int] = []
+    done: Counter[int] = Counter()  # By passage, the passes that are over.
+    taken: set[int] = set()
+    index, steps, jumped, lost = 0, 0, False, False
+    while index < len(bars):
+        limits.check_count(path, steps := steps + 1, limits.BARS, "bars, with its repeats")
+        bar, start, following = bars[index], starts.get(index, -1), index + 1
+        turn = last[start] if jumped else done[start] + 1
+        if turn in bar.ending or not (bar.ending and last[start]):
+            order.append(index)
+            if bar.times and turn < last[start]:
+                done[start], index = turn, start
+                continue
+            if jumped and "fine" in bar.signs:
+                break
+            if jumped and index in exits and (codas := [i for i in signed["coda"] if i > index]):
+                following, jumped = codas[-1], False
+            elif bar.signs & {"dacapo", "dalsegno"} and index not in taken:
+                taken.add(index)
+                targets = [0] if "dacapo" in bar.signs else signed["segno"]
+                if earlier := [i for i in targets if i <= index]:
+                    following, jumped = earlier[-1], True
+                lost |= not earlier
+        if starts.get(index + 1) != start:
+            done[start] = 0  # An outer passage may play this one again.
+        index = following
+    return order, lost

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - own
+  - _self_
+
+recipe: minimal

@@ -1,3 +1,0 @@
-# @package optimizer
-lr: 1.0e-3
-weight_decay: 0.01

@@ -1,0 +1,69 @@
+"""The corpus that a config names, and the rules by which its text is read."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ampkit.audio.presets import PRESETS
+from ampkit.data.cache import cache_root, once_a_run
+from ampkit.data.parallel import usable_cores
+from ampkit.data.rarity import count_symbols
+from ampkit.data.split import Lottery
+from ampkit.errors import Problem
+from ampkit.recipes.tacotron2.config import FeatureConfig, SpeechConfig
+from ampkit.report.problems import report_excluded
+from ampkit.speech.corpus import Corpus, read_corpus
+from ampkit.speech.demo import demo_corpus
+from ampkit.speech.english import looks_english
+from ampkit.speech.listing import list_corpus
+from ampkit.speech.recordings import Analysis
+from ampkit.speech.text import END, TextRules, show
+
+# By the name without its folder, so that a sentence is held out for all who read it, or for none.
+LOTTERY = Lottery(0.04, ticket=lambda name: name.rpartition("/")[2])
+
+
+def analysis_of(config: SpeechConfig) -> Analysis:
+    return Analysis(PRESETS[config.features.mel], config.features.trim_db)
+
+
+@once_a_run
+def load_corpus(
+    config: SpeechConfig, report: Callable[[Mapping[str, Problem]], None] = report_excluded
+) -> Corpus:
+    data, cache = config.data, cache_root(config.data.cache)
+    listing = list_corpus(
+        Path(data.root) if data.root else demo_corpus(cache),
+        None if data.format == "auto" else data.format,
+        data.encoding,
+        Path(data.audio) if data.audio else None,
+    )
+    return read_corpus(
+        listing,
+        analysis_of(config),
+        cache=cache,
+        exclude=data.exclude,
+        max_seconds=data.max_seconds,
+        workers=data.prepare_workers or usable_cores(),
+        report=report,
+    )
+
+
+def text_rules(corpus: Corpus, features: FeatureConfig) -> TextRules:
+    texts = [clip.utterance.text for clip in corpus.clips.values()]
+    rules = TextRules(features.lowercase, True, features.phonemes, dotless_i=False)
+    if features.phonemes or (
+        looks_english(texts) if features.english is None else features.english
+    ):
+        return rules
+    # In Turkish, ı is half as common as i. A few names in another language do not count.
+    whole = "".join(texts)
+    return replace(rules, english=False, dotless_i=10 * whole.count("ı") > whole.count("i"))
+
+
+def symbol_counts(corpus: Corpus, rules: TextRules) -> tuple[Counter[str], list[Problem]]:
+    """Also return where the rare ones are."""
+    said = (clip.utterance for clip in corpus.clips.values())
+    uses = ((x.file, x.line, (s for s in rules.symbols(x.text) if s != END)) for x in said)
+    return count_symbols(uses, show)

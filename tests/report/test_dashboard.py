@@ -1,0 +1,64 @@
+"""A real TensorBoard on loopback, seen through headless Chromium."""
+
+import json
+import shutil
+import urllib.request
+from urllib.parse import urlencode
+
+import pytest
+from dashboard import browser, serving, wait_for
+
+from ampkit.cli import train
+from ampkit.report.board import LEARNING, PRECISION, SOUND
+from tests.helpers import PINNED, TINY, logged
+
+JOBS = ["0_optimizer.lr-0.001", "1_optimizer.lr-0.003"]
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory, songs, cache):
+    """Two jobs. The first is then taken back to step 2, as by a kill, and resumed otherwise."""
+    root = tmp_path_factory.mktemp("sweep")
+    steps = ["train.log_every=1", "train.checkpoint_every=2", "train.validate_every=2"]
+    corpus = ["recipe=mdn_svs", f"data.root={songs}", f"data.cache={cache}", *TINY, *PINNED[:2]]
+    both = [f"run={root}", "optimizer.lr=0.001,0.003", "train.max_steps=4", "--multirun"]
+    assert train.main([*corpus, *steps, *both]) == 0
+    checkpoints = root / JOBS[0] / "checkpoints"
+    shutil.copy(checkpoints / "step-00000002.pt", checkpoints / "last.pt")
+    assert train.main([f"run={root / JOBS[0]}", "train.max_steps=6", "optimizer.lr=0.002"]) == 0
+    return root
+
+
+@pytest.mark.parametrize("loader", ["auto", "false"])
+def test_tensorboard_shows_the_three_questions_each_curve_once_and_the_sweep(sweep, loader):
+    with serving(sweep, f"--load_fast={loader}") as address:
+        expected = logged(sweep / JOBS[0], "train/loss")
+        query = urlencode({"run": f"{JOBS[0]}/tensorboard", "tag": f"{LEARNING}/training loss"})
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def curve():
+            points = json.load(direct.open(f"{address}data/plugin/scalars/scalars?{query}"))
+            return points if points[-1][1] == 6 else None
+
+        points = wait_for(curve)
+        assert [step for _, step, _ in points] == list(expected) == [1, 2, 3, 4, 5, 6]
+        assert [value for *_, value in points] == pytest.approx(list(expected.values()))
+        if loader == "auto":
+            look_at(address)
+
+
+def look_at(address):
+    if not shutil.which("chromedriver"):
+        pytest.skip("needs chromium and chromedriver")
+    with browser() as page:
+        page.open(address, "timeseries")
+        groups = page.texts(".group-title")
+        assert groups[:3] == [LEARNING, PRECISION, SOUND]
+        assert "validation mcd_db" in " ".join(page.texts("scalar-card .tag"))
+        page.open(address, "audio")
+        assert len(page.texts("tf-audio-loader", at_least=4)) == 4
+        page.open(address, "custom_scalars")
+        assert "Faulty steps" in page.texts("h1", at_least=5)
+        page.open(address, "hparams")
+        table = " ".join(page.texts("vaadin-grid-cell-content", at_least=20))
+        assert all(x in table for x in ("optimizer.lr", "valid/mcd_db", "0.0030000", "0.0020000"))
