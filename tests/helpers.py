@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -27,6 +28,10 @@ def write_speech(folder, texts, **voice):
     lines = (f"{name}|{text}\n" for name, text in texts.items())
     (folder / "metadata.csv").write_text("".join(lines), "utf-8")
     return folder
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.M)
 
 
 def autocast(device, dtype):

@@ -17,7 +17,8 @@ def test_an_input_past_a_limit_is_refused_by_name(call, tmp_path, name):
     status, output = call(importlib.import_module(f"ampkit.cli.{command}"), *keys)
     (tmp_path / CASES[name].file).unlink()
     assert status == 2
-    assert any(CASES[name].refusal in x and CASES[name].file in x for x in output.splitlines())
+    file = CASES[name].file.replace("clip.wav", "metadata.csv:1")  # A clip is known by its line.
+    assert any(CASES[name].refusal in line and file in line for line in output.splitlines())
     assert len(output) < 1500
 
 

@@ -1,11 +1,13 @@
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 
+from packaging.requirements import Requirement
 from reported_faults import compare
 
 import ampkit
-from tests.helpers import ROOT, events
+from tests.helpers import ROOT, blocks
 
 
 def test_every_package_is_listed_for_the_wheel():
@@ -20,18 +22,23 @@ def test_every_public_name_loads():
     assert [getattr(ampkit, name).__name__ for name in ampkit.__all__] == ampkit.__all__
 
 
-def test_the_guard_and_the_kernels_need_only_torch():
-    others = "chardet hydra librosa matplotlib numpy omegaconf rich scipy tensorboard yaml"
-    code = f"""
-import sys
-sys.modules.update(dict.fromkeys({others.split()}))
-import torch, ampkit.numerics
-from ampkit import StepGuard
-model = torch.nn.Linear(1, 1)
-guard = StepGuard(model, torch.optim.SGD(model.parameters(), 0.1))
-assert guard.step(lambda: model(torch.ones(1)).float().sum()).applied
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+def test_the_docs_own_loop_runs_with_nothing_but_torch_installed(tmp_path):
+    """The path has torch, what torch itself requires, and ampkit's source. No site-packages."""
+    wanted, seen = ["torch"], set()
+    while wanted:
+        package = metadata.distribution(wanted.pop())
+        tops = {file.parts[0] for file in package.files} - {"..", "__pycache__"} - seen
+        for top in tops:
+            (tmp_path / top).symlink_to(package.locate_file(top))
+        needs = map(Requirement, package.requires or []) if tops else []
+        wanted += [x.name for x in needs if not x.marker or x.marker.evaluate({"extra": ""})]
+        seen |= tops
+    (tmp_path / "ampkit").symlink_to(ROOT / "ampkit")
+    assert not seen & {"numpy", "hydra", "chardet"}
+    loop = next(x for x in blocks(ROOT / "docs" / "own-model.md", "python") if "StepGuard" in x)
+    fault = "assert guard.step(lambda: mdn_nll(*model(1e5 * x), y).mean()).diagnosis"
+    program = [sys.executable, "-S", "-E", "-c", f"{loop}\n{fault}"]
+    result = subprocess.run(program, capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
 
@@ -39,11 +46,3 @@ def test_the_reported_faults_are_all_handled():
     rows = compare()
     assert len(rows) >= 7
     assert [row.fault for row in rows if not row.ours.right] == []
-
-
-def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs" / "library.md").read_text("utf-8")
-    exec(page.split("```python")[1].split("```")[0], {})
-    losses = [event.value for event in events(tmp_path / "runs" / "example").Scalars("loss")]
-    assert losses[-1] < losses[0]

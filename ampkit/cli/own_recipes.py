@@ -17,8 +17,6 @@ from ampkit.recipes import recipe_class
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe
 
-_loaded: dict[str, Path] = {}  # The files that were imported, by their module's name.
-
 
 def is_file_recipe(text: str) -> bool:
     return ":" in text or text.lower().endswith(".py")
@@ -71,17 +69,15 @@ def _split(given: str) -> tuple[Path, str]:
 def _import(path: Path) -> ModuleType:
     """Import it by its own name, so that it finds the files beside it and workers find it."""
     name, folder = path.stem, str(path.parent)
-    if (earlier := _loaded.pop(name, path)) != path:
-        del sys.modules[name]
-        sys.path.remove(str(earlier.parent))
-    sys.path += [folder] * (folder not in sys.path)
-    importlib.invalidate_caches()
-    spec = None if "." in name else importlib.util.find_spec(name)
+    sys.path[:0] = [folder] * (sys.path[0] != folder)
+    spec = (
+        None if "." in name or name in sys.stdlib_module_names else importlib.util.find_spec(name)
+    )
     if not (spec and spec.origin and Path(spec.origin).resolve() == path):
         cause = f"cannot be imported as `{name}`, which has a dot or names another module"
         raise BadFile(path, cause, "Rename the file, as in my_recipe.py")
     try:
-        module = importlib.import_module(name)
+        return importlib.import_module(name)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         places = [(Path(x.filename), x.lineno) for x in frames if x.filename.startswith(folder)]
@@ -90,5 +86,3 @@ def _import(path: Path) -> ModuleType:
         file, line = places[-1] if places else (path, None)
         cause = f"raises {type(error).__name__} when it is imported: {error}"
         raise BadFile(file, cause, "Mend it; `python FILE` shows the traceback", line) from error
-    _loaded[name] = path
-    return module

@@ -1,28 +1,25 @@
 """A song's full-context labels: read as they are, or made from phoneme labels and a score."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
-
-import numpy as np
 
 from ampkit import limits
 from ampkit.data.cache import entry_path, load_entry, store_entry
 from ampkit.errors import BadFile, Problem
 from ampkit.files import open_file, read_bytes
 from ampkit.singing.contexts import full_context_labels
+from ampkit.singing.discrepancies import discrepancies
 from ampkit.singing.labels import TICKS_PER_SECOND, UNITS, Label, read_labels, read_rows
-from ampkit.singing.lyrics import Table, lyric_phonemes
-from ampkit.singing.matching import Match, match_labels
+from ampkit.singing.lyrics import Table
+from ampkit.singing.matching import match_labels
 from ampkit.singing.pairing import SongFiles
 from ampkit.singing.phonemes import REST, phoneme_class
 from ampkit.singing.score import read_score
-from ampkit.singing.syllables import plain, sung_syllables
+from ampkit.singing.syllables import sung_syllables
 
-_KIND = "contexts-3"
-_NOTABLE_LAG = 0.25  # Seconds. Singers stay well inside this.
+_KIND = "contexts-4"
 _MOST_WRONG_VOWELS = 0.35
 _ODD_PITCH = re.compile(rb"/[DEF]:((?:[A-G]#|[CF]b)\d)")
 _OTHER_UNIT = 100  # Lengths that differ by this factor are not in one unit.
@@ -118,19 +115,7 @@ def _from_score(
             f"{match.wrong_vowels:.0%} of its vowels are not those of the lyrics in {score.name}"
         )
         raise BadFile(path, cause, "Check that both are of one song")
-    if np.abs(match.lags).max() > _NOTABLE_LAG:
-        problems.append(Problem(path, _describe_lag(match), "Matched to the notes anyway"))
-    known = {label.phoneme for label in labels}
-    if differences := _differences(match, known):
-        each = (Problem(path, text, "The labels are followed", n) for _, n, text in differences)
-        problems.append(Problem.joined(*each))
-    pitched = [note for note in notes if note.pitch is not None]
-    if unread := [note for note in pitched if lyric_phonemes(note.lyric, known) is None]:
-        cause = (
-            f"{len(unread)} of {len(pitched)} lyrics are neither kana nor the labels' phonemes, "
-            f"such as {unread[0].lyric!r} in bar {unread[0].bar.number}"
-        )
-        problems.append(Problem(score, cause, "Those notes are matched by their timing"))
+    problems += discrepancies(match, notes, {label.phoneme for label in labels}, path, score)
     return full_context_labels(match.notes), problems
 
 
@@ -142,35 +127,3 @@ def _rest_by_another_name(labels: Sequence[Label]) -> str | None:
     if first.start != 0 or first.end <= TICKS_PER_SECOND // 5:
         return None
     return name if sung_syllables([label for label in labels if label.phoneme != name]) else None
-
-
-def _describe_lag(match: Match) -> str:
-    low, high = match.lags.min(), match.lags.max()
-    if high - low > _NOTABLE_LAG:
-        return f"is sung from {low:+.1f} s to {high:+.1f} s behind its score"
-    lag = np.median(match.lags)
-    return f"is sung {abs(lag):.1f} s {'later' if lag > 0 else 'earlier'} than its score"
-
-
-def _differences(match: Match, known: set[str]) -> list[tuple[float, int | None, str]]:
-    """List (time, line, description) wherever the labels and the lyrics disagree."""
-    found: list[tuple[float, int | None, str]] = [
-        (time, None, f"at {time:.2f} s nothing is labelled for the note in bar {note.bar.number}")
-        for time, note in match.unsung
-    ]
-    for sung in match.notes:
-        labels = [label for syllable in sung.syllables for label in syllable]
-        written = _without_repeats(lyric_phonemes(sung.note.lyric, known) or [])
-        heard = _without_repeats([label.phoneme for label in labels])
-        if written and heard != written and not (sung.slurred and heard[:1] == written):
-            time = labels[0].start / TICKS_PER_SECOND
-            text = (
-                f"at {time:.2f} s the label has `{' '.join(heard)}`, but the lyric in bar "
-                f"{sung.note.bar.number} is `{' '.join(written)}`"
-            )
-            found.append((time, labels[0].line, text))
-    return sorted(found, key=lambda difference: difference[0])
-
-
-def _without_repeats(phonemes: Sequence[str]) -> list[str]:
-    return [phoneme for phoneme, _ in itertools.groupby(plain(phonemes))]

@@ -124,6 +124,12 @@ def lyric_phonemes(lyric: str, known: Collection[str]) -> list[str] | None:
     return [phoneme for mora in _MORA.findall(kana) for phoneme in _mora(*mora) if phoneme]
 
 
+def stray_marks(lyric: str) -> bool:
+    """Tell whether kana come with punctuation, or with a look-alike of the long-vowel mark."""
+    marks = _SILENT_MARKS.findall(unicodedata.normalize("NFKC", lyric))
+    return not lyric.isascii() and any(mark not in "ー " for mark in marks)
+
+
 def _mora(kana: str, small: str) -> tuple[str, str]:
     consonant, vowel = _MORAE[kana]
     new_vowel = _MORAE[small][1] if small else vowel

@@ -63,8 +63,10 @@ def source(tmp_path, monkeypatch):
     (folder := tmp_path / "私の model").mkdir()
     (folder / "my_data.py").write_text(DATA)
     (folder / "my_model.py").write_text(MODEL)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    return folder / "my_model.py"
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield folder / "my_model.py"
+    for name in ("my_model", "my_data", "later"):
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture

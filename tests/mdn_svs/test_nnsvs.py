@@ -12,9 +12,8 @@ from ampkit.cli import export, synthesise
 from ampkit.cli.opening import open_run
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
 from ampkit.recipes.mdn_svs.outputs import Outputs
-from ampkit.singing.labels import TICKS_PER_FRAME
 from tests.helpers import last_checkpoint, summary
-from tests.singing.songs import read
+from tests.mdn_svs.nnsvs_folders import write_dump, write_prepared
 
 pytestmark = pytest.mark.usefixtures("no_previews")
 
@@ -182,20 +181,7 @@ def test_an_export_warns_of_what_enunu_lacks_and_refuses_what_nnsvs_misreads(tra
 
 def test_a_prepared_data_folder_is_read_by_its_lists(train, songs, cache, singer, tmp_path):
     data = tmp_path / "data"
-    for name, song in read(songs, cache).songs.items():
-        sung = "".join(f"{x.start} {x.end} {x.text}\n" for x in song.labels)
-        written = "".join(
-            f"{x.written} {x.written + TICKS_PER_FRAME} {x.text}\n" for x in song.labels
-        )
-        files = {
-            f"{model}/label_phone_align": sung for model in ("acoustic", "duration", "timelag")
-        }
-        for folder, text in (files | {"acoustic/label_phone_score": written}).items():
-            (data / folder).mkdir(parents=True, exist_ok=True)
-            (data / folder / f"{name}.lab").write_text(text)
-    shutil.copytree(
-        songs, data / "acoustic" / "wav", ignore=shutil.ignore_patterns("*.lab", "*xml")
-    )
+    write_prepared(songs, cache, data)
     (data / "list").mkdir()
     for name, listed in (("train_no_dev", "b\r\n"), ("dev", "a\n"), ("eval", "")):
         (data / "list" / f"{name}.list").write_text(listed)
@@ -204,36 +190,6 @@ def test_a_prepared_data_folder_is_read_by_its_lists(train, songs, cache, singer
     assert (status, prepared["held_out"]) == (0, {"a": True, "b": False})
     assert (output.count("Excluded"), "c.lab: is in no list" in output) == (1, True)
     assert prepared["timing"]["timelag"]["outputs"]["low"] == [-14]  # The demo's consonants.
-
-
-def write_dump(run, folder, **layout):
-    """Dump a run's corpus as nnsvs would, and return the settings that read it."""
-    recipe = open_run({"run": str(run), "device": "cpu"})
-    source, coding = recipe._source, recipe.voice.coding
-    for name in source.names:
-        (phrase,) = source.phrases(name, coding.questions, 9999)
-        outputs = phrase.outputs(phrase.streams(), Outputs(coding.layout.bands, **layout))
-        tables = {"acoustic": (phrase.labels.inputs(phrase.frames), outputs)}
-        tables |= {model: (rows[:, :-1], rows[:, -1:]) for model, rows in phrase.timing.items()}
-        part = (
-            folder
-            / "spk"
-            / "org"
-            / ("dev" if recipe.prepared["held_out"][name] else "train_no_dev")
-        )
-        for model, pair in tables.items():
-            for side, table in zip(("in", "out"), pair, strict=True):
-                (part / f"{side}_{model}").mkdir(parents=True, exist_ok=True)
-                np.save(part / f"{side}_{model}" / f"{name}-feats.npy", table.astype(np.float32))
-        np.save(part / "out_acoustic" / f"{name}-wave.npy", np.zeros(9))
-    (folder / "q.hed").write_text(recipe.prepared["questions"])
-    rate = f"features.sample_rate={recipe.prepared['sample_rate']}"
-    return [
-        f"data.root={folder}",
-        f"features.questions={folder / 'q.hed'}",
-        rate,
-        "train.max_steps=2",
-    ]
 
 
 @pytest.mark.parametrize("layout", [{}, {"windows": 3, "relative_f0": False}])

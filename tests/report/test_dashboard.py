@@ -53,7 +53,7 @@ def look_at(address):
     with browser() as page:
         page.open(address, "timeseries")
         groups = page.texts(".group-title")
-        assert groups[:3] == [LEARNING, PRECISION, SOUND]
+        assert groups[:4] == ["Pinned", LEARNING, PRECISION, SOUND]
         assert "validation mcd_db" in " ".join(page.texts("scalar-card .tag"))
         page.open(address, "audio")
         assert len(page.texts("tf-audio-loader", at_least=4)) == 4

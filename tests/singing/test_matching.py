@@ -146,3 +146,18 @@ def test_a_very_long_song_that_drifts_is_matched_across_its_stretches(monkeypatc
         labels += [Label(start - 10**6, start, "k", n), Label(start, start + 10**6, vowels[n], n)]
     monkeypatch.setattr("ampkit.singing.matching._STRETCH", 100)
     assert [x.note.beat for x in match_labels(labels, notes).notes] == sung
+
+
+@pytest.mark.parametrize(
+    ("lyric", "cause"),
+    [
+        ("", "bar 3 has a note with no lyric"),
+        ("ー", "bar 3 has a note with only 'ー' for its lyric"),
+        ("お－", "bar 3 has an odd mark in the lyric 'お－'"),
+        ("を", "at 5.50 s the label has `o`, but the lyric in bar 3 is `w o` by Sinsy's table"),
+    ],
+)
+def test_an_odd_lyric_among_plain_ones_is_pointed_out(tmp_path, lyric, cause):
+    bars = [note("C4", 1, "お") * 4] * 2 + [note("C4", 1, "お") * 3 + note("D4", 1, lyric)]
+    timeline = " o ".join(str(n / 2) for n in range(13))
+    assert [problem.cause for problem in match(tmp_path, bars, timeline)[1]] == [cause]
