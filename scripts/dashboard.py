@@ -84,21 +84,24 @@ def browser(width: int = 1500, height: int = 1400) -> Iterator[Page]:
     root = hasattr(os, "geteuid") and os.geteuid() == 0  # Chromium will not sandbox itself as root.
     for flag in (*_FLAGS, f"--window-size={width},{height}", *["--no-sandbox"] * root):
         options.add_argument(flag)
-    options.ignore_local_proxy_environment_variables()
     # Given a driver, Selenium downloads none.
     service = webdriver.ChromeService(shutil.which("chromedriver") or "chromedriver")
     with webdriver.Chrome(options, service) as driver:
         yield Page(driver)
 
 
-def screenshot(runs: Path, out: Path, tab: str = "timeseries") -> None:
-    with serving(runs) as address, browser() as page:
-        page.open(address, tab)
+def screenshot(runs: Path, out: Path) -> None:
+    """Show the page that TensorBoard opens on, with its third group unfolded too."""
+    with serving(runs) as address, browser(1900, 1850) as page:
+        page.open(address, "timeseries")
+        page.texts(".group-title", at_least=4)
+        page.driver.find_element("css selector", "[aria-label='Close side pane']").click()
+        page.driver.find_elements("css selector", ".group-title")[3].click()
         time.sleep(8)  # Charts are drawn into canvases, which do not tell when they are done.
         page.driver.save_screenshot(out)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (3, 4):
+    if len(sys.argv) != 3:
         sys.exit(__doc__)
-    screenshot(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])
+    screenshot(Path(sys.argv[1]), Path(sys.argv[2]))

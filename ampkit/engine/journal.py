@@ -32,8 +32,10 @@ class Journal:
         config, step = state.config, state.progress.attempted
         self._folder = folder
         self._board = Board(folder.tensorboard, purge_step=step + 1 if step else 0)
-        settings = {key: x for key, x in flatten(asdict(config)) if key != "run"}
-        self._board.begin(settings, config.train.monitor, state.recipe.metric_names)
+        settings = {
+            key: x for key, x in flatten(asdict(config)) if key not in ("run", "data.cache")
+        }
+        self._board.begin(settings, config.train.monitor)
         self._window: dict[str, list[SupportsFloat]] = defaultdict(list)
         self._frames, self._seconds = 0, 0.0
         self._next_preview = -math.inf

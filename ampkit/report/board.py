@@ -1,7 +1,7 @@
 """A run's TensorBoard: the three questions that it opens on, and its row in the HParams tab."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from tensorboard.plugins.hparams import summary_v2
@@ -19,8 +19,8 @@ _HEALTH = {
 
 
 class Board(TensorBoardLogger):
-    def begin(self, settings: Mapping[str, Any], monitor: str, metrics: Sequence[str]) -> None:
-        """`settings` is flat. `metrics` are those of validation."""
+    def begin(self, settings: Mapping[str, Any], monitor: str) -> None:
+        """`settings` is flat, and `monitor` is the metric that picks best.pt."""
         self._overview = {
             "train/loss": f"{LEARNING}/training loss",
             "valid/loss": f"{LEARNING}/validation loss",
@@ -30,31 +30,22 @@ class Board(TensorBoardLogger):
         with self._surviving("layout"):
             self._writer.add_custom_scalars(_layout(monitor))
         with self._surviving("hparams"):
-            compared = [f"valid/{name}" for name in (monitor, "loss", *metrics)]
-            compared[1:1] = [
-                "guard/steps_skipped",
-                "guard/steps_retried",
-                "train/frames_per_second",
-            ]
-            self._describe(settings, list(dict.fromkeys(compared)))
+            self._describe(settings)
 
     def curve(self, tag: str, value: float, step: int) -> None:
         """Log a scalar, and again under its question if it answers one."""
         for each in filter(None, (tag, self._overview.get(tag))):
             self.scalar(each, value, step)
 
-    def _describe(self, settings: Mapping[str, Any], compared: Sequence[str]) -> None:
-        # `add_hparams` would start a run of its own, with a second copy of each metric.
+    def _describe(self, settings: Mapping[str, Any]) -> None:
+        # `add_hparams` would start a run of its own, with a second copy of each metric. With no
+        # list of columns, TensorBoard takes those of all runs, and puts first the ones that differ.
         values = {
             key: x if isinstance(x, bool | int | float | str) else json.dumps(x, ensure_ascii=False)
             for key, x in settings.items()
         }
-        summaries = (
-            summary_v2.hparams_config_pb([], map(summary_v2.Metric, compared)),
-            summary_v2.hparams_pb(values),
-        )
-        for summary in summaries:
-            self._writer._get_file_writer().add_summary(summary, 0)
+        row = summary_v2.hparams_pb(values, trial_id="")  # Which names it after its run.
+        self._writer._get_file_writer().add_summary(row, 0)
 
 
 def _layout(monitor: str) -> dict[str, Any]:

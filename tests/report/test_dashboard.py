@@ -52,13 +52,15 @@ def look_at(address):
         pytest.skip("needs chromium and chromedriver")
     with browser() as page:
         page.open(address, "timeseries")
-        groups = page.texts(".group-title")
-        assert groups[:4] == ["Pinned", LEARNING, PRECISION, SOUND]
-        assert "validation mcd_db" in " ".join(page.texts("scalar-card .tag"))
+        assert page.texts(".group-title", at_least=4)[1:4] == [LEARNING, PRECISION, SOUND]
+        assert shows(page, "scalar-card .tag", "validation mcd_db", "steps skipped")
         page.open(address, "audio")
         assert len(page.texts("tf-audio-loader", at_least=4)) == 4
         page.open(address, "custom_scalars")
-        assert "Faulty steps" in page.texts("h1", at_least=5)
+        assert len(page.texts("tf-custom-scalar-multi-line-chart-card", at_least=5)) == 5
         page.open(address, "hparams")
-        table = " ".join(page.texts("vaadin-grid-cell-content", at_least=20))
-        assert all(x in table for x in ("optimizer.lr", "valid/mcd_db", "0.0030000", "0.0020000"))
+        assert shows(page, "vaadin-grid-cell-content", "validation mcd_db", "0.0030000", *JOBS)
+
+
+def shows(page, selector, *wanted):
+    return wait_for(lambda: all(x in " ".join(page.texts(selector)) for x in wanted))
