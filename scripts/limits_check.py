@@ -6,6 +6,7 @@ It needs Linux, for the cap. Run it on an idle machine.
 """
 
 import gc
+import re
 import resource
 import subprocess
 import sys
@@ -84,19 +85,23 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
     }
 
 
-def cost(read: Reader) -> tuple[float, int]:
-    """Return the least seconds of three readings, and the peak of traced memory."""
-    seconds = []
-    for _ in range(3):
-        gc.collect()
-        start = time.perf_counter()
-        read()
-        seconds.append(time.perf_counter() - start)
+def seconds_of(read: Reader, times: int) -> float:
+    """Results are kept, so that ten small readings fill as much memory as one large."""
+    gc.collect()
+    results, start = [], time.process_time()
+    for _ in range(times):
+        re.purge()  # Or a small question file would be compiled only once.
+        results.append(read())
+    return (time.process_time() - start) / times
+
+
+def peak_of(read: Reader) -> int:
+    re.purge()
     tracemalloc.start()
     read()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return min(seconds), peak
+    return peak
 
 
 def growth() -> None:
@@ -104,7 +109,9 @@ def growth() -> None:
         usual, large = readers(Path(one), 1), readers(Path(ten), 10)
         print("\nAt ten times the size:")
         for name in usual:
-            (short, small), (long, big) = cost(usual[name]), cost(large[name])
+            pairs = [(seconds_of(usual[name], 10), seconds_of(large[name], 1)) for _ in range(5)]
+            short, long = sorted(pairs, key=lambda pair: pair[1] / pair[0])[2]
+            small, big = peak_of(usual[name]), peak_of(large[name])
             print(
                 f"{name:<14}time x{long / short:5.1f} ({long:.2f} s)  "
                 f"memory x{big / small:5.1f} ({big / 1e6:.0f} MB)"

@@ -124,6 +124,7 @@ OWN = {
     "x.csv": IN_LINES | TITLE | WHOLE | {
         "tabs": lambda text: text.replace("|", "\t"),
         "header": lambda text: f"id|text\n{text}",
+        "a spreadsheet's title": lambda text: f"sep=|\nMy corpus|\n|\n{text}",
         "title and header": lambda text: f"My corpus\nFile name|Transcript\n{text}",
         "quotes": cells("|", quoted, "|"),
         "commas": cells("|", quoted, ","),
@@ -204,6 +205,11 @@ def test_cp1252_is_elsewhere_named_as_the_cause(folder, caplog, file, word):
 def test_a_mistake_is_not_taken_for_a_variant(folder, file, text, message):
     with pytest.raises(BadFile, match=message):
         FORMATS[file][0](saved(folder / file, text))
+
+
+def test_a_line_break_in_a_quoted_cell_is_a_space_and_a_lone_quote_is_text(folder):
+    path = saved(folder / "x.csv", 'a|"One\ntwo."\nb|"Three\nc|four."\n')
+    assert [text for _, text, _ in clips(path)] == ["One two.", '"Three', 'four."']
 
 
 def test_a_line_separator_in_a_sentence_ends_no_line(folder):

@@ -1,6 +1,5 @@
 """What the trainer adds to the guard's diagnosis: the clips, a remedy and an incident file."""
 
-import functools
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, is_dataclass, replace
@@ -15,12 +14,11 @@ from ampkit.engine.quarantine import Quarantine
 from ampkit.engine.ranks import Ranks
 from ampkit.engine.remedies import Commands, listing, lower_rate, precision_cure
 from ampkit.engine.state import TrainingState, Work
-from ampkit.guard.attempt import Closure
+from ampkit.guard.attempt import with_terms
 from ampkit.guard.doctor import Diagnosis, report
 from ampkit.guard.outcome import Outcome
 from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault
-from ampkit.loss import Loss
 from ampkit.precision.hardware import Precision
 
 _CONTROLS = _SEEDS = 3
@@ -102,7 +100,7 @@ class Examiner:
         # A lone term with a weight of its own can be turned off, if the step is sound without it.
         term, weights = (*diagnosis.blame.terms, "")[0], getattr(self._config, "loss", None)
         if len(diagnosis.blame.terms) == 1 and is_dataclass(weights) and vars(weights).get(term):
-            closures = [functools.partial(_without, term, closure) for closure in trial.closures]
+            closures = with_terms(trial.closures, lambda name: name != term)
             if trial.probe(FP32, 1.0, closures).fault is None:
                 return f"loss.{term}=0"
         return None
@@ -134,10 +132,3 @@ class Examiner:
             **evidence,
         }
         return save_incident(incident, self._folder.incidents, self._config.guard.incident_mb)
-
-
-def _without(term: str, closure: Closure) -> Any:
-    loss = closure()
-    if not isinstance(loss, Loss):
-        return loss
-    return replace(loss, terms={name: x for name, x in loss.terms.items() if name != term})

@@ -18,9 +18,8 @@ class Quarantine:
         self._told_of_cap = False
         # A resume may have removed clips, or lowered the cap.
         present = set(ids) if self._cap else set()
-        progress.quarantined = [name for name in progress.quarantined if name in present][
-            : self._cap
-        ]
+        remaining = [name for name in progress.quarantined if name in present]
+        progress.quarantined = remaining[: self._cap]
         progress.strikes = {name: n for name, n in progress.strikes.items() if name in present}
 
     @property

@@ -144,6 +144,18 @@ def run_attempt(
     return _inspect(sums, gradient_norms(objectives), snapshot)
 
 
+def with_terms(closures: Sequence[Closure], wanted: Callable[[str], bool]) -> list[Closure]:
+    """Return closures whose losses have only the `wanted` terms."""
+
+    def fewer(closure: Closure) -> Tensor | Loss:
+        if not isinstance(value := closure(), Loss):
+            return value
+        terms = {name: term for name, term in value.terms.items() if wanted(name)}
+        return replace(value, terms=terms) if terms else replace(value, frames=0)
+
+    return [functools.partial(fewer, closure) for closure in closures]
+
+
 def gradient_norms(objectives: Objectives) -> dict[str, Tensor]:
     # A norm overflows for finite gradients above 1.8e19. That counts as a fault on purpose:
     # clipping would zero them all, and Adam's second moment would become inf for good.

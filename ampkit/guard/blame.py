@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ampkit.guard.attempt import Attempt, Closure, NoGradient
+from ampkit.guard.attempt import Attempt, Closure, NoGradient, with_terms
 from ampkit.guard.tracing import Origin, Place, Tracer
 from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault
@@ -134,15 +134,7 @@ def _largest_gradient(trial: Trial) -> Blame:
 
 
 def _fails_alone(trial: Trial, precision: Precision, scale: float, name: str) -> bool:
-    def only(closure: Closure) -> Tensor | Loss:
-        value = closure()
-        if not isinstance(value, Loss):
-            return value
-        if name not in value.terms:
-            return replace(value, frames=0)
-        return replace(value, terms={name: value.terms[name]})
-
-    closures = [functools.partial(only, closure) for closure in trial.closures]
+    closures = with_terms(trial.closures, lambda term: term == name)
     try:
         return bool(trial.probe(precision, scale, closures).overflowed)
     except NoGradient:  # The term is for another optimizer's parameters.

@@ -93,11 +93,8 @@ class Doctor:
         if not (self._on_trial and self.promotions.strike(diagnosis.blame.module or "")):
             return []
         self.promotions.promote(fresh)
-        self._faults["rescued"], self._streak, self._on_trial = (
-            0,
-            0,
-            False,
-        )  # Any fault from now on is another.
+        # Any fault from now on is another.
+        self._faults["rescued"], self._streak, self._on_trial = 0, 0, False
         return fresh
 
     def state_dict(self) -> dict[str, Any]:

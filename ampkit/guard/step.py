@@ -202,8 +202,7 @@ class StepGuard:
         self._scale.value, self._scale.clean_steps = state["scale"], state["clean_steps"]
         self._budget.load_state_dict(state["budget"])
         self._steps = state["steps"]
-        if "doctor" in state:
-            self._doctor.load_state_dict(state["doctor"])
+        self._doctor.load_state_dict(state["doctor"])
         if self.promoted:
             log.info("Promoted to fp32 earlier: %s.", ", ".join(self.promoted))
 

@@ -148,9 +148,8 @@ class Tracer(TorchDispatchMode):
         ]
         cause = min(causes, key=_precedence, default=None)
         if cause and cause.given and cause.meant and name.endswith(("mm", "convolution")):
-            cause = replace(
-                cause, meant=False
-            )  # No mask is multiplied: this is the log of silence.
+            # No mask is multiplied: this is the log of silence.
+            cause = replace(cause, meant=False)
         if cause is None or (cause.meant and not all(map(_is_mask, bad))):
             peak = None if written & set(map(_address, inputs)) else _true_peak(func, args, kwargs)
             cause = replace(

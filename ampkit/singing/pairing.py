@@ -71,8 +71,9 @@ def _pair(
 ) -> None:
     """Pair the files of one name."""
     claims, failed = defaultdict(list), {}
+    label_near, take_near, score_near = (_Candidates(x).nearest for x in (labels, takes, scores))
     for path in labels:
-        near = [take for take in _nearest(path, takes) if path in _nearest(take, labels)]
+        near = [take for take in take_near(path) if path in label_near(take)]
         if len({take.parent for take in near}) > 1:
             cause = f"could go with {near[0]} or with {near[1]}"
             failed[path] = Problem(path, cause, "Move one of them out of data.root")
@@ -82,7 +83,7 @@ def _pair(
             failed[path] = Problem(path, "has no audio", f"Add {path.stem}.wav, or remove it")
     unique = len(claims) + len(failed) == 1
     for take, (first, *others) in claims.items():
-        score = next(iter(_nearest(first, scores)), None)
+        score = next(iter(score_near(first)), None)
         name = _name(first, root, unique=unique)
         pairing.songs.append(SongFiles(name, take, first, score, tuple(others)))
     for path, problem in failed.items():
@@ -119,12 +120,18 @@ def _name(path: Path, root: Path, *, unique: bool) -> str:
     return plain_name(name)
 
 
-def _nearest(path: Path, candidates: list[Path]) -> list[Path]:
-    """Return the candidates that share most folders with `path`, from the top or by name."""
+class _Candidates:
+    """Files of one name, indexed by every folder that they are in."""
 
-    def closeness(other: Path) -> tuple[int, int]:
-        shared = len(Path(os.path.commonpath([path, other])).parts)
-        return shared, len(set(path.parent.parts) & set(other.parent.parts))
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._under: dict[Path, list[tuple[Path, set[str]]]] = defaultdict(list)
+        for path in paths:
+            for folder in path.parents:
+                self._under[folder].append((path, set(path.parent.parts)))
 
-    best = max(map(closeness, candidates), default=None)
-    return [candidate for candidate in candidates if closeness(candidate) == best]
+    def nearest(self, path: Path) -> list[Path]:
+        """Return those that share most folders with `path`: from the top, and then by name."""
+        near = next((self._under[x] for x in path.parents if x in self._under), [])
+        own = set(path.parent.parts)
+        best = max((len(own & names) for _, names in near), default=0)
+        return [other for other, names in near if len(own & names) == best]

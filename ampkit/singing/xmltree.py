@@ -29,6 +29,8 @@ _DECLARATION = re.compile(r"<\?xml\s[^<>]*>")
 # What bears on the melody. The rest is engraving, on whose slurs music21 takes quadratic time.
 _KEPT = {
     "measure": {"note", "backup", "forward", "direction", "attributes", "sound", "barline"},
+    "note": {"pitch", "unpitched", "rest", "chord", "grace", "cue", "duration", "tie", "voice"}
+    | {"type", "dot", "time-modification", "staff", "notations", "lyric"},
     "notations": {"tuplet", "tied"},
     "direction-type": {"words", "metronome", "segno", "coda"},
 }

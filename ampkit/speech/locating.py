@@ -26,11 +26,8 @@ class AudioFinder:
     """
 
     def __init__(self, folder: Path, audio: Path | None, speaker: str) -> None:
-        self._folder, self._audio, self._own_audio = (
-            folder,
-            audio and audio / speaker,
-            bool(speaker),
-        )
+        self._folder, self._audio = folder, audio and audio / speaker
+        self._own_audio = bool(speaker)
         self._contents = functools.cache(_contents)
 
     @staticmethod

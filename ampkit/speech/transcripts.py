@@ -86,8 +86,8 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
         kind = chosen or _detect([fields for _, fields in rows if len(fields) == width])
         columns = _layout(path, kind, width, widths)
     entries, problems = [], {}
-    while not header and len(rows[0][1]) == 1 and rows[0][0] <= TITLE_LINES:
-        log.info("%s:%d: has no columns, and is taken for a title.", path, rows.pop(0)[0])
+    while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and _is_title(rows[0][1]):
+        log.info("%s:%d: has no text column, and is taken for a title.", path, rows.pop(0)[0])
     for number, fields in rows:
         if len(fields) == len(columns) or columns[len(fields) :] == ("normalized",):
             row = dict(zip(columns, fields, strict=False))
@@ -109,10 +109,31 @@ def _table(lines: Sequence[tuple[int, str]]) -> tuple[tuple[str, ...], list[tupl
         if header := _header(_fields(lines[index][1], mark)):
             bar, lines = mark, lines[index + 1 :]
             break
-    rows = [(number, fields) for number, line in lines if any(fields := _fields(line, bar))]
+    rows = [
+        (number, fields)
+        for number, line in _whole_cells(lines, bar)
+        if any(fields := _fields(line, bar))
+    ]
     if not header and all(len(fields) > 2 and not fields[-1] for _, fields in rows):
         rows = [(number, fields[:-1]) for number, fields in rows]  # A bar ends every line.
     return header, rows
+
+
+def _is_title(fields: Sequence[str]) -> bool:
+    """A spreadsheet pads a title with empty cells, and may begin with `sep=|`."""
+    worded = (" " in fields[0] or fields[0] == "sep=") and not _LOOKS_LIKE_PATH.search(fields[0])
+    return len(fields) == 1 or (worded and not any(fields[1:]))
+
+
+def _whole_cells(lines: Sequence[tuple[int, str]], bar: str) -> list[tuple[int, str]]:
+    """Join the halves of a quoted cell that has a line break in it."""
+    joined: list[tuple[int, str]] = []
+    for number, line in lines:
+        last, first = joined[-1][1].rpartition(bar)[2] if joined else "", line.partition(bar)[0]
+        if last.startswith('"') and first.endswith('"') and last.count('"') * first.count('"') % 2:
+            number, line = joined[-1][0], f"{joined.pop()[1]} {line}"
+        joined.append((number, line))
+    return joined
 
 
 def _is_csv(lines: Sequence[tuple[int, str]], mark: str, bar: str) -> bool:

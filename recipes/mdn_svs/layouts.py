@@ -31,10 +31,8 @@ class PackedLayout:
         self._frames, self._filler = frames, 0
         if lengths.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
             self._filler = -frames % _CPU_HALF_FRAMES
-            lengths, frames = (
-                functional.pad(lengths, (0, 1), value=self._filler),
-                frames + self._filler,
-            )
+            lengths = functional.pad(lengths, (0, 1), value=self._filler)
+            frames += self._filler
         clip, self._position = _locate(lengths, frames)
         self._length = lengths[clip]
         self._index = torch.arange(frames, device=lengths.device)

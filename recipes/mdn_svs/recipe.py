@@ -86,10 +86,8 @@ class SingingRecipe(Recipe):
             )
         child = cls(config, prepare(config, donor.prepared))
         source = child._source
-        relative, of_this_dump = (
-            source.layout.relative_f0,
-            isinstance(source, Dump) and not donor.inputs,
-        )
+        relative = source.layout.relative_f0
+        of_this_dump = isinstance(source, Dump) and not donor.inputs
         if of_this_dump and relative != config.features.relative_f0:
             raise UsageError(
                 f"The dump has {'relative' if relative else 'absolute'} F0, and so has a model "

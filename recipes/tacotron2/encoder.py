@@ -53,9 +53,8 @@ class Prosody(nn.Module):
         self.posterior = fp32_island(nn.Linear(_REFERENCE_WIDTH, 2 * config.prosody_size))
         self.projection = nn.Linear(config.prosody_size, config.encoder_width, bias=False)
         with torch.no_grad():
-            self.projection.weight /= (
-                10  # At first the latent is noise, and must not drown the text.
-            )
+            # At first the latent is noise, and must not drown the text.
+            self.projection.weight /= 10
 
     def forward(self, mel: Tensor, mask: Tensor) -> tuple[Tensor, Posterior]:
         """Return what to add to the encoded text, (B, 1, width), and the posterior."""
