@@ -39,6 +39,8 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 
 def full_path(text: str) -> Path:
+    if "\0" in text:
+        raise UsageError(f"{text!r} is not a path. Take the NUL out of it.")
     # Path.expanduser raises for a name such as ~draft, which is no user's home.
     return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111
 
@@ -129,12 +131,15 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
         yield number, line[0]
 
 
-def content_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Yield (line number, stripped line), passing over blank lines and comments."""
+def content_lines(text: str, keep: str = "") -> Iterator[tuple[int, str]]:
+    """Yield (line number, stripped line), passing over blank lines and comments.
+
+    A line that has the blank `keep` in it is stripped only of spaces.
+    """
     for number, line in numbered_lines(text):
         # Joining two files leaves the second one's BOM at the start of a line.
         if (bare := line.lstrip("\ufeff").strip()) and not bare.startswith(("#", "// ")):
-            yield number, bare
+            yield number, line.lstrip("\ufeff").strip(" ") if keep and keep in bare else bare
 
 
 def unquote(text: str) -> str:

@@ -1,6 +1,6 @@
 """A whole recipe: it predicts the next frame of a spectrogram. Copy it to start your own."""
 
-from collections.abc import Mapping
+import os
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from ampkit.numerics import MDNHead, mdn_nll
 class Minimal(Recipe):
     defaults: ClassVar = {"model.width": 64, "train.max_steps": 200, "scheduler.steps": 200}
 
-    def __init__(self, config: Any, prepared: Mapping[str, Any]) -> None:
+    def __init__(self, config: Any, prepared: dict[str, Any]) -> None:
         super().__init__(config, prepared)
         width = config.model["width"]
         self.body = torch.nn.Sequential(torch.nn.Linear(65, width), torch.nn.GELU())
@@ -23,8 +23,8 @@ class Minimal(Recipe):
     def dataset(self, split: str) -> list[dict[str, Any]]:
         """The audio files under data.root, or else some tones. Every eighth one validates."""
         if root := self.config.data.root:
-            paths = map(Path, librosa.util.find_files(root))
-            waves = {x.stem: torch.from_numpy(librosa.load(x, sr=16_000)[0]) for x in paths}
+            paths = {os.path.relpath(x, root): x for x in librosa.util.find_files(root)}
+            waves = {n: torch.from_numpy(librosa.load(x, sr=16_000)[0]) for n, x in paths.items()}
         else:
             time = torch.arange(8000) / 16_000
             waves = {f"tone{n}": (900 * (n + 9 * time) * time).sin() for n in range(32)}

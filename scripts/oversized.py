@@ -108,6 +108,10 @@ CASES = {
         _XML, "5,000 bars", _text(lambda: score([OPEN + NOTE] * 40 + [NOTE + close(2)] * 40))
     ),
     "score length": Case(_XML, _LONG, _text(lambda: score([NOTE * 4] * 4900))),
+    "parts": Case(
+        _XML, "200 <part>", _text(lambda: f"<score-partwise>{'<part/>' * 10**5}</score-partwise>")
+    ),
+    "lyric": Case(_XML, "200 characters", _text(lambda: score([NOTE.replace("あ", "[" * 10**6)]))),
     "metre": Case(_XML, "the limit is 64", _text(lambda: score([_METRE + NOTE]))),
     "unpacked size": Case("song.mxl", "unpacks to 200.0 MB", _archive(200 * limits.MB)),
     "false size": Case("song.mxl", "cannot be unpacked", _archive(200 * limits.MB, claimed=99)),

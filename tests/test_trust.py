@@ -62,6 +62,23 @@ def test_a_strangers_file_is_refused_and_runs_nothing(call, tmp_path, change):
     assert {path.name for path in tmp_path.iterdir()} == {"run", "theirs.py"}
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.update(prepared={}),
+        lambda x: x.update(model={"a": 1}),
+        lambda x: x.update(ema=3, batches=[]),
+        lambda x: x.update(progress={"later": 1}, turn="x"),
+        lambda x: x["config"]["data"].update(root="a\0"),
+    ],
+)
+def test_a_file_with_the_wrong_contents_gets_a_message(call, tmp_path, change):
+    plant("tacotron2-1.pt", change, tmp_path)
+    statuses = [call(command, *arguments)[0] for command, arguments in COMMANDS]
+    statuses.append(call(replay, f"incident={plant('incident-1.pt', change, tmp_path)}")[0])
+    assert statuses == [2] * 7
+
+
 def test_a_stored_file_does_not_choose_where_we_write(
     call, tmp_path, sentences, cache, monkeypatch, no_previews
 ):

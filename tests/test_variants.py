@@ -125,6 +125,9 @@ OWN = {
         "tabs": lambda text: text.replace("|", "\t"),
         "header": lambda text: f"id|text\n{text}",
         "a spreadsheet's title": lambda text: f"sep=|\nMy corpus|\n|\n{text}",
+        "empty cells at the ends": lambda text: "\tpath\tsentence\tsegment\n" + "".join(
+            f"{n}\t{line[0]}\t{line[2:]}\t\n" for n, line in enumerate(text.splitlines())
+        ),
         "title and header": lambda text: f"My corpus\nFile name|Transcript\n{text}",
         "quotes": cells("|", quoted, "|"),
         "commas": cells("|", quoted, ","),
@@ -210,6 +213,10 @@ def test_a_mistake_is_not_taken_for_a_variant(folder, file, text, message):
 def test_a_line_break_in_a_quoted_cell_is_a_space_and_a_lone_quote_is_text(folder):
     path = saved(folder / "x.csv", 'a|"One\ntwo."\nb|"Three\nc|four."\n')
     assert [text for _, text, _ in clips(path)] == ["One two.", '"Three', 'four."']
+
+
+def test_a_sentence_with_the_words_of_a_header_is_a_sentence(folder):
+    assert len(clips(saved(folder / "x.csv", "a|One.\nb|Send video, audio, text, or so.\n"))) == 2
 
 
 def test_a_line_separator_in_a_sentence_ends_no_line(folder):

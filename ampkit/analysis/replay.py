@@ -10,6 +10,7 @@ from ampkit.engine.config import RunConfig
 from ampkit.engine.incidents import Incident
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.remedies import precision_cure
+from ampkit.engine.restoring import fitting, rebuild
 from ampkit.engine.state import TrainingState, Work
 from ampkit.guard.doctor import Diagnosis
 from ampkit.guard.outcome import Outcome
@@ -32,8 +33,7 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
             "The step ran on %s. On %s the random numbers differ, and so may the outcome.",
             *(incident["device"], device.type),
         )
-    recipe = kind._build(config, incident["prepared"])
-    recipe._load(incident["model"])
+    recipe = rebuild(kind, config, incident)
     islands = [*config.guard.islands, *incident["promoted"]]
     # One skip is no divergence.
     lenient = replace(config.guard, islands=islands, max_skips_in_a_row=2, max_recent_skips=2)
@@ -41,7 +41,12 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
     state = TrainingState(recipe.to(device), settings, precision, None)
     state.progress.attempted, state.progress.applied = incident["step"], incident["applied"]
     state.set_schedules()
-    guard = state.guards[incident["turn"]]
+    with fitting(kind):
+        guard = state.guards[incident["turn"]]
+        batches = [
+            NamedBatch(ids, map_tensors(lambda x: x.to(device), batch), [])
+            for ids, batch in zip(incident["ids"], incident["batches"], strict=True)
+        ]
     if incident["precision"] == "fp16":
         guard.load_state_dict(guard.state_dict() | {"scale": incident["scale"]})
 
@@ -51,12 +56,8 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
         return lines | ({"Remedy": cure} if cure else {})
 
     guard._observer = explain
-    batches = [
-        NamedBatch(ids, map_tensors(lambda x: x.to(device), batch), [])
-        for ids, batch in zip(incident["ids"], incident["batches"], strict=True)
-    ]
     log.info("Now, in %s on %s:", precision, device)
-    with torch.random.fork_rng(devices=[]):
+    with fitting(kind), torch.random.fork_rng(devices=[]):
         result = state.attempt(Work(incident["turn"], batches, incident["seeds"]))
     if result.reason is None:
         log.info("The step is sound: loss %.6g, gradient norm %.4g.", result.loss, result.grad_norm)

@@ -1,5 +1,6 @@
 """Reading and writing audio files."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -72,9 +73,11 @@ def write_wav(path: Path, samples: NDArray[np.float64], sample_rate: int) -> Non
 
 @contextmanager
 def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
-    # Not by its name, which soundfile cannot pass on unless it is valid Unicode.
+    open_file(path, limits.AUDIO_BYTES).close()
+    # As bytes, since a name need not be valid Unicode. Some MP3 files are known only by theirs.
+    name = str(path) if os.name == "nt" else os.fsencode(path)
     try:
-        with open_file(path, limits.AUDIO_BYTES) as file, soundfile.SoundFile(file) as sound:
+        with soundfile.SoundFile(name) as sound:
             limits.check_count(path, sound.samplerate, limits.SAMPLE_RATE, "samples a second")
             yield sound
     except soundfile.LibsndfileError as error:

@@ -38,6 +38,10 @@ class Levels:
         return problems
 
 
+def _top(peak: float) -> float:
+    return min(_FLAT_TOP * peak, _FULL_SCALE)
+
+
 def measure_levels(path: Path, span: Span | None = None) -> Levels:
     """Measure the channels as they are stored: mixing or resampling would round a flat top."""
     rate = probe(path).sample_rate
@@ -46,18 +50,18 @@ def measure_levels(path: Path, span: Span | None = None) -> Levels:
     for block in read_blocks(path, span, multiple=size):
         level = np.abs(block)
         peak = max(peak, float(level.max()))
-        suspect = (level >= _FULL_SCALE) & (level <= 1)
+        suspect = level >= _FULL_SCALE  # A lossy codec overshoots where the audio was clipped.
         flat = (block[:-2] == block[1:-1]) & (block[1:-1] == block[2:])
         # A low, smooth crest is flat too once it is rounded, but it has no corner.
         corner = level[1:-1] - np.roll(level, _CORNER, axis=0)[1:-1] > _STEEP * level[1:-1]
         suspect[1:-1] |= flat & corner
-        rows, channels = np.nonzero(suspect & (level >= max(_FLAT_TOP * peak, _QUIET)))
+        rows, channels = np.nonzero(suspect & (level >= max(_top(peak), _QUIET)))
         tops.append(level[rows, channels])
         places.append((done + rows) / rate)
         frames = block[: len(block) // size * size].reshape(-1, size, block.shape[1])
         powers.append(frames.var(axis=1).max(axis=1))
         done += len(block)
-    clipped = np.concatenate(places)[np.concatenate(tops) >= _FLAT_TOP * peak]
+    clipped = np.concatenate(places)[np.concatenate(tops) >= _top(peak)]
     power = np.concatenate(powers)
     loud = np.flatnonzero(power >= _SILENCE**2 * power.max(initial=0.0)) * size / rate
     gaps = np.diff(loud, append=loud[-1:])

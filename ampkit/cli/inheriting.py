@@ -31,7 +31,7 @@ def inherit(
             )
     chosen = [f"{key}={value}" for key, value in groups.items() if key not in given]
     inherited = request.complete(compose([*chosen, *overrides])) | {"run": values["run"]}
-    for key, value in flatten(parent._heritage()):
+    for key, value in [*getattr(parent, "defaults", {}).items(), *flatten(parent._heritage())]:
         if key not in given:
             assign(inherited, key, value)
     return inherited, parent

@@ -36,7 +36,7 @@ def open_run(given: Mapping[str, str]) -> "Recipe":
     checkpoint = load_checkpoint(path)
     values = stored_values(checkpoint, path)
     values["device"] = given.get("device", "auto")
-    kind = recipe_of(values["recipe"], given.get("recipe"), path)
+    kind = recipe_of(values, given.get("recipe"), path)
     if "data.cache" not in given:
         vet_cache(values, full_path(given.get("run") or str(path)))
     if "data.root" in given:

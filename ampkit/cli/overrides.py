@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
+from types import NoneType
 from typing import Any, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -14,6 +15,8 @@ from ampkit.errors import UsageError, suggest
 from ampkit.recipes import SURVEYED, config_class
 
 GROUPS = ("recipe", "size", "precision", "optimizer", "scheduler", "debug")
+GROUP_NAMES = ("optimizer.name", "scheduler.name")
+_NOT_TEXT = re.compile(r"\[.*\]|true|false|null|[-+\d.e,]+")
 
 
 def key_types() -> dict[str, Any]:
@@ -74,8 +77,10 @@ def for_hydra(argument: str, *, sweep: bool, types: Mapping[str, Any] | None = N
         for name in names:
             if name not in choices(key):
                 raise UsageError(f"{key}={name} is not a choice. {suggest(name, choices(key))}")
-    if key.endswith(".name"):
+    if key in GROUP_NAMES:
         raise UsageError(f"{key} follows from its group. Write {key.split('.')[0]}={value}.")
+    if types.get(key) is NoneType and not _NOT_TEXT.fullmatch(value):  # A default of None.
+        types = {key: str}
     if types.get(key) == list[str]:
         lists = re.split(r"(?<=\]),(?=\[)", value) if sweep else [value]
         parsed = (parse_list("" if text == "null" else text) for text in lists)

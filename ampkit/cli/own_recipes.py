@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ampkit.engine.config import OWN
 from ampkit.errors import BadFile, UsageError, suggest
@@ -16,6 +16,9 @@ from ampkit.recipes import recipe_class
 
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe
+
+
+OWN_SECTIONS = ("model", "loss")  # In which a recipe's defaults make new settings.
 
 
 def is_file_recipe(text: str) -> bool:
@@ -48,15 +51,20 @@ def load_recipe(given: str) -> type["Recipe"]:
     return found[name]
 
 
-def recipe_of(stored: str, given: str | None, source: Path) -> type["Recipe"]:
-    """Return the class of the recipe that the file `source` was made with."""
-    own = stored.startswith(OWN)
+def recipe_of(values: dict[str, Any], given: str | None, source: Path) -> type["Recipe"]:
+    """Return the class that `source` was made with, and add to its `values` any new defaults."""
+    own = (stored := values["recipe"]).startswith(OWN)
     if (given is None and own) or stored_name(given or stored) != stored:
         remedy = f"Add recipe=path/to/file.py:{stored.removeprefix(OWN)}" if own else None
-        kind = "a recipe of its author's, which is never loaded unless you name it"
-        cause = f"was made with {kind if own else f'recipe={stored}'}"
+        theirs = "a recipe of its author's, which is never loaded unless you name it"
+        cause = f"was made with {theirs if own else f'recipe={stored}'}"
         raise BadFile(source, cause, remedy or "Leave recipe out")
-    return load_recipe(given) if given else recipe_class(stored)
+    kind = load_recipe(given) if given else recipe_class(stored)
+    for key, default in kind.defaults.items():
+        section, _, name = key.partition(".")
+        if section in OWN_SECTIONS:
+            values[section].setdefault(name, default)
+    return kind
 
 
 def _split(given: str) -> tuple[Path, str]:

@@ -45,7 +45,7 @@ def replay(given: Mapping[str, str]) -> None:
     values = stored_values(incident, path)
     values |= {"precision": incident["precision"], "device": "auto"}
     values |= {key: given[key] for key in ("precision", "device") if key in given}
-    kind = recipe_of(values["recipe"], given.get("recipe"), path)
+    kind = recipe_of(values, given.get("recipe"), path)
     if "guard.islands" in given:
         values["guard"]["islands"] = parse_list(given["guard.islands"])
     values["debug"]["plain_path"] |= "debug" in given

@@ -5,13 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ampkit.cli.composing import Values
-from ampkit.cli.overrides import for_hydra, given_value, key_of, literal
-from ampkit.cli.own_recipes import is_file_recipe, load_recipe, stored_name
+from ampkit.cli.overrides import GROUP_NAMES, for_hydra, given_value, key_of, literal
+from ampkit.cli.own_recipes import OWN_SECTIONS, is_file_recipe, load_recipe, stored_name
 from ampkit.engine.config import RunConfig
 from ampkit.engine.schema import convert_like, leaf_types, unknown_key
 from ampkit.errors import UsageError
-
-_OWN_SECTIONS = ("model", "loss")
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Request:
             return values
         for key, default in self.defaults.items():
             section, _, name = key.partition(".")
-            if section in _OWN_SECTIONS:
+            if section in OWN_SECTIONS:
                 values[section][name] = convert_like(default, values[section][name], key)
         return values | {"recipe": stored_name(self.recipe)}
 
@@ -46,9 +44,9 @@ def read_request(arguments: Sequence[str], *, sweep: bool) -> Request:
     defaults, types = load_recipe(recipe).defaults, dict(leaf_types(RunConfig))
     for key, value in defaults.items():
         section, _, name = key.partition(".")
-        if section in _OWN_SECTIONS and name.isidentifier():
+        if section in OWN_SECTIONS and name.isidentifier():
             types[key] = list[Any] if isinstance(value, list | tuple) else type(value)
-        elif key not in types or "." not in key or key.endswith(".name"):
+        elif key not in types or "." not in key or key in GROUP_NAMES:
             hint = "It names a group." if key in types else unknown_key(key, list(types))
             raise UsageError(f"The recipe's defaults cannot set {key}. {hint}")
         if not _is_plain(value):

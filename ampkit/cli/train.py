@@ -139,7 +139,7 @@ def _lead(
     with folder.claimed():
         if checkpoint := newest_checkpoint(folder):
             stored = stored_values(checkpoint, folder.last)
-            kind = recipe_of(stored["recipe"], recipe, folder.last)
+            kind = recipe_of(stored, recipe, folder.last)
             config = resumed_config(stored, values, overridden, folder.path)
         else:
             config = typed(values)

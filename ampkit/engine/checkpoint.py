@@ -6,6 +6,7 @@ import pickle
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from ampkit.engine.folder import RunFolder
+from ampkit.engine.progress import Progress
+from ampkit.engine.schema import build
 from ampkit.errors import BadFile, UsageError
 from ampkit.files import open_file, write_bytes
 from ampkit.numerics._nested import map_tensors
@@ -24,6 +27,7 @@ FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
 _CONTENT = {
     "steps_attempted": int,
+    "ema": dict | None,
     **dict.fromkeys(("config", "prepared", "model", "optimizers", "guard", "progress"), dict),
 }
 
@@ -40,7 +44,13 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> memoryview:
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
-    return read_stored(path, "checkpoint", _CONTENT, FORMAT_VERSION)
+    checkpoint = read_stored(path, "checkpoint", _CONTENT, FORMAT_VERSION)
+    try:
+        checkpoint["progress"] = asdict(build(Progress, checkpoint["progress"]))
+    except UsageError as error:
+        cause = f"has counters that this ampkit cannot read ({str(error).rstrip('.?')})"
+        raise BadFile(path, cause, "Upgrade ampkit, or name another file") from error
+    return checkpoint
 
 
 def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -119,7 +129,7 @@ def check_archive(file: BinaryIO) -> None:
     file.seek(0)
 
 
-def read_stored(path: Path, kind: str, content: Mapping[str, type], version: int) -> dict[str, Any]:
+def read_stored(path: Path, kind: str, content: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Read a file of some `kind`, which has at least the keys of `content`. No code in it runs."""
     with open_file(path, None) as file:
         try:
@@ -138,7 +148,7 @@ def read_stored(path: Path, kind: str, content: Mapping[str, type], version: int
             path, f"has format {found}, and this ampkit reads {version}", "Upgrade ampkit"
         )
     for key, wanted in {"format_version": int, **content}.items():
-        if not isinstance(stored.get(key), wanted):
+        if not isinstance(stored.get(key, ...), wanted):
             cause = f"is not an ampkit {kind}, since it has no {key}"
             raise BadFile(path, cause, "Name one that ampkit-train wrote")
     return stored

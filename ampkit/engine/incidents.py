@@ -23,6 +23,7 @@ _CONTENT = {
     **dict.fromkeys(("config", "prepared", "model"), dict),
     **dict.fromkeys(("turn", "precision", "device", "report"), str),
     **dict.fromkeys(("step", "applied"), int),
+    "scale": float,
 }
 
 

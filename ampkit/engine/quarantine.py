@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from ampkit.engine.progress import Progress
 from ampkit.engine.ranks import Ranks
-from ampkit.engine.state import Progress
 
 _STRIKES = 2
 

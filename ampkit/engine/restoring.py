@@ -1,6 +1,8 @@
 """Rebuilding a trained model from a checkpoint, and scoring it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -10,6 +12,7 @@ from ampkit.engine.config import RunConfig
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.validation import validate
 from ampkit.errors import UsageError, suggest
+from ampkit.guard.exceptions import summarise
 from ampkit.numerics import fp32_island
 from ampkit.precision.hardware import allow_tf32, choose_device
 
@@ -18,10 +21,33 @@ def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Re
     """Return the model with the weights that users get: averaged, if the run kept an average."""
     device = choose_device(config.device)
     allow_tf32(device, config.train.tf32)
-    recipe = kind._build(config, checkpoint["prepared"])
-    recipe._load(checkpoint["model"] | (checkpoint["ema"] or {}))
+    recipe = rebuild(
+        kind, config, checkpoint | {"model": checkpoint["model"] | (checkpoint["ema"] or {})}
+    )
     recipe.set_step(last_step(checkpoint["progress"]["applied"]))
     return recipe.to(device)
+
+
+def rebuild(kind: type[Recipe], config: RunConfig, stored: Mapping[str, Any]) -> Recipe:
+    """Return the model of a checkpoint or an incident, on the CPU."""
+    with fitting(kind):
+        recipe = kind._build(config, stored["prepared"])
+        recipe._load(stored["model"])
+    return recipe
+
+
+@contextmanager
+def fitting(kind: type[Recipe]) -> Iterator[None]:
+    """Blame the stored file for what fails here, unless the code is the user's own to debug."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        if kind._origin:
+            raise
+        raise UsageError(
+            f"The stored file does not hold what its recipe needs ({summarise(error)}). It has "
+            "been edited, or is from a later ampkit: name another, or upgrade."
+        ) from error
 
 
 def last_step(applied: int) -> int:

@@ -28,11 +28,12 @@ from ampkit.engine.examiner import Examiner
 from ampkit.engine.feed import Feed
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.keeper import Keeper
+from ampkit.engine.progress import Progress
 from ampkit.engine.ranks import ALONE, Ranks
 from ampkit.engine.recipe import Ancestor, Recipe
 from ampkit.engine.remedies import Commands, lower_rate, out_of_memory
-from ampkit.engine.restoring import clips_of, restore
-from ampkit.engine.state import Progress, TrainingState
+from ampkit.engine.restoring import clips_of, rebuild, restore
+from ampkit.engine.state import TrainingState
 from ampkit.engine.summary import print_summary, summarise
 from ampkit.engine.trainer import Trainer
 from ampkit.engine.validation import validate
@@ -68,7 +69,7 @@ def train(
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
     if checkpoint:
-        recipe = kind._build(config, checkpoint["prepared"])
+        recipe = rebuild(kind, config, checkpoint)
     elif parent:
         recipe = parent._descendant(config)
     else:
@@ -120,7 +121,7 @@ def follow(kind_of: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
     group = ranks.gradient_group(device)
     allow_tf32(device, config.train.tf32)
     checkpoint, ids = ranks.share()
-    recipe = kind_of(config.recipe)._build(config, checkpoint["prepared"]).to(device)
+    recipe = rebuild(kind_of(config.recipe), config, checkpoint).to(device)
     state = TrainingState(recipe, config, precision, checkpoint, group)
     clips = clips_of(recipe, "train") if ranks.local == 0 else None  # One a machine, at first.
     ranks.gather(None)

@@ -22,7 +22,7 @@ class Rule:
 def _is_encoding(name: str) -> bool:
     try:
         "a".encode(name)
-    except LookupError:
+    except (LookupError, ValueError):
         return False
     return True
 

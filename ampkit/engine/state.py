@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import torch
@@ -13,8 +13,9 @@ from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
 from ampkit.engine.drills import inject_overflow
 from ampkit.engine.optim import WeightAverage, make_optimizers, rate_factor
+from ampkit.engine.progress import Progress
 from ampkit.engine.recipe import Recipe, checked
-from ampkit.engine.restoring import last_step, make_islands
+from ampkit.engine.restoring import fitting, last_step, make_islands
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.attempt import Closure
 from ampkit.guard.optimizers import MAIN
@@ -25,31 +26,6 @@ from ampkit.precision.compiling import compiled_path
 from ampkit.precision.path import plain_path
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Progress:
-    attempted: int = 0
-    applied: int = 0
-    retried: int = 0
-    overflows: dict[str, int] = field(default_factory=dict)  # Of gradients, by objective.
-    position: int = 0  # Items drawn so far, over all epochs.
-    frames: int = 0
-    batched_frames: int = 0  # On this rank, with their padding.
-    padding_frames: int = 0
-    load_seconds: float = 0.0  # Waiting for batches.
-    step_seconds: float = 0.0  # That wait included.
-    seconds: float = 0.0  # Validation and saving included.
-    valid: dict[str, float] = field(default_factory=dict)  # The latest metrics.
-    valid_step: int | None = None
-    best: float | None = None
-    best_step: int | None = None
-    strikes: dict[str, int] = field(default_factory=dict)  # Failures in fp32, by item.
-    quarantined: list[str] = field(default_factory=list)
-
-    @property
-    def skipped(self) -> int:
-        return self.attempted - self.applied
 
 
 @dataclass(frozen=True)
@@ -82,7 +58,8 @@ class TrainingState:
         self.guards = {turn: self._make_guard(turn, precision, group) for turn in self._losses}
         self.progress.overflows = dict.fromkeys(self._optimizers, 0) | self.progress.overflows
         if checkpoint:
-            self._load(checkpoint)
+            with fitting(type(recipe)):
+                self._load(checkpoint)
         decay = config.train.ema_decay
         self._average = WeightAverage(recipe, decay) if decay else None
         if self._average and checkpoint and checkpoint["ema"]:
@@ -214,7 +191,6 @@ class TrainingState:
         )
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        self.recipe._load(checkpoint["model"])
         for name, optimizer in self._optimizers.items():
             # The rate and the other settings come from the config, which may have changed.
             groups = optimizer.state_dict()["param_groups"]

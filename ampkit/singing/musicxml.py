@@ -176,7 +176,7 @@ class _Clock:
         changes: dict[int, dict[float, float]] = defaultdict(dict)  # By bar, and by beat in it.
         for index, measure in (x for part in parts for x in enumerate(_measures(part))):
             for mark in measure["MetronomeMark"]:
-                if tempo := mark.getQuarterBPM():
+                if (mark.number or mark.numberSounding) and (tempo := mark.getQuarterBPM()):
                     if not TEMPI[0] <= tempo <= TEMPI[1]:
                         cause = f"bar {measure.number} has the tempo {tempo:g}"
                         raise BadFile(path, cause, f"Give it one from {TEMPI[0]} to {TEMPI[1]}")

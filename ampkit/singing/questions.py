@@ -14,7 +14,7 @@ from ampkit.files import TITLE_LINES, content_lines, unquote
 from ampkit.singing.labels import note_number
 from ampkit.singing.phonemes import BREAKS, REST, SILENCES, vowels_among
 
-_LINE = re.compile(r"(C?QS)\s+(\S+?|\"[^\"]*\")\s*\{([^}]*)\}")
+_LINE = re.compile(r"(C?QS)\s+([^\s{]+|\"[^\"]*\")\s*\{([^}]*)\}")
 _QUESTION_LIKE = re.compile(r"[{}]|^C?QS\b", re.IGNORECASE)
 _OWN_PHONEME = re.compile(r"\*?-([^*+]+)\+\*?")
 _SIGNS = str.maketrans("pm", "+-")

@@ -30,7 +30,7 @@ class _Marks:
     opens: bool = False
     times: int = 0  # That the passage is played, if this bar closes one.
     ending: frozenset[int] = frozenset()  # The passes that play it, if it is under a bracket.
-    signs: set[str] = field(default_factory=set)
+    signs: dict[str, str | None] = field(default_factory=dict)  # With the name that pairs them.
 
 
 def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
@@ -49,8 +49,13 @@ def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
         limits.check_count(path, played, limits.NOTES, "notes in a part, with its repeats")
         for measure in measures:
             measure[:] = [element for element in measure if element.tag != "barline"]
-    odd = Problem(path, "has repeat signs that do not pair up", "Those are ignored")
-    return order, [odd] * (unpaired or lost)
+    problems = [Problem(path, "has repeat signs that do not pair up", "Those are ignored")]
+    problems *= unpaired or lost
+    if unplayed := set(range(count)) - set(order):
+        number = max(parts, key=len)[min(unplayed)].get("number", "")[:20]
+        cause = f"has repeat signs that never lead to bar {number}"
+        problems.append(Problem(path, cause, "It is left out. Check the endings and jumps"))
+    return order, problems
 
 
 def _richness(bars: list[_Marks]) -> int:
@@ -61,9 +66,11 @@ def _read_marks(measures: list[Element], path: Path) -> list[_Marks]:
     bars = [_Marks() for _ in range(len(measures) + 1)]
     bracket: frozenset[int] = frozenset()
     for index, measure in enumerate(measures):
-        for ending in measure.iterfind("barline/ending[@type='start']"):
-            bracket = _passes(ending.get("number") or ending.text or "", path)
-        bars[index].ending, bars[index].signs = bracket, _signs(measure)
+        begun = measure.find("barline/ending[@type='start']")
+        if begun is not None:
+            _extend_bracket(bars, index)
+            after = str(max(bars[index - 1].ending, default=0) + 1)
+            bracket = _passes(f"{begun.get('number') or begun.text or ''}".strip() or after, path)
         for barline in measure.iterfind("barline[repeat]"):
             repeat, place = next(barline.iter("repeat")), barline.get("location")
             if repeat.get("direction") == "forward":
@@ -71,10 +78,25 @@ def _read_marks(measures: list[Element], path: Path) -> list[_Marks]:
             else:
                 closing = bars[index - (place == "left")]
                 closing.times = max(_passes(repeat.get("times") or "2", path))
+        if bars[index].opens and (begun is None or 1 not in bracket):
+            bracket = frozenset()  # A last ending is only what comes after its passage.
+        bars[index].ending, bars[index].signs = bracket, _signs(measure)
         stops = any(x.get("type") != "start" for x in measure.iterfind("barline/ending"))
         if stops or bars[index].times:
             bracket = frozenset()
     return bars[:-1]
+
+
+def _extend_bracket(bars: list[_Marks], following: int) -> None:
+    """An ending's bracket is often drawn over only the first of its bars."""
+    first = following - 1
+    if first < 0 or bars[first].ending or not bars[first].times:
+        return
+    while first > 0 and not (bars[first].opens or bars[first - 1].ending or bars[first - 1].times):
+        first -= 1
+    if first > 0 and not (bars[first].opens or bars[first - 1].times):
+        for bar in bars[first:following]:
+            bar.ending = bars[first - 1].ending
 
 
 def _passes(text: str, path: Path) -> frozenset[int]:
@@ -86,15 +108,25 @@ def _passes(text: str, path: Path) -> frozenset[int]:
     return frozenset(passes - {0} or {1})
 
 
-def _signs(measure: Element) -> set[str]:
+def _signs(measure: Element) -> dict[str, str | None]:
     words = [re.sub(r"[\s.]", "", x.text or "").lower() for x in measure.iter("words")]
-    return {
-        sign
+    named = {key: name for sound in measure.iter("sound") for key, name in sound.items()}
+    signs = {
+        sign: named.get(sign)
         for sign, pattern in _SIGNS.items()
-        if any(sound.get(sign, "no") != "no" for sound in measure.iter("sound"))
+        if named.get(sign, "no") != "no"
         or measure.find(f".//{sign}") is not None
         or any(re.fullmatch(pattern, text) for text in words)
     }
+    for jump, glyph in (("dalsegno", "segno"), ("tocoda", "coda")):
+        if jump in signs and glyph not in named:  # The glyph is part of the instruction.
+            signs.pop(glyph, None)
+    return signs
+
+
+def _targets(bars: list[_Marks], sign: str, name: str | None) -> list[int]:
+    marked = [index for index, bar in enumerate(bars) if sign in bar.signs]
+    return [index for index in marked if name and bars[index].signs[sign] == name] or marked
 
 
 def _passages(bars: list[_Marks]) -> tuple[dict[int, int], bool]:
@@ -115,11 +147,12 @@ def _passages(bars: list[_Marks]) -> tuple[dict[int, int], bool]:
 def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[int], bool]:
     """Also tell whether a jump had nowhere to go. After a jump, only last passes are played."""
     last: Counter[int] = Counter()  # By passage, the number of its last pass.
+    final: Counter[int] = Counter()  # The same after a jump, which may have an ending of its own.
     for index, start in starts.items():
         if (bar := bars[index]).times:
             last[start] = max(last[start], max(bar.ending, default=bar.times - 1) + 1)
-    signed = {sign: [i for i, bar in enumerate(bars) if sign in bar.signs] for sign in _SIGNS}
-    exits = signed["tocoda"] or signed["coda"][:-1]
+        final[start] = max(final[start], last[start], *bar.ending)
+    exits = set(_targets(bars, "tocoda", None) or _targets(bars, "coda", None)[:-1])
     order: list[int] = []
     done: Counter[int] = Counter()  # By passage, the passes that are over.
     taken: set[int] = set()
@@ -127,7 +160,7 @@ def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[
     while index < len(bars):
         limits.check_count(path, steps := steps + 1, limits.BARS, "bars, with its repeats")
         bar, start, following = bars[index], starts.get(index, -1), index + 1
-        turn = last[start] if jumped else done[start] + 1
+        turn = final[start] if jumped else done[start] + 1
         if turn in bar.ending or not (bar.ending and last[start]):
             order.append(index)
             if bar.times and turn < last[start]:
@@ -135,11 +168,15 @@ def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[
                 continue
             if jumped and "fine" in bar.signs:
                 break
-            if jumped and index in exits and (codas := [i for i in signed["coda"] if i > index]):
-                following, jumped = codas[-1], False
-            elif bar.signs & {"dacapo", "dalsegno"} and index not in taken:
+            leaving = jumped and index in exits
+            codas = _targets(bars, "coda", bar.signs.get("tocoda")) if leaving else []
+            if later := [i for i in codas if i > index]:
+                following, jumped = later[0], False
+            elif bar.signs.keys() & {"dacapo", "dalsegno"} and index not in taken:
                 taken.add(index)
-                targets = [0] if "dacapo" in bar.signs else signed["segno"]
+                targets = (
+                    [0] if "dacapo" in bar.signs else _targets(bars, "segno", bar.signs["dalsegno"])
+                )
                 if earlier := [i for i in targets if i <= index]:
                     following, jumped = earlier[-1], True
                 lost |= not earlier

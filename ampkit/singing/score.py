@@ -28,4 +28,6 @@ def read_score(
     if all(note.pitch is None for note in notes):
         raise BadFile(path, "has no notes", "Export the score again, with the sung part")
     limits.check_seconds(path, notes[-1].end, TOO_LONG)
+    longest = max(len(note.lyric) for note in notes)
+    limits.check_count(path, longest, limits.LYRIC_CHARACTERS, "characters in a lyric")
     return [replace(note, lyric=spell(note.lyric, table)) for note in notes], problems

@@ -34,6 +34,7 @@ def read_ust(path: Path, encoding: str | None = None) -> list[Note]:
         if not (is_note and (length := _number(section, "Length", path, line))):
             continue
         lyric, pitch = unquote(section.get("Lyric") or ""), None
+        limits.check_count(path, len(lyric), limits.LYRIC_CHARACTERS, "characters in a lyric", line)
         if not _REST.fullmatch(lyric):
             pitch = round(_number(section, "NoteNum", path, line))
         beat, quarters = ticks / _TICKS_PER_QUARTER, length / _TICKS_PER_QUARTER

@@ -34,8 +34,8 @@ _KEPT = {
     "notations": {"tuplet", "tied"},
     "direction-type": {"words", "metronome", "segno", "coda"},
 }
-# music21 builds something for every beat and every staff, and folds a pitch into MIDI's range.
-_LARGEST = {"beats": 64, "beat-type": 256, "staves": 16, "staff": 16, "octave": 9}
+# music21 builds something for every beat, staff and sharp, and folds a pitch into MIDI's range.
+_LARGEST = {"beats": 64, "beat-type": 256, "staves": 16, "staff": 16, "octave": 9, "fifths": 14}
 
 
 def read_tree(path: Path, encoding: str | None) -> Element:
@@ -139,6 +139,8 @@ def _prune(root: Element) -> None:
 
 
 def _check_sizes(root: Element, path: Path) -> None:
+    for tag in ("part", "score-part", "part-group", "credit"):
+        limits.check_count(path, sum(1 for _ in root.iter(tag)), limits.PARTS, f"<{tag}> elements")
     symbols = sum(1 + len(measure) for measure in root.iter("measure"))
     limits.check_count(path, symbols, limits.SCORE_SYMBOLS, "bars, notes and marks")
     for measure in root.iter("measure"):

@@ -64,14 +64,13 @@ class Transcript:
     problems: dict[str, Problem]  # Rows that cannot be used, by name.
 
 
-def read_lines(path: Path, encoding: str | None) -> list[tuple[int, str]]:
-    return list(content_lines(read_text(path, encoding, ALL_CODE_PAGES, limits.LIST_BYTES)))
+def read_lines(path: Path, encoding: str | None, keep: str = "") -> list[tuple[int, str]]:
+    return list(content_lines(read_text(path, encoding, ALL_CODE_PAGES, limits.LIST_BYTES), keep))
 
 
 def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> Transcript:
     """Read a list in the `chosen` format, or else in the one that it appears to have."""
-    lines = read_lines(path, encoding)
-    header, rows = _table(lines)
+    header, rows = _table(read_lines(path, encoding, keep="\t"))
     widths = Counter(len(fields) for _, fields in rows if len(fields) > 1)
     if not widths:
         cause = "has no line with columns" if rows else "lists no clips"
@@ -89,7 +88,10 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
     while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and _is_title(rows[0][1]):
         log.info("%s:%d: has no text column, and is taken for a title.", path, rows.pop(0)[0])
     for number, fields in rows:
-        if len(fields) == len(columns) or columns[len(fields) :] == ("normalized",):
+        absent, extra = columns[len(fields) :], fields[len(columns) :]
+        if {"normalized", "ignored"}.issuperset(absent) and not (
+            extra and (any(extra) or not header)
+        ):
             row = dict(zip(columns, fields, strict=False))
             text = row.get("normalized") or row["text"]
             entries.append(Entry(row["audio"], text, row.get("speaker") or None, path, number))
@@ -102,12 +104,15 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
 
 def _table(lines: Sequence[tuple[int, str]]) -> tuple[tuple[str, ...], list[tuple[int, list[str]]]]:
     """Return the header, if there is one, and the rows below it with their line numbers."""
+    # A tab at the end of a line is an empty cell under a header of tabs, and otherwise a stray.
+    whole, lines = lines, [(number, line.strip()) for number, line in lines]
     bar = max("|\t", key=lambda mark: sum(mark in line for _, line in lines))
     header: tuple[str, ...] = ()
     bar = next((mark for mark in ";," if _is_csv(lines, mark, bar)), bar)
     for index, mark in itertools.product(range(min(len(lines), TITLE_LINES)), "|\t,;"):
-        if header := _header(_fields(lines[index][1], mark)):
-            bar, lines = mark, lines[index + 1 :]
+        source, is_row = whole if mark == "\t" else lines, mark != bar and bar in lines[index][1]
+        if not is_row and (header := _header(_fields(source[index][1], mark))):
+            bar, lines = mark, source[index + 1 :]
             break
     rows = [
         (number, fields)

@@ -138,6 +138,12 @@ def test_a_loud_clean_tone_is_not_clipped_and_one_channel_that_clips_is(tmp_path
         assert bool(measure_levels(tmp_path / "x.wav").flaws(tmp_path / "x.wav")) == clipped
 
 
+def test_an_mp3_that_was_cut_from_a_stream_is_read_and_its_clipping_is_found(tmp_path):
+    soundfile.write(tmp_path / "x.mp3", (3 * np.sin(np.arange(44_100) / 20)).clip(-1, 1), 44_100)
+    (tmp_path / "x.mp3").write_bytes((tmp_path / "x.mp3").read_bytes()[1000:])
+    assert "is clipped" in measure_levels(tmp_path / "x.mp3").flaws(tmp_path / "x.mp3")[0].cause
+
+
 def test_real_speech_has_no_errors(check, shared, tmp_path):
     assert check("recipe=tacotron2", f"data.root={shared / 'corpora' / 'ljspeech'}")[0] == 0
     assert (report(tmp_path)["clips_usable"], found(tmp_path, "error")) == (24, "")

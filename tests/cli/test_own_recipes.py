@@ -185,6 +185,17 @@ def test_a_mistake_in_the_command_gets_a_remedy(train, source, argument, message
     assert (status, message in output) == (2, True), output
 
 
+def test_a_recipe_may_gain_settings_of_any_name_and_still_resume(train, call, tmp_path):
+    train()
+    more = '"loss.name": "a", "loss.path": None, "loss.new": 0.5, "loss.gain"'
+    later = MODEL.replace('"loss.gain"', more).replace('loss["gain"]', 'loss["new"]')
+    (tmp_path / "later.py").write_text(later)
+    assert call(evaluate, "run=run", "recipe=later.py:Mine")[0] == 0
+    assert train("recipe=later.py:Mine", "loss.name=b", "loss.path=my (新) file")[0] == 0
+    stored = last_checkpoint(tmp_path / "run")["config"]["loss"]
+    assert (stored["new"], stored["name"], stored["path"]) == (0.5, "b", "my (新) file")
+
+
 def test_a_model_that_has_changed_since_is_explained(train, source, tmp_path):
     train()
     (tmp_path / "later.py").write_text(MODEL.replace("self.net", "self.layers"))

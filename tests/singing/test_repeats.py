@@ -15,16 +15,18 @@ def barline(place, inside):
 BEFORE = {
     "|:": barline("left", '<repeat direction="forward"/>'),
     "segno": direction("<segno/>"),
+    **{f"segno-{n}": direction("<segno/>", f'<sound segno="{n}"/>') for n in "12"},
     "coda": direction("<coda/>"),
     **{
         f"[{n}": barline("left", f'<ending number="{n}" type="start"/>')
-        for n in ("1", "2", "3", "1,2")
+        for n in ("1", "2", "3", "1,2", "")
     },
 }
 AFTER = {
     ":|": barline("right", '<repeat direction="backward"/>'),
     ":|x3": barline("right", '<repeat direction="backward" times="3"/>'),
     "]": barline("right", '<ending number="1" type="stop"/>'),
+    "ds-1": direction("<words>D.S.</words>", '<sound dalsegno="1"/>'),
     "sound-dc": direction("<words>最初へ</words>", '<sound dacapo="yes"/>'),
     **{
         words.replace(" ", "_"): direction(f"<words>{words}</words>")
@@ -60,6 +62,13 @@ def played(tmp_path, written):
         ("|: a [1,2 b ] :| [3 c ]", "ababac"),
         ("|: a [1 b ] :| [2 c ] :| [3 d ]", "abacad"),
         ("a [1 b ] :| [2 c ] |: d [1 e ] :| [2 f ]", "abacdedf"),
+        ("|: a [1 b ] :| [2 |: c ] d :| e", "abacdcde"),
+        ("|: a [1 b ] :| [2 c d |: e :| f", "abacdeef"),
+        ("|: a [1 b ] c :| [2 d", "abcad"),
+        ("|: a [ b ] :| [ c ] d", "abacd"),
+        ("a segno b segno c D.S. d", "abcbcd"),
+        ("segno |: a [1 b ] :| [2 c ] D.S. [3 d ] e", "abacade"),
+        ("segno-1 a segno-2 b ds-1 c", "ababc"),
         ("a b D.C.", "abab"),
         ("a b sound-dc c", "ababc"),
         ("|: a :| b Fine c D.C._al_Fine", "aabcab"),
@@ -73,6 +82,9 @@ def test_bars_are_played_as_a_musician_would(tmp_path, written, order):
     assert played(tmp_path, written) == (order, 0)
 
 
-@pytest.mark.parametrize(("written", "order"), [("a b D.S.", "ab"), ("|: a |: b :|", "abb")])
+@pytest.mark.parametrize(
+    ("written", "order"),
+    [("a b D.S.", "ab"), ("|: a |: b :|", "abb"), ("|: a [1 b ] :| [3 c ] d", "abad")],
+)
 def test_a_sign_with_no_partner_is_reported(tmp_path, written, order):
     assert played(tmp_path, written) == (order, 1)

@@ -95,6 +95,12 @@ def test_the_sounding_tempo_wins_over_the_printed_one(tmp_path):
     assert melody(tmp_path, text)[0] == [(60, "あ", 0, 4)]
 
 
+def test_a_metronome_mark_of_zero_is_no_tempo(tmp_path):
+    mark = "<metronome><beat-unit>quarter</beat-unit><per-minute>0</per-minute></metronome>"
+    bar = f"<direction><direction-type>{mark}</direction-type></direction>" + note("C4", 4, "あ")
+    assert melody(tmp_path, musicxml([bar]))[0] == [(60, "あ", 0, 2)]
+
+
 def test_a_chord_is_reported_by_bar(tmp_path):
     chord = note("C4", 4, "あ") + note("E4", 4).replace("<pitch>", "<chord/><pitch>")
     notes, causes = melody(tmp_path, musicxml([note(None, 4), chord]))
