@@ -6,6 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ampkit.errors import UsageError
+
+
+class _Misuse(UsageError, TypeError, ValueError):
+    """A usual exception in a user's own loop, which the commands show with no traceback."""
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -20,15 +26,18 @@ class Loss:
     outputs: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not self.terms:
-            raise ValueError("A Loss needs at least one term.")
+        if not (isinstance(self.terms, Mapping) and self.terms):
+            raise _Misuse(
+                'A Loss needs at least one term, by name, as in Loss({"mse": x}, frames).'
+            )
         for name, term in self.terms.items():
             if not isinstance(term, Tensor):
-                raise TypeError(f"Loss term {name!r} is a {type(term).__name__}, not a tensor.")
+                kind = type(term).__name__
+                raise _Misuse(f"Loss term {name!r} is a {kind}, not a tensor. Drop any .item().")
             if term.numel() != 1:
-                raise ValueError(
+                raise _Misuse(
                     f"Loss term {name!r} has shape {tuple(term.shape)}. Average it to a scalar."
                 )
         frames = self.frames
         if frames.numel() != 1 if isinstance(frames, Tensor) else frames < 0:
-            raise ValueError(f"Loss.frames must be one count, such as lengths.sum(), not {frames}.")
+            raise _Misuse(f"Loss.frames must be one count, such as lengths.sum(), not {frames}.")

@@ -16,7 +16,7 @@ class Minimal(Recipe):
 
     def __init__(self, config: Any, prepared: dict[str, Any]) -> None:
         super().__init__(config, prepared)
-        width = config.model["width"]
+        width = config.model.width
         self.body = torch.nn.Sequential(torch.nn.Linear(65, width), torch.nn.GELU())
         self.head = MDNHead(width, 65, components=2)
 

@@ -107,6 +107,9 @@ OWN = {
     "x.table": IN_LINES | TITLE | WHOLE | TABS | {
         "header": lambda text: f"lyric phonemes\n{text}",
         "quotes": lines(lambda line: "\t".join(map(quoted, line.split(" ", 1)))),
+        "commas": lines(lambda line: line.replace(" ", ",", 1) + ",,"),
+        "quoted commas": lines(lambda line: ",".join(map(quoted, line.split(" ", 1)))),
+        "trailing comments": lines(lambda line: f"{line} # comment"),
         "decomposed": lambda text: unicodedata.normalize("NFD", text),
     },
     "x.ust": TITLE | {
@@ -128,6 +131,8 @@ OWN = {
         "empty cells at the ends": lambda text: "\tpath\tsentence\tsegment\n" + "".join(
             f"{n}\t{line[0]}\t{line[2:]}\t\n" for n, line in enumerate(text.splitlines())
         ),
+        "durations": lines(lambda line: f"{line}|{len(line) / 9:.2f}"),
+        "a Japanese header": lambda text: f"ファイル名|テキスト\n{text}",
         "title and header": lambda text: f"My corpus\nFile name|Transcript\n{text}",
         "quotes": cells("|", quoted, "|"),
         "commas": cells("|", quoted, ","),
@@ -217,6 +222,18 @@ def test_a_line_break_in_a_quoted_cell_is_a_space_and_a_lone_quote_is_text(folde
 
 def test_a_sentence_with_the_words_of_a_header_is_a_sentence(folder):
     assert len(clips(saved(folder / "x.csv", "a|One.\nb|Send video, audio, text, or so.\n"))) == 2
+
+
+def test_a_list_that_a_spreadsheet_split_at_its_commas_is_joined_again(folder):
+    path = saved(folder / "x.csv", 'a|One.,,\nb|So," he said ""no""", twice.\n')
+    assert [text for _, text, _ in clips(path)] == ["One.", 'So, he said "no", twice.']
+
+
+def test_one_short_text_does_not_make_speakers_into_texts(folder):
+    path = saved(
+        folder / "x.csv", "a|Hello there my friend|anna\nb|What a day it is|bob\nc|Yes|carol"
+    )
+    assert clips(path)[2][1] == "Yes"
 
 
 def test_a_line_separator_in_a_sentence_ends_no_line(folder):

@@ -14,13 +14,13 @@ _FULL_SCALE = 0.999
 _FLAT_TOP = 0.98  # Of the peak. Audio that clipped may have been turned down since.
 _CORNER, _STEEP = 3, 0.005  # So many samples before a flat top, the wave is this share lower.
 _LEAST_CLIPPED = 10  # Samples. Normalising puts one or two at full scale.
-_QUIET = 0.01  # A peak of -40 dB.
+_QUIET = 0.006  # -44 dB.
 _SILENCE = 0.01  # Of the loudest frame's level.
 
 
 @dataclass(frozen=True)
 class Levels:
-    peak: float
+    loudest: float  # The RMS of the loudest frame, less any offset.
     clipped: int  # Samples at full scale, or at the start of a flat top.
     clipped_at: float  # The first, in seconds.
     pause: float  # The longest silence between two sounds, in seconds.
@@ -32,8 +32,9 @@ class Levels:
         if self.clipped >= _LEAST_CLIPPED:
             cause = f"is clipped, first at {self.clipped_at:.2f} s"
             problems.append(Problem(audio, cause, "Record it with less gain, or exclude it"))
-        if 0 < self.peak < _QUIET:
-            cause = f"is nearly silent, with a peak of {20 * math.log10(self.peak):.0f} dB"
+        if self.loudest < _QUIET:
+            decibels = 20 * math.log10(max(self.loudest, 1e-6))
+            cause = f"is nearly silent, at {decibels:.0f} dB where it is loudest"
             problems.append(Problem(audio, cause, "Check the microphone's gain"))
         return problems
 
@@ -66,7 +67,7 @@ def measure_levels(path: Path, span: Span | None = None) -> Levels:
     loud = np.flatnonzero(power >= _SILENCE**2 * power.max(initial=0.0)) * size / rate
     gaps = np.diff(loud, append=loud[-1:])
     return Levels(
-        peak,
+        math.sqrt(power.max(initial=0.0)),
         len(clipped),
         float(clipped[0]) if len(clipped) else 0.0,
         *((float(gaps.max()), float(loud[gaps.argmax()])) if len(loud) else (0.0, 0.0)),

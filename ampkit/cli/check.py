@@ -36,9 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _check(arguments: list[str]) -> None:
-    if given_value(arguments, "recipe") not in SURVEYED:
+    overrides = [for_hydra(x, sweep=False) for x in arguments if key_of(x) not in ("out", "recipe")]
+    if (recipe := given_value(arguments, "recipe")) not in SURVEYED:
         raise UsageError("Set recipe=mdn_svs to check songs, or recipe=tacotron2 for speech.")
-    config = typed(compose([for_hydra(x, sweep=False) for x in arguments if key_of(x) != "out"]))
+    config = typed(compose([f"recipe={recipe}", *overrides]))
     out = figure_path(full_path(given_value(arguments, "out") or config.run or "runs"), "check")
     if not config.data.root:
         log.info("There is no data.root, so this is the demo corpus.")

@@ -66,7 +66,9 @@ def launch(job: Callable[[Values, list[str], int | None], float], arguments: Seq
         number = OmegaConf.select(context, "job.num")  # type: ignore[arg-type]
         try:
             return job(_plain(config), list(context.overrides.task), number)
-        except (UsageError, TrainingDiverged) as error:
+        except Exception as error:
+            if number is not None and not isinstance(error, UsageError | TrainingDiverged):
+                raise  # A bug would only come again in the sweep's next job.
             failures.append(error)  # Hydra would print its own lines before the message.
             return math.inf
 

@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 
 from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
-from ampkit.cli.shell import run_command
+from ampkit.cli.shell import json_path, run_command
 from ampkit.engine.folder import to_json
 from ampkit.files import full_path, write_text
 
@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _evaluate(arguments: list[str]) -> None:
     given = dict(split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out")) for x in arguments)
+    out = json_path(full_path(given["out"])) if "out" in given else None
     with redirect_stdout(sys.stderr):  # So that the JSON can be piped.
         recipe = open_run(given)
 
@@ -43,5 +44,5 @@ def _evaluate(arguments: list[str]) -> None:
 
         scores = to_json(evaluate(recipe, "all" if "data.root" in given else "valid"), indent=2)
     print(scores, end="")
-    if "out" in given:
-        write_text(full_path(given["out"]), scores)
+    if out:
+        write_text(out, scores)

@@ -8,7 +8,7 @@ from ampkit.cli.overrides import parse_list
 from ampkit.cli.own_recipes import recipe_of
 from ampkit.cli.resuming import assign, stored_values, typed, vet_cache
 from ampkit.engine.folder import RunFolder
-from ampkit.errors import UsageError
+from ampkit.errors import UsageError, some_of
 from ampkit.files import full_path
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def find_checkpoint(run: str | None, name: str) -> Path:
         raise UsageError("Name the run, as in run=runs/my-voice.")
     if (folder := full_path(run)).is_file():
         return folder
-    inside = RunFolder(folder).last.parent
+    inside = folder if folder.name == "checkpoints" else RunFolder(folder).last.parent
     for path in (inside / f"{name}.pt", inside / name, folder / name, direct):
         if path.is_file():
             return path
@@ -62,4 +62,6 @@ def find_checkpoint(run: str | None, name: str) -> Path:
         raise UsageError(
             f"{inside}: has no {name}.pt. Name another checkpoint: {', '.join(present)}."
         )
+    if runs := sorted(path.parents[1].name for path in folder.glob("*/checkpoints/last.pt")):
+        raise UsageError(f"{folder}: holds runs. Name one of them: {some_of(runs)}.")
     raise UsageError(f"{folder}: holds no checkpoints. Name a folder that ampkit-train made.")

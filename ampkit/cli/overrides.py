@@ -1,8 +1,9 @@
 """Reading `key=value` arguments as the shell delivers them, and quoting them for Hydra."""
 
 import json
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from types import NoneType
@@ -46,10 +47,16 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
-def split_argument(argument: str, known: Iterable[str]) -> tuple[str, str]:
+def split_argument(argument: str, known: Collection[str]) -> tuple[str, str]:
     """Return a known key, and its value without one pair of enclosing quotes."""
     key, value = key_of(argument), argument.partition("=")[2]
+    if key.startswith("-") and (bare := key.lstrip("-").replace("-", "_")) in known:
+        raise UsageError(f"{argument}: keys have no dashes. Write {bare}={value or 'VALUE'}.")
     if "=" not in argument or key.startswith("-"):
+        keys = ["recipe"] if argument in choices("recipe") else ["run", "data.root"]
+        if keys == ["recipe"] or os.path.isdir(argument):  # noqa: PTH112 (Path.is_dir may raise.)
+            forms = " or ".join(f"{key}={argument}" for key in keys if key in known)
+            raise UsageError(f"{argument!r} needs a key. Write {forms or 'one'}, and see --help.")
         raise UsageError(
             f"{argument!r} is not of the form key=value. Put quotes around a value that has "
             "spaces in it, and see --help."
@@ -91,7 +98,10 @@ def for_hydra(argument: str, *, sweep: bool, types: Mapping[str, Any] | None = N
         several = sweep and key != "run" and not Path(value).exists()
         value = ",".join(map(_quote, parse_list(value) if several else [value]))
     elif "," in value and not sweep and not value.startswith(("[", "${")):
-        raise UsageError(f"{key}={value} gives several values. To try each, add --multirun.")
+        digits = " A number takes no commas." * bool(re.fullmatch(r"\d{1,3}(,\d{3})+", value))
+        raise UsageError(
+            f"{key}={value} gives several values.{digits} To try each, add --multirun."
+        )
     # With ++, Hydra takes a key that only the stored config of a resumed run has.
     return f"{key}={value}" if key in GROUPS else f"++{key}={value}"
 

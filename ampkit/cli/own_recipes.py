@@ -47,6 +47,11 @@ def load_recipe(given: str) -> type["Recipe"]:
         raise UsageError(f"{path}: has no Recipe called {name}. {remedy}")
     if missing := sorted(found[name].__abstractmethods__):
         raise BadFile(path, f"{name} has no {' and no '.join(missing)} method", "Add it")
+    for method, count, form in _forms(found[name]):
+        try:
+            inspect.signature(method).bind(*[None] * count)
+        except TypeError as error:
+            raise BadFile(path, f"{name} cannot be called ({error})", f"Write {form}") from None
     found[name]._origin = path, name
     return found[name]
 
@@ -54,17 +59,27 @@ def load_recipe(given: str) -> type["Recipe"]:
 def recipe_of(values: dict[str, Any], given: str | None, source: Path) -> type["Recipe"]:
     """Return the class that `source` was made with, and add to its `values` any new defaults."""
     own = (stored := values["recipe"]).startswith(OWN)
-    if (given is None and own) or stored_name(given or stored) != stored:
-        remedy = f"Add recipe=path/to/file.py:{stored.removeprefix(OWN)}" if own else None
-        theirs = "a recipe of its author's, which is never loaded unless you name it"
-        cause = f"was made with {theirs if own else f'recipe={stored}'}"
-        raise BadFile(source, cause, remedy or "Leave recipe out")
+    wanted = f"recipe=path/to/file.py:{stored.removeprefix(OWN)}" if own else f"recipe={stored}"
+    if given is None and own:
+        cause = "was made with a recipe of its author's, which is never loaded unless you name it"
+        raise BadFile(source, cause, f"Add {wanted}")
+    if given is not None and stored_name(given) != stored:
+        cause = f"was made with {wanted}, and not with recipe={given}"
+        raise BadFile(source, cause, "Give that recipe, or name another run")
     kind = load_recipe(given) if given else recipe_class(stored)
     for key, default in kind.defaults.items():
         section, _, name = key.partition(".")
         if section in OWN_SECTIONS:
             values[section].setdefault(name, default)
     return kind
+
+
+def _forms(kind: type["Recipe"]) -> list[tuple[Any, int, str]]:
+    """List what is called before there is a recipe, with its number of arguments."""
+    return [
+        (kind, 2, "def __init__(self, config, prepared)"),
+        (kind.prepare, 1, "a @classmethod, def prepare(cls, config)"),
+    ]
 
 
 def _split(given: str) -> tuple[Path, str]:

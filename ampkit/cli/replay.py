@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def replay(given: Mapping[str, str]) -> None:
-    if not given.get("incident"):
+    if not given.get("incident") or full_path(given["incident"]).is_dir():
         raise UsageError("Name a file from a run's incidents folder, with incident=FILE.")
     if given.get("debug", "plain") != "plain":
         raise UsageError("debug=plain is the only kind that a replay takes.")

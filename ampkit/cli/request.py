@@ -2,14 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 from ampkit.cli.composing import Values
 from ampkit.cli.overrides import GROUP_NAMES, for_hydra, given_value, key_of, literal
 from ampkit.cli.own_recipes import OWN_SECTIONS, is_file_recipe, load_recipe, stored_name
 from ampkit.engine.config import RunConfig
-from ampkit.engine.schema import convert_like, leaf_types, unknown_key
+from ampkit.engine.schema import convert_like, leaf_types
 from ampkit.errors import UsageError
+
+_DOTTED = (
+    'They take keys with a section, such as "train.max_steps", and new ones such as "model.width" '
+    'or "loss.weight". Give any other on the command line.'
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,8 @@ def read_request(arguments: Sequence[str], *, sweep: bool) -> Request:
         if section in OWN_SECTIONS and name.isidentifier():
             types[key] = list[Any] if isinstance(value, list | tuple) else type(value)
         elif key not in types or "." not in key or key in GROUP_NAMES:
-            hint = "It names a group." if key in types else unknown_key(key, list(types))
+            near = get_close_matches(key, types.keys() - {key}, n=1, cutoff=0.8)
+            hint = f"Did you mean {near[0]}?" if near else _DOTTED
             raise UsageError(f"The recipe's defaults cannot set {key}. {hint}")
         if not _is_plain(value):
             raise UsageError(f"The recipe's default for {key} must be a number, text or a list.")

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from ampkit.cli.composing import Values
 from ampkit.cli.overrides import choices
 from ampkit.data.cache import is_marked
 from ampkit.engine.config import OwnConfig, RunConfig
-from ampkit.engine.schema import build, flatten, unknown_key
+from ampkit.engine.schema import build, flatten, plain_values, unknown_key
 from ampkit.errors import BadFile, UsageError
 from ampkit.files import full_path
 from ampkit.recipes import config_class
@@ -64,7 +63,7 @@ def resumed_config(
             value = stored[key] | {"faults": False} | value
         assign(values, key, value)
     config = typed(values)
-    before, after = dict(flatten(stored)), dict(flatten(asdict(config)))
+    before, after = dict(flatten(stored)), dict(flatten(plain_values(config)))
     new = [key for key in after if key not in before and key.startswith(("model.", "loss."))]
     if new and isinstance(config, OwnConfig):  # No schema has checked these.
         raise unknown_key(new[0], list(before))

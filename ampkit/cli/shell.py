@@ -39,7 +39,19 @@ def run_command(
 
 def figure_path(out: Path, stem: str) -> Path:
     """Name a figure, whose numbers go beside it as .json. `out` is either file, or a folder."""
-    return out.with_suffix(".png") if out.suffix in (".png", ".json") else out / f"{stem}.png"
+    if out.suffix.lower() in (".png", ".json"):
+        return json_path(out.with_suffix(".json")).with_suffix(".png")
+    if out.is_file() or (out.suffix[1:].isalpha() and not out.is_dir()):
+        raise UsageError(f"out={out} must end in .png or .json, or be a folder.")
+    return out / f"{stem}.png"
+
+
+def json_path(out: Path) -> Path:
+    if out.suffix.lower() != ".json" or out.is_dir():
+        raise UsageError(f"out={out} must be a file that ends in .json, such as scores.json.")
+    if out.name == "summary.json" and out.with_name("checkpoints").is_dir():
+        raise UsageError(f"out={out} is the run's own summary. Name another file.")
+    return out
 
 
 def _fail(message: str, status: int) -> int:

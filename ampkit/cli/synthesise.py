@@ -10,6 +10,7 @@ from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import run_command
 from ampkit.engine.config import Synthesis
 from ampkit.engine.schema import build
+from ampkit.errors import UsageError
 
 _HELP = """
 Sing a score, or speak a text, with a trained voice.
@@ -56,6 +57,8 @@ def _synthesise(arguments: list[str]) -> None:
     for key in values.keys() & {"seed", "transpose"}:
         if re.fullmatch(r"[-+]?\d{1,30}", values[key]):
             values[key] = int(values[key])
+    if "out" not in given:
+        raise UsageError("Name the file to write, as in out=voice.wav.")
     request = build(Synthesis, values)
     recipe = open_run(given | {"data.cache": "null"})
 

@@ -94,12 +94,19 @@ def _job(request: Request, values: Values, overrides: list[str]) -> float:
     if not (follower or (named and named.checkpoints())):
         if values["init_from"]:
             values, parent = inherit(values, overrides, request)
+        if named and named.path.is_file():
+            raise UsageError(
+                f"run={named.path} is a file. To resume, name the run's folder. To start from a "
+                "checkpoint, give it as init_from."
+            )
         if named and "recipe" not in values:
             raise UsageError(
                 f"{named.path}: has no checkpoints/last.pt to resume from. Check the path, or "
                 "start a run there by naming a recipe."
             )
-        typed(values)  # Before a folder is made, and before the wait for torch.
+        config = typed(values)  # Before a folder is made, and before the wait for torch.
+        if config.run and config.run == config.data.root:
+            raise UsageError("run and data.root are one folder. Set run=runs/my-voice.")
     from ampkit.engine.ranks import joined
     from ampkit.engine.run import follow
 
@@ -139,7 +146,7 @@ def _lead(
     with folder.claimed():
         if checkpoint := newest_checkpoint(folder):
             stored = stored_values(checkpoint, folder.last)
-            kind = recipe_of(stored, recipe, folder.last)
+            kind = recipe_of(stored, recipe or values.get("recipe"), folder.last)
             config = resumed_config(stored, values, overridden, folder.path)
         else:
             config = typed(values)

@@ -6,7 +6,7 @@ import itertools
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ampkit.data.clips import Batch, Clips, Item, bucket
+from ampkit.errors import UsageError
 from ampkit.numerics._nested import map_tensors
 
 Collate = Callable[[Sequence[Item]], Batch]
@@ -110,7 +111,9 @@ class _Numbered:
 
 def _collate_named(collate: Collate, numbered: Sequence[tuple[int, Item]]) -> NamedBatch:
     items, indices = [item for _, item in numbered], [index for index, _ in numbered]
-    return NamedBatch([str(item["id"]) for item in items], collate(items), indices)
+    if not isinstance(batch := collate(items), Mapping):
+        raise UsageError(f"The recipe's collate returns a {type(batch).__name__}. Return a dict.")
+    return NamedBatch([str(item["id"]) for item in items], batch, indices)
 
 
 def _outlast_signals(worker: int) -> None:

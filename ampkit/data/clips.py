@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -62,7 +63,7 @@ class Clips:
             if not (isinstance(item := items[index], Mapping) and "id" in item):
                 raise UsageError(f"Item {index} of the recipe's dataset has no id. {remedy}")
             if str(item["id"]) not in exclude:
-                sizes = (len(x) for x in item.values() if isinstance(x, Tensor) and x.dim())
+                sizes = (len(x) for x in item.values() if getattr(x, "ndim", 0))
                 kept.append(index)
                 ids.append(str(item["id"]))
                 lengths.append(max(sizes, default=1))
@@ -75,8 +76,16 @@ def pad_collate(items: Sequence[Item]) -> Batch:
     batch: Batch = {}
     for key, first in items[0].items():
         values = [item[key] for item in items]
-        if not isinstance(first, Tensor):
+        if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
+            values = [torch.tensor(value) for value in values]
+        if not isinstance(first := values[0], Tensor):
             batch[key] = values
+        elif odd := [n for n, x in enumerate(values) if x.shape[1:] != first.shape[1:]]:
+            raise UsageError(
+                f"`{key}` has the shape {tuple(first.shape)} in item {items[0].get('id')}, and "
+                f"{tuple(values[odd[0]].shape)} in {items[odd[0]].get('id')}. Only the first "
+                "dimension is padded: put time first, or write a collate method."
+            )
         elif first.dim() == 0:
             batch[key] = torch.stack(values)
         else:

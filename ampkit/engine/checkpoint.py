@@ -115,7 +115,7 @@ def check_plain(prepared: Any) -> None:
     except Exception as error:  # Pickling has many of its own.
         raise UsageError(
             "What `prepare` returns cannot be stored. Return a dict of tensors, numbers, text, "
-            "lists and dicts; numpy's arrays and numbers need .tolist()."
+            "lists and dicts. Paths need str(), and numpy's arrays and numbers need .tolist()."
         ) from error
 
 

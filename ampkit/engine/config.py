@@ -5,7 +5,7 @@ A key that is added after a release needs a default here too, so that stored run
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from ampkit.engine.schema import (
     Count,
@@ -15,6 +15,7 @@ from ampkit.engine.schema import (
     PathText,
     Positive,
     Rule,
+    Section,
     Whole,
 )
 from ampkit.errors import UsageError
@@ -152,5 +153,5 @@ OWN = "own:"  # Before the class of a user's recipe, in `recipe`.
 class OwnConfig(RunConfig):
     """The two sections hold what the recipe's `defaults` names."""
 
-    model: dict[str, Any]
-    loss: dict[str, Any]
+    model: Section
+    loss: Section

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, is_dataclass, replace
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ampkit.engine.incidents import save_incident, storable
 from ampkit.engine.quarantine import Quarantine
 from ampkit.engine.ranks import Ranks
 from ampkit.engine.remedies import Commands, listing, lower_rate, precision_cure
+from ampkit.engine.schema import plain_values
 from ampkit.engine.state import TrainingState, Work
 from ampkit.guard.attempt import with_terms
 from ampkit.guard.doctor import Diagnosis, report
@@ -126,7 +127,7 @@ class Examiner:
             "scale": outcome.scale,
             "promoted": state.promoted,
             "device": trial.device.type,
-            "config": asdict(self._config),
+            "config": plain_values(self._config),
             "prepared": dict(state.recipe.prepared),
             "model": dict(state.recipe.state_dict()),
             **evidence,

@@ -114,6 +114,12 @@ class RunFolder:
         write_text(self._metrics, "".join(self._metric_lines_until(step)))
         self.samples.mkdir(exist_ok=True)
 
+    def abandon(self) -> None:
+        """Remove the record of a run that saved no step, so that the next one starts afresh."""
+        events = self.tensorboard.glob("events.out.tfevents.*")
+        for path in (self.last, self.path / "config.yaml", self._metrics, *events):
+            path.unlink(missing_ok=True)
+
     def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
         try:
             with self._metrics.open("a", encoding="utf-8") as file:

@@ -6,14 +6,13 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import SupportsFloat
 
 from ampkit.data.batches import load_batches
 from ampkit.data.clips import Clips
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.recipe import Recipe
-from ampkit.engine.schema import flatten
+from ampkit.engine.schema import flatten, plain_values
 from ampkit.engine.state import TrainingState
 from ampkit.engine.validation import evaluating
 from ampkit.guard.optimizers import MAIN
@@ -33,7 +32,7 @@ class Journal:
         self._folder = folder
         self._board = Board(folder.tensorboard, purge_step=step + 1 if step else 0)
         settings = {
-            key: x for key, x in flatten(asdict(config)) if key not in ("run", "data.cache")
+            key: x for key, x in flatten(plain_values(config)) if key not in ("run", "data.cache")
         }
         self._board.begin(settings, config.train.monitor)
         self._window: dict[str, list[SupportsFloat]] = defaultdict(list)

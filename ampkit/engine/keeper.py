@@ -27,7 +27,7 @@ class Keeper:
         step = self._progress.attempted
         self._journal = Journal(folder, state)
         self._skipping = False
-        self._saved_at, self._saved_step = time.monotonic(), step
+        self._saved_at, self.saved_step = time.monotonic(), step
 
     def after_step(self, result: StepResult, seconds: float, rate: float, *, last: bool) -> None:
         limits, step = self._config.train, self._progress.attempted
@@ -58,7 +58,7 @@ class Keeper:
         try:
             self._save()
         except UsageError as error:
-            kept = f"The checkpoint of step {self._saved_step} is whole, and a resume starts there."
+            kept = f"The checkpoint of step {self.saved_step} is whole, and a resume starts there."
             raise UsageError(f"{error} {kept}") from error
 
     def close(self) -> None:
@@ -93,7 +93,7 @@ class Keeper:
                 self._save()
         except UsageError as error:
             message = "%s Training goes on; the last checkpoint is that of step %d."
-            log.warning(message, error, self._saved_step)
+            log.warning(message, error, self.saved_step)
             return False
         return True
 
@@ -101,7 +101,7 @@ class Keeper:
         keep, folder, step = self._config.train.keep, self._folder, self._progress.attempted
         self._saved_at = time.monotonic()
         raw = save_checkpoint(self._state.checkpoint(), folder.last)
-        self._saved_step = step
+        self.saved_step = step
         copy = folder.numbered(step)
         folder.prune(keep if copy.exists() else max(keep - 1, 0))  # First, to make room.
         try:

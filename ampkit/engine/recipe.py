@@ -44,6 +44,8 @@ class Recipe(nn.Module, ABC):
         recipe.config, recipe.prepared = config, prepared  # Its constructor may not pass them on.
         if not any(True for _ in recipe.parameters()):
             raise UsageError(f"{cls.__name__} has no parameters. Make its layers in __init__.")
+        if any(map(nn.parameter.is_lazy, recipe.parameters())):
+            raise UsageError(f"{cls.__name__} has lazy layers. Give them their sizes.")
         return recipe
 
     def _load(self, weights: Mapping[str, Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,7 @@ from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.validation import validate
-from ampkit.errors import UsageError, suggest
+from ampkit.errors import BadFile, UsageError, suggest
 from ampkit.guard.exceptions import summarise
 from ampkit.numerics import fp32_island
 from ampkit.precision.hardware import allow_tf32, choose_device
@@ -72,6 +73,8 @@ def evaluate(recipe: Recipe, split: str) -> dict[str, float]:
 
 def clips_of(recipe: Recipe, split: str) -> Clips:
     clips = Clips.of(recipe.dataset(split), recipe.config.data.exclude)
+    if not clips and (root := recipe.config.data.root) and not Path(root).exists():
+        raise BadFile(Path(root), "does not exist", "Set data.root to the corpus's folder")
     if not clips:
         raise UsageError(f"The {split} set is empty. Check data.root, data.valid and data.exclude.")
     return clips

@@ -22,7 +22,7 @@ from ampkit.engine.checkpoint import (
     save_checkpoint,
     step_back,
 )
-from ampkit.engine.config import RunConfig
+from ampkit.engine.config import OWN, OwnConfig, RunConfig
 from ampkit.engine.drills import inject_nan
 from ampkit.engine.examiner import Examiner
 from ampkit.engine.feed import Feed
@@ -33,6 +33,7 @@ from ampkit.engine.ranks import ALONE, Ranks
 from ampkit.engine.recipe import Ancestor, Recipe
 from ampkit.engine.remedies import Commands, lower_rate, out_of_memory
 from ampkit.engine.restoring import clips_of, rebuild, restore
+from ampkit.engine.schema import plain_values
 from ampkit.engine.state import TrainingState
 from ampkit.engine.summary import print_summary, summarise
 from ampkit.engine.trainer import Trainer
@@ -58,7 +59,8 @@ def train(
     """
     monitors = ["loss", *kind.metric_names]
     if (monitor := config.train.monitor) not in monitors:
-        raise UsageError(f"train.monitor={monitor} is not a metric. {suggest(monitor, monitors)}")
+        hint = suggest(monitor, monitors) + " Or add it to metric_names." * bool(kind._origin)
+        raise UsageError(f"train.monitor={monitor} is not a metric. {hint}")
     device = choose_device(config.device)
     precision = choose_precision(config.precision, device)
     if not precision.emulated:  # The guard announces that itself.
@@ -77,6 +79,12 @@ def train(
         recipe = kind._build(config, prepared)
     state = TrainingState(recipe.to(device), config, precision.name, checkpoint, group)
     clips, valid = clips_of(recipe, "train"), clips_of(recipe, "valid")
+    if (
+        isinstance(config, OwnConfig)
+        and config.data.exclude
+        and not clips.excluded + valid.excluded
+    ):
+        log.warning("data.exclude leaves out nothing. Its ids are such as %s.", clips.ids[0])
     if ranks.size > 1:
         ranks.share((on_cpu(state.checkpoint()), clips.ids))
         ranks.gather(None)  # While the other machines fill their caches.
@@ -86,7 +94,7 @@ def train(
         state.progress.best, state.progress.best_step = _score_best(recipe, folder, valid)
     else:  # From now on there is always a good checkpoint, and the disk is known to take one.
         save_checkpoint(state.checkpoint(), folder.last)
-    folder.begin(asdict(config), state.progress.attempted)
+    folder.begin(plain_values(config), state.progress.attempted)
     if config.data.cache:
         mark_cache(Path(config.data.cache))
     commands = Commands(folder.path, ranks.size, kind)
@@ -100,8 +108,9 @@ def train(
             log.warning("%s", error)
         return summary
 
+    keeper = Keeper(state, valid, folder)
     try:
-        with closing(Keeper(state, valid, folder)) as keeper:
+        with closing(keeper):
             summary = report(Trainer(state, feed, examiner, ranks, keeper).run())
     except TrainingDiverged as error:
         report("diverged")
@@ -110,6 +119,16 @@ def train(
         remedy = commands.resume(examiner.cure or lower_rate(config))
         message = f"{error}\nTo go on from the last good checkpoint: {remedy}"
         raise TrainingDiverged(message) from None
+    except Exception:
+        # Its author will mend it, and a resume would keep the old defaults and prepared data.
+        if (
+            kind._origin
+            and not checkpoint
+            and folder.checkpoints() == [folder.last]
+            and not keeper.saved_step
+        ):
+            folder.abandon()
+        raise
     print_summary(summary, folder, recipe._example(folder.samples), commands.resume())
     return summary
 
@@ -187,6 +206,8 @@ def _score_best(like: Recipe, folder: RunFolder, valid: Clips) -> tuple[float | 
 def _announce_resume(progress: Progress, config: RunConfig) -> None:
     limits = config.train
     log.info("Resuming from step %d.", progress.attempted)
+    if config.recipe.startswith(OWN):
+        log.info("It keeps its stored settings and prepared data, whatever the class has now.")
     if progress.quarantined:
         log.info("Still in quarantine: %s.", ", ".join(progress.quarantined))
     if progress.attempted >= limits.max_steps:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
+from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -36,7 +37,32 @@ Encoding = Annotated[str, Rule(_is_encoding, "a text encoding, such as utf-8 or 
 # Made absolute, so that a run can be resumed and scored from any working directory.
 PathText = Annotated[str, Rule(bool, "a path", lambda text: str(full_path(text)))]
 
+# What other trainers call our keys.
+_ELSEWHERE = {
+    **dict.fromkeys(("epochs", "max_epochs", "nepochs"), "train.max_steps"),
+    **dict.fromkeys(("out", "output", "out_dir", "output_path", "resume"), "run"),
+    **dict.fromkeys(("data", "dataset", "corpus"), "data.root"),
+    **dict.fromkeys(("amp", "use_amp", "mixed_precision"), "precision"),
+    "batch_size": "data.batch_frames",
+    "learning_rate": "optimizer.lr",
+}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class Section(dict[str, Any]):
+    """Settings that no dataclass describes, to be read by name or as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The recipe's defaults have no setting {name} in this section.")
+        return self[name]
+
+
+def plain_values(config: Any) -> dict[str, Any]:
+    """Undo `build`."""
+    return {
+        k: dict(x) if isinstance(x, Section) else x for k, x in dataclasses.asdict(config).items()
+    }
 
 
 def build(schema: type[T], values: Mapping[str, Any]) -> T:
@@ -66,13 +92,18 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def convert_like(default: Any, value: Any, key: str) -> Any:
     """Check a setting of which only the default is known."""
+    if type(default) is int and type(value) is float and not value.is_integer():
+        raise UsageError(f"{key} is a whole number. For {value}, write its default as {default}.0.")
     return _convert(type(default), value, key) if type(default) in _KINDS else value
 
 
 def unknown_key(key: str, known: list[str]) -> UsageError:
     # A key is often right but for its section, as in `lr` or `trainer.max_steps`.
     namesakes = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-    hint = f"Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(key, known)
+    alias = _ELSEWHERE.get(key.split(".")[-1], "")
+    near = namesakes or [alias] * (alias in known) or get_close_matches(key, known, n=1)
+    hint = suggest(key, known) if len(known) <= 20 else "See --help."
+    hint = f"Did you mean {' or '.join(near)}?" if near else hint
     return UsageError(f"{key} is not a setting. {hint}")
 
 
@@ -97,8 +128,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         if value not in arguments:
             raise UsageError(f"{key}={value} is not a choice. {suggest(str(value), arguments)}")
         return value
-    if origin is dict and isinstance(value, dict):
-        return value
+    if (origin is dict or kind is Section) and isinstance(value, dict):
+        return kind(value)
     if origin is list:
         if not isinstance(value, list):
             raise _wrong(key, value, "a list, such as [a,b]")

@@ -16,6 +16,7 @@ from ampkit.engine.optim import WeightAverage, make_optimizers, rate_factor
 from ampkit.engine.progress import Progress
 from ampkit.engine.recipe import Recipe, checked
 from ampkit.engine.restoring import fitting, last_step, make_islands
+from ampkit.engine.schema import plain_values
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.attempt import Closure
 from ampkit.guard.optimizers import MAIN
@@ -160,7 +161,7 @@ class TrainingState:
             )
         return {
             "steps_attempted": self.progress.attempted,
-            "config": asdict(self.config),
+            "config": plain_values(self.config),
             "prepared": dict(self.recipe.prepared),
             "model": dict(self.recipe.state_dict()),
             "ema": self._average.state_dict() if self._average else None,

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -111,7 +111,8 @@ def _excluding(corpus: Corpus, name: str, lesser: Sequence[Problem] = ()) -> Ite
     try:
         yield
     except BadFile as error:
-        corpus.excluded[name] = Problem.joined(error.problem, *lesser)
+        moot = (replace(x, remedy="Mend this too") for problem in lesser for x in problem.each())
+        corpus.excluded[name] = Problem.joined(error.problem, *moot)
 
 
 def _draft(files: SongFiles, settings: CorpusSettings) -> _Draft:

@@ -52,7 +52,7 @@ def _odd_lyrics(notes: Sequence[Note], known: set[str], score: Path) -> Iterator
 def _describe_lag(match: Match) -> str:
     low, high = match.lags.min(), match.lags.max()
     if high - low > _NOTABLE_LAG:
-        return f"is sung from {low:+.1f} s to {high:+.1f} s behind its score"
+        return f"drifts from its score: it is sung from {low:+.1f} s to {high:+.1f} s late"
     lag = np.median(match.lags)
     return f"is sung {abs(lag):.1f} s {'later' if lag > 0 else 'earlier'} than its score"
 

@@ -25,6 +25,7 @@ _PITCH_FIELD = re.compile(r"(?<=/[DEF]:)[A-G][#b]?\d{1,2}(?!\d)")
 _OWN_PITCH = re.compile(r"/E:([A-G][#b]?\d{1,2})(?!\d)")
 _LATER_IN_NOTE = re.compile(r"-(?!1!)\d+!\w+\[|/B:\w+_(?!1_)\d+_")  # p12 or b2 is past 1.
 _TICKS = re.compile(r"[1-9]\d{4}|.*e\+(0[4-9]|[1-9]\d)", re.IGNORECASE)
+_IN_QUOTES = re.compile(r"^'(.+)'$")
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.e+-]*", re.IGNORECASE)
 _SURELY_A_TIME = re.compile(r"\d{5,}|\d*\.\d\d+")
 _COLUMNS = re.compile(
@@ -154,7 +155,7 @@ def _fields(line: str) -> list[str]:
     line = unquote(line)
     if columns := _COLUMNS.fullmatch(line):
         line = " ".join(columns.group("start", "end", "text"))
-    fields = [unquote(field) for field in line.strip(",;").split()]
+    fields = [unquote(_IN_QUOTES.sub(r"\1", field)) for field in line.strip(",;").split()]
     return [time.replace(",", ".") for time in fields[:2]] + fields[2:]
 
 

@@ -75,7 +75,9 @@ def read_table(path: Path, encoding: str | None) -> dict[str, list[str]]:
         if not table and _HEADING.fullmatch(" ".join([lyric, *phonemes])):
             continue
         if not phonemes:
-            raise BadFile(path, f"{lyric!r} has no phonemes", "Write it like `la l a`", number)
+            raise BadFile(path, f"{lyric[:40]!r} has no phonemes", "Write it like `la l a`", number)
+        if odd := next((name for name in phonemes if re.search('[,;"=]', name)), None):
+            raise BadFile(path, f"{odd[:40]!r} is no phoneme", "Write it like `la l a`", number)
         table[lyric] = phonemes
     if not table:
         raise BadFile(path, "holds no lyrics", "Write lines like `la l a`")
@@ -83,8 +85,10 @@ def read_table(path: Path, encoding: str | None) -> dict[str, list[str]]:
 
 
 def _cells(line: str) -> list[str]:
-    words = [word for cell in unquote(line).split("\t") for word in unquote(cell).split()]
-    return [unquote(word) for word in words] or [line]
+    line = re.split(r"\s# ", unquote(line))[0]
+    # A lyric may end in a comma, as in `la, l a`. A spreadsheet puts no space after one.
+    cells = re.split(r"\t|(?<=.)[,;]+(?=\S|$)", line)
+    return [unquote(word) for cell in cells for word in unquote(cell).split()] or [line]
 
 
 def spell(lyric: str, table: Table) -> str:

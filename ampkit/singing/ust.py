@@ -56,7 +56,7 @@ def _sections(path: Path, encoding: str | None) -> Iterator[tuple[int, str, Sect
     lines = []
     sections = 0
     for number, text in numbered_lines(read_text(path, encoding)):
-        if header := _HEADER.fullmatch(text := text.strip()):
+        if header := _HEADER.match(text := text.strip()):
             limits.check_count(path, sections := sections + 1, limits.NOTES, "notes", number)
             lines.append(f"[{number} {header[1].upper()}]")  # Names may repeat.
         elif _USED.match(text):

@@ -19,7 +19,7 @@ from ampkit.report.console import track
 from ampkit.report.problems import report_excluded
 from ampkit.speech.listing import Listing, Utterance
 from ampkit.speech.recordings import Analysis, load_measured, read_mel
-from ampkit.speech.screening import Heard, doubts, screen
+from ampkit.speech.screening import Heard, doubts, screen, unlisted
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,9 @@ def read_corpus(
             clips[name] = Clip(said, entries[name], measured.frames)
             seconds = measured.frames / analysis.preset.frames_per_second
             heard.append(Heard(said, header(said.audio), measured.levels, seconds))
-    return Corpus(check_any(clips, problems | late), problems | late, list(doubts(heard)))
+    return Corpus(
+        check_any(clips, problems | late), problems | late, [*doubts(heard), *unlisted(listing)]
+    )
 
 
 def check_any(clips: dict[str, Clip], problems: Mapping[str, Problem]) -> dict[str, Clip]:

@@ -77,6 +77,10 @@ def _find_lists(root: Path, chosen: Format | None) -> dict[str, Path]:
     if len(found) > 1 and "train" in found and found.keys() & _SPLITS - {"train"}:
         cause = f"holds {', '.join(found)}, which are splits and not speakers"
         raise BadFile(root, cause, f"Set data.root={root / 'train'}")
+    if not found and _usual_list_in(root.parent, chosen):
+        raise BadFile(
+            root, "holds no list, but the folder above does", f"Set data.root={root.parent}"
+        )
     if not found:
         raise BadFile(
             root, "holds no list of transcripts", f"{remedy}. For songs, set recipe=mdn_svs"

@@ -9,7 +9,7 @@ import librosa
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.io import read_audio
+from ampkit.audio.io import probe, read_audio
 from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.mel import log_mel
 from ampkit.audio.presets import MelPreset
@@ -39,7 +39,8 @@ class Analysis:
         preset, path = self.preset, utterance.audio
         samples = read_audio(path, preset.sample_rate, utterance.span)
         if np.abs(samples).max(initial=0.0) < _SILENT:
-            raise BadFile(path, "is silent", "Record it again, or remove the line")
+            mixed = " once its channels are mixed" * (probe(path).channels > 1)
+            raise BadFile(path, f"is silent{mixed}", "Record it again, or remove the line")
         if self.trim_db:
             _, (start, stop) = librosa.effects.trim(
                 samples - samples.mean(),

@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ampkit.audio.io import AudioInfo
+from ampkit.audio.io import SUFFIXES, AudioInfo
 from ampkit.audio.levels import Levels
-from ampkit.errors import Problem
-from ampkit.speech.listing import Utterance
+from ampkit.errors import Problem, some_of
+from ampkit.speech.listing import Listing, Utterance
+from ampkit.speech.locating import AudioFinder, visible
 from ampkit.speech.text import is_spoken
 
 _FASTEST_SPEECH = 60  # Characters a second. English is read at about 15.
@@ -67,6 +68,19 @@ def doubts(clips: Sequence[Heard]) -> Iterator[Problem]:
                 f"{seconds:.1f} s of speech: at this speaker's pace it takes {expected:.1f} s"
             )
             yield said.problem(cause, "Check that the text and the audio belong together")
+
+
+def unlisted(listing: Listing) -> Iterator[Problem]:
+    """Point out the audio files that lie among the clips, and that no line names."""
+    named = {x.audio.with_suffix("") for x in listing.utterances}
+    broken = {AudioFinder.stem(name.partition(" (line")[0]) for name in listing.problems}
+    for folder in sorted({path.parent for path in named}):
+        audio = (path for path in visible(folder) if path.suffix.lower() in SUFFIXES)
+        if spare := [
+            x.name for x in audio if x.with_suffix("") not in named and x.stem not in broken
+        ]:
+            cause = f"has audio that no line lists: {some_of(spare, 5)}"
+            yield Problem(folder, cause, "Add lines for it, if it is to be trained on")
 
 
 def _length(text: str) -> int:

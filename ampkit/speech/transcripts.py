@@ -1,7 +1,5 @@
 """Transcript lists: one clip a line, in columns."""
 
-import csv
-import itertools
 import logging
 import re
 from collections import Counter
@@ -13,7 +11,8 @@ from typing import Literal
 
 from ampkit import limits
 from ampkit.errors import BadFile, Problem
-from ampkit.files import ALL_CODE_PAGES, TITLE_LINES, content_lines, read_text, unquote
+from ampkit.files import ALL_CODE_PAGES, TITLE_LINES, content_lines, read_text
+from ampkit.speech.columns import LOOKS_LIKE_PATH, is_title, table
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +20,6 @@ Format = Literal[
     "ljspeech", "path_text", "path_speaker_text", "path_text_speaker", "coqui", "kaldi"
 ]
 
-# Where a header has two headings of one role, the earlier here wins.
-_HEADINGS = {
-    "audio": (
-        *("audio_file", "audio_path", "audio_filepath", "audio"),
-        *("wav_file", "wav_filename", "wav_path", "wav"),
-        *("file_name", "filename", "file_path", "filepath", "file", "path", "id"),
-    ),
-    "text": ("text", "transcript", "transcription", "sentence"),
-    "normalized": ("normalized", "normalized_text", "normalized_transcription"),
-    "speaker": ("speaker_name", "speaker", "speaker_id"),
-}
 _LAYOUTS = {
     ("ljspeech", 2): ("audio", "text"),
     ("ljspeech", 3): ("audio", "text", "normalized"),
@@ -39,7 +27,8 @@ _LAYOUTS = {
     ("path_speaker_text", 3): ("audio", "speaker", "text"),
     ("path_text_speaker", 3): ("audio", "text", "speaker"),
 }
-_LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.(wav|flac|mp3|ogg|aiff?)$", re.IGNORECASE)
+_DECIMAL = re.compile(r"\d+[.,]\d+")
+_WITH_SECONDS = {1: ("audio", "ignored", "text"), 2: ("audio", "text", "ignored")}
 _SAMPLED_ROWS = 200
 _COMPARED_CHARACTERS = 200
 
@@ -70,7 +59,7 @@ def read_lines(path: Path, encoding: str | None, keep: str = "") -> list[tuple[i
 
 def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> Transcript:
     """Read a list in the `chosen` format, or else in the one that it appears to have."""
-    header, rows = _table(read_lines(path, encoding, keep="\t"))
+    header, rows = table(read_lines(path, encoding, keep="\t"))
     widths = Counter(len(fields) for _, fields in rows if len(fields) > 1)
     if not widths:
         cause = "has no line with columns" if rows else "lists no clips"
@@ -81,11 +70,13 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
         if not header:
             raise BadFile(path, "has no header", "Begin it with audio_file|text", rows[0][0])
         kind, columns = "coqui", header
+    elif not chosen and width == 3 and (place := _seconds_column(rows)):
+        kind, columns = "path_text", _WITH_SECONDS[place]
     else:
         kind = chosen or _detect([fields for _, fields in rows if len(fields) == width])
         columns = _layout(path, kind, width, widths)
     entries, problems = [], {}
-    while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and _is_title(rows[0][1]):
+    while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and is_title(rows[0][1]):
         log.info("%s:%d: has no text column, and is taken for a title.", path, rows.pop(0)[0])
     for number, fields in rows:
         absent, extra = columns[len(fields) :], fields[len(columns) :]
@@ -102,74 +93,6 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
     return Transcript(f"{kind} ({'|'.join(columns)})", entries, problems)
 
 
-def _table(lines: Sequence[tuple[int, str]]) -> tuple[tuple[str, ...], list[tuple[int, list[str]]]]:
-    """Return the header, if there is one, and the rows below it with their line numbers."""
-    # A tab at the end of a line is an empty cell under a header of tabs, and otherwise a stray.
-    whole, lines = lines, [(number, line.strip()) for number, line in lines]
-    bar = max("|\t", key=lambda mark: sum(mark in line for _, line in lines))
-    header: tuple[str, ...] = ()
-    bar = next((mark for mark in ";," if _is_csv(lines, mark, bar)), bar)
-    for index, mark in itertools.product(range(min(len(lines), TITLE_LINES)), "|\t,;"):
-        source, is_row = whole if mark == "\t" else lines, mark != bar and bar in lines[index][1]
-        if not is_row and (header := _header(_fields(source[index][1], mark))):
-            bar, lines = mark, source[index + 1 :]
-            break
-    rows = [
-        (number, fields)
-        for number, line in _whole_cells(lines, bar)
-        if any(fields := _fields(line, bar))
-    ]
-    if not header and all(len(fields) > 2 and not fields[-1] for _, fields in rows):
-        rows = [(number, fields[:-1]) for number, fields in rows]  # A bar ends every line.
-    return header, rows
-
-
-def _is_title(fields: Sequence[str]) -> bool:
-    """A spreadsheet pads a title with empty cells, and may begin with `sep=|`."""
-    worded = (" " in fields[0] or fields[0] == "sep=") and not _LOOKS_LIKE_PATH.search(fields[0])
-    return len(fields) == 1 or (worded and not any(fields[1:]))
-
-
-def _whole_cells(lines: Sequence[tuple[int, str]], bar: str) -> list[tuple[int, str]]:
-    """Join the halves of a quoted cell that has a line break in it."""
-    joined: list[tuple[int, str]] = []
-    for number, line in lines:
-        last, first = joined[-1][1].rpartition(bar)[2] if joined else "", line.partition(bar)[0]
-        if last.startswith('"') and first.endswith('"') and last.count('"') * first.count('"') % 2:
-            number, line = joined[-1][0], f"{joined.pop()[1]} {line}"
-        joined.append((number, line))
-    return joined
-
-
-def _is_csv(lines: Sequence[tuple[int, str]], mark: str, bar: str) -> bool:
-    """Speech is full of commas. With no header, they divide columns only if all lines agree."""
-    if any(bar in line for _, line in lines):
-        return False
-    rows = [next(csv.reader([line], delimiter=mark)) for _, line in lines]
-    rows = list(itertools.dropwhile(lambda row: len(row) == 1, rows))
-    spaced = any(field.startswith(" ") for row in rows for field in row)
-    return len(set(map(len, rows))) == 1 and not spaced
-
-
-def _fields(line: str, bar: str) -> list[str]:
-    if bar in ",;":
-        return [field.strip() for field in next(csv.reader([line], delimiter=bar))]
-    # Not the csv module: LJSpeech's own quotes are unbalanced, and would swallow whole columns.
-    return [unquote(field.strip()) for field in unquote(line).split(bar)]
-
-
-def _header(fields: Sequence[str]) -> tuple[str, ...]:
-    """Return the role of each column, or nothing if this row is no header."""
-    names = [field.lower().replace(" ", "_") for field in fields]
-    found = {role: next(filter(names.__contains__, x), None) for role, x in _HEADINGS.items()}
-    roles = {heading: role for role, heading in found.items()}
-    return (
-        tuple(roles.get(name, "ignored") for name in names)
-        if found["audio"] and found["text"]
-        else ()
-    )
-
-
 def _layout(path: Path, kind: str, width: int, widths: Counter[int]) -> tuple[str, ...]:
     fitting = [(widths[n], columns) for (name, n), columns in _LAYOUTS.items() if name == kind]
     count, columns = max(fitting, key=lambda fit: (fit[0], -len(fit[1])))
@@ -182,6 +105,12 @@ def _layout(path: Path, kind: str, width: int, widths: Counter[int]) -> tuple[st
     return columns
 
 
+def _seconds_column(rows: Sequence[tuple[int, Sequence[str]]]) -> int | None:
+    """Find a column of durations, which is neither a text nor a speaker."""
+    whole = [fields for _, fields in rows if len(fields) == 3]
+    return next((n for n in (1, 2) if all(_DECIMAL.fullmatch(x[n]) for x in whole)), None)
+
+
 def _detect(rows: Sequence[Sequence[str]]) -> Format:
     rows = rows[:: len(rows) // _SAMPLED_ROWS + 1]
     if rows and len(rows[0]) == 3:
@@ -190,7 +119,7 @@ def _detect(rows: Sequence[Sequence[str]]) -> Format:
             return "path_speaker_text"
         if _are_speakers(last, middle):
             return "path_text_speaker"
-    paths = sum(bool(_LOOKS_LIKE_PATH.search(row[0])) for row in rows)
+    paths = sum(bool(LOOKS_LIKE_PATH.search(row[0])) for row in rows)
     return "path_text" if 2 * paths > len(rows) and len(rows[0]) == 2 else "ljspeech"
 
 
@@ -205,4 +134,4 @@ def _are_speakers(column: Sequence[str], texts: Sequence[str]) -> bool:
         return False
     # Kanji are unlike their reading in kana too, but they are about as long, and do not repeat.
     repeated = 2 * len(set(column)) <= len(pairs)
-    return repeated or all(2 * len(one) < len(text) for one, text in pairs)
+    return repeated or 2 * sum(2 * len(one) < len(text) for one, text in pairs) > len(pairs)

@@ -53,6 +53,7 @@ def test_every_flaw_of_a_speech_corpus_is_listed_by_line_and_training_agrees(
     wavs = speech / "wavs"
     for name in list(rows)[2:]:
         write_sentence(wavs / f"{name}.wav", "The sun.")
+    shutil.copy(wavs / "a.wav", wavs / "spare.wav")
     (wavs / "broken.wav").write_text("Not audio.")
     change(wavs / "silent.wav", lambda x: 0 * x)
     change(wavs / "clipped.wav", lambda x: 0.7 * np.clip(4 * x / x.max(), -1, 1))
@@ -73,6 +74,7 @@ def test_every_flaw_of_a_speech_corpus_is_listed_by_line_and_training_agrees(
         for line, cause in causes.items():
             assert re.search(f"metadata.csv:{line}: .*{cause}", found(tmp_path, level))
             assert re.search(f"metadata.csv:{line}: .*{cause}", output)
+    assert "no line lists: spare.wav." in output
     assert "11 of 15 clips can be trained on" in output
     assert imread(tmp_path / "runs" / "check.png").std() > 0.1
 

@@ -50,6 +50,12 @@ def contents(folder):
         ("features.questions=none.hed", "none.hed: cannot be read"),
         ("features.sample_rate=8000", "no aperiodicity band"),
         ("device=tpu", "finds no such device"),
+        ("--recipe=mdn_svs", "Write recipe=mdn_svs"),
+        ("tacotron2", "Write recipe=tacotron2"),
+        (".", "Write run=. or data.root=."),
+        ("epochs=3", "Did you mean train.max_steps?"),
+        ("batch_size=16", "Did you mean data.batch_frames?"),
+        ("train.max_steps=10,000", "A number takes no commas"),
         ("my songs", "not of the form key=value"),
     ],
 )
@@ -119,6 +125,9 @@ def test_a_resume_refuses_by_key_and_damages_nothing(train, tmp_path):
     for argument in fixed:
         status, output = train("run=run", argument, bare=True)
         assert (status, f"{argument}: this run was started with" in output) == (2, True)
+    assert "made with recipe=mdn_svs" in train("run=run", "recipe=tacotron2", bare=True)[1]
+    assert "name the run's folder" in train("run=run/checkpoints/last.pt", bare=True)[1]
+    assert evaluate.main(["run=run", "out=run/summary.json"]) == 2
     assert train("run=run", "data.root=nowhere", bare=True)[0] == 2
     assert contents(tmp_path) == before
 
@@ -191,6 +200,7 @@ def test_a_sweep_is_checked_whole_before_its_first_job(train, tmp_path):
     [
         ([], "Name the run"),
         (["run=nowhere"], "holds no checkpoints"),
+        (["run=x", "out=x/checkpoints/best.pt"], "ends in .json"),
         (["run=x", "chekpoint=last"], "Did you mean checkpoint?"),
     ],
 )

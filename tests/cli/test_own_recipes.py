@@ -24,7 +24,7 @@ class Mine(Recipe):
 
     def __init__(self, config, prepared):
         super().__init__()
-        width = config.model["width"]
+        width = config.model.width
         layers = torch.nn.Linear(1, width), torch.nn.Dropout(0.2), torch.nn.Linear(width, 1)
         self.net = torch.nn.Sequential(*layers)
 
@@ -157,6 +157,14 @@ def test_two_ranks_with_loader_workers_match_one_process(train, tmp_path):
         ('"train.max_steps"', '"train.max_step"', "Did you mean train.max_steps?"),
         ('"loss.bad": ""', '"loss.bad": print', "must be a number, text or a list"),
         ("2.0}", "torch.ones(1).numpy()}", "need .tolist()"),
+        ("(self, config, prepared)", "(self)", "Write def __init__(self, config, prepared)"),
+        ("    @classmethod\n", "", "Write a @classmethod"),
+        ("Linear(1, width)", "LazyLinear(width)", "has lazy layers"),
+        ('{"mse": mse}', "mse", "at least one term, by name"),
+        ('{"mse": mse}', '{"mse": mse.item()}', "not a tensor"),
+        ("    defaults", "    collate = staticmethod(tuple)\n    defaults", "Return a dict"),
+        ("    defaults", "    metric_names = ('mae',)\n    defaults", "every name in metric_names"),
+        ('"model.width": 4', '"model": {"width": 4}', "keys with a section"),
         ("self.net = ", "net = ", "has no parameters"),
         ("return Ramps(", "return [{}] or (", "has no id"),
         ("return Ramps(", "return iter(", "Return a list or a Dataset"),
@@ -183,6 +191,23 @@ def test_a_mistake_in_the_command_gets_a_remedy(train, source, argument, message
     shutil.copy(source, source.with_name("json.py"))
     status, output = train(argument)
     assert (status, message in output) == (2, True), output
+
+
+def test_a_run_that_a_bug_ended_before_it_saved_starts_afresh(train, source, tmp_path):
+    source.write_text(MODEL.replace("error.square()", "error.sqare()"))
+    with pytest.raises(AttributeError, match="sqare"):
+        train()
+    (tmp_path / "later.py").write_text(MODEL.replace('"model.width": 4', '"model.width": 5'))
+    assert train("recipe=later.py:Mine")[0] == 0
+    assert last_checkpoint(tmp_path / "run")["config"]["model"] == {"width": 5}
+
+
+def test_items_may_be_arrays_and_metrics_may_read_their_batches_twice(train, source, tmp_path):
+    source.with_name("my_data.py").write_text(DATA.replace("None]}", "None].numpy()}"))
+    metrics = "{'a': sum(1 for _ in x), 'b': sum(1 for _ in x), 'c': len(x)}"
+    source.write_text(f"{MODEL}\n    def metrics(self, x):\n        return {metrics}")
+    assert train()[0] == 0
+    assert [summary(tmp_path / "run")["valid"][name] for name in "abc"] == [4, 4, 4]
 
 
 def test_a_recipe_may_gain_settings_of_any_name_and_still_resume(train, call, tmp_path):
