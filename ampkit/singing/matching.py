@@ -24,7 +24,7 @@ from ampkit.singing.syllables import (
 Array = NDArray[np.float64]
 
 _SHORTEST_PIECE = TICKS_PER_SECOND * 3 // 100  # Of a vowel that is divided between notes.
-_STRETCH = 800  # Syllables: about five minutes.
+_STRETCH = 400  # Syllables. Up to twice this, about five minutes, a song is matched whole.
 _LAG_WINDOW = 9  # Syllables over which the singer's lag is taken to be steady.
 
 
@@ -72,8 +72,8 @@ def _pair_syllables(
     """
     chosen, lags = [], []
     done, first, lag = 0, 0, 0.0
-    while len(sung) - done > _STRETCH:
-        ahead = written[first : first + 2 * _STRETCH]
+    while len(sung) - done > 2 * _STRETCH:
+        ahead = written[first : first + _STRETCH * 3 // 2]
         indices, local = _pair_stretch(sung[done : done + _STRETCH], ahead, lag, to_the_end=False)
         kept = _STRETCH * 3 // 4  # The rest had no end to be held to.
         chosen.append(first + indices[:kept])
