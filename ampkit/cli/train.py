@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ampkit.cli.composing import Values, launch
+from ampkit.cli.composing import Values, compose, launch
 from ampkit.cli.inheriting import inherit
 from ampkit.cli.overrides import GROUPS, choices, given_value, key_of
 from ampkit.cli.own_recipes import load_recipe, recipe_of
@@ -80,11 +80,13 @@ def _train(arguments: list[str]) -> None:
         raise UsageError("--multirun does not work under torchrun. Launch each job by itself.")
     request = read_request(own, sweep=sweeping)
     job = functools.partial(_job, request)
+    overrides = [*request.implied, *request.overrides]
     if sweeping:
         sweep(request, job)
-    else:
-        overrides = [*request.implied, *request.overrides, *flags]
-        launch(lambda values, given, _: job(values, given), overrides)
+    elif flags or any(key_of(x).startswith("hydra") for x in overrides):
+        launch(lambda values, given, _: job(values, given), [*overrides, *flags])
+    else:  # Hydra's launcher would only compose the config several times more.
+        job(compose(overrides), overrides)
 
 
 def _job(request: Request, values: Values, overrides: list[str]) -> float:

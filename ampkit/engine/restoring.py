@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from ampkit.data.batches import derive_seed
 from ampkit.data.clips import Clips
 from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
@@ -72,6 +74,8 @@ def evaluate(recipe: Recipe, split: str) -> dict[str, float]:
 
 
 def clips_of(recipe: Recipe, split: str) -> Clips:
+    # Items that are made of random numbers are then the same on every rank, and in every command.
+    torch.manual_seed(derive_seed(recipe.config.seed, "dataset", split))
     clips = Clips.of(recipe.dataset(split), recipe.config.data.exclude)
     if not clips and (root := recipe.config.data.root) and not Path(root).exists():
         raise BadFile(Path(root), "does not exist", "Set data.root to the corpus's folder")

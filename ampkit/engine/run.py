@@ -22,7 +22,7 @@ from ampkit.engine.checkpoint import (
     save_checkpoint,
     step_back,
 )
-from ampkit.engine.config import OWN, OwnConfig, RunConfig
+from ampkit.engine.config import OWN, RunConfig
 from ampkit.engine.drills import inject_nan
 from ampkit.engine.examiner import Examiner
 from ampkit.engine.feed import Feed
@@ -69,21 +69,10 @@ def train(
     group = ranks.gradient_group(device)
     allow_tf32(device, config.train.tf32)
 
-    torch.manual_seed(derive_seed(config.seed, "weights"))
-    if checkpoint:
-        recipe = rebuild(kind, config, checkpoint)
-    elif parent:
-        recipe = parent._descendant(config)
-    else:
-        check_plain(prepared := kind.prepare(config))
-        recipe = kind._build(config, prepared)
+    recipe = _make_recipe(kind, config, checkpoint, parent)
     state = TrainingState(recipe.to(device), config, precision.name, checkpoint, group)
     clips, valid = clips_of(recipe, "train"), clips_of(recipe, "valid")
-    if (
-        isinstance(config, OwnConfig)
-        and config.data.exclude
-        and not clips.excluded + valid.excluded
-    ):
+    if config.data.exclude and not clips.excluded + valid.excluded:
         log.warning("data.exclude leaves out nothing. Its ids are such as %s.", clips.ids[0])
     if ranks.size > 1:
         ranks.share((on_cpu(state.checkpoint()), clips.ids))
@@ -121,12 +110,8 @@ def train(
         raise TrainingDiverged(message) from None
     except Exception:
         # Its author will mend it, and a resume would keep the old defaults and prepared data.
-        if (
-            kind._origin
-            and not checkpoint
-            and folder.checkpoints() == [folder.last]
-            and not keeper.saved_step
-        ):
+        unsaved = not (checkpoint or keeper.saved_step or folder.best.exists())
+        if kind._origin and unsaved:
             folder.abandon()
         raise
     print_summary(summary, folder, recipe._example(folder.samples), commands.resume())
@@ -161,6 +146,18 @@ def follow(kind_of: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
         if not is_out_of_memory(error):
             raise
         raise out_of_memory(config) from error
+
+
+def _make_recipe(
+    kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint | None, parent: Ancestor | None
+) -> Recipe:
+    torch.manual_seed(derive_seed(config.seed, "weights"))
+    if checkpoint:
+        return rebuild(kind, config, checkpoint)
+    if parent:
+        return parent._descendant(config)
+    check_plain(prepared := kind.prepare(config))
+    return kind._build(config, prepared)
 
 
 def _equip(

@@ -31,7 +31,8 @@ def table(lines: Sequence[tuple[int, str]]) -> tuple[tuple[str, ...], list[tuple
     header: tuple[str, ...] = ()
     bar = next((mark for mark in ";," if _is_csv(lines, mark, bar)), bar)
     for index, mark in itertools.product(range(min(len(lines), TITLE_LINES)), "|\t,;"):
-        source, is_row = whole if mark == "\t" else lines, mark != bar and bar in lines[index][1]
+        source = whole if mark == "\t" else lines
+        is_row = mark != bar and bar in lines[index][1]  # Whatever words its text has.
         if not is_row and (header := _header(_fields(source[index][1], mark))):
             bar, lines = mark, source[index + 1 :]
             break

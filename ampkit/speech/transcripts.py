@@ -77,12 +77,12 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
         columns = _layout(path, kind, width, widths)
     entries, problems = [], {}
     while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and is_title(rows[0][1]):
-        log.info("%s:%d: has no text column, and is taken for a title.", path, rows.pop(0)[0])
+        number, _ = rows.pop(0)
+        log.info("%s:%d: has no text column, and is taken for a title.", path, number)
     for number, fields in rows:
         absent, extra = columns[len(fields) :], fields[len(columns) :]
-        if {"normalized", "ignored"}.issuperset(absent) and not (
-            extra and (any(extra) or not header)
-        ):
+        too_wide = any(extra) if header else bool(extra)  # A spreadsheet pads with empty cells.
+        if {"normalized", "ignored"}.issuperset(absent) and not too_wide:
             row = dict(zip(columns, fields, strict=False))
             text = row.get("normalized") or row["text"]
             entries.append(Entry(row["audio"], text, row.get("speaker") or None, path, number))

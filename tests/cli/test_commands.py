@@ -68,6 +68,12 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(train, tmp_path, argu
     assert list(tmp_path.iterdir()) == []
 
 
+def test_hydras_own_flags_and_keys_work(train, tmp_path):
+    assert "monitor: mcd_db" in train("--cfg", "job", "--resolve")[1]
+    assert train("hydra.output_subdir=kept", "train.max_steps=1")[0] == 0
+    assert (tmp_path / "kept" / "overrides.yaml").is_file()
+
+
 def test_with_no_arguments_it_asks_for_a_recipe(train):
     assert "recipe=mdn_svs" in train(bare=True)[1]
 

@@ -210,6 +210,14 @@ def test_items_may_be_arrays_and_metrics_may_read_their_batches_twice(train, sou
     assert [summary(tmp_path / "run")["valid"][name] for name in "abc"] == [4, 4, 4]
 
 
+def test_a_dataset_of_random_numbers_is_the_same_in_every_command(train, call, source, tmp_path):
+    items = 'return [{"id": n, "x": torch.randn(9, 1)} for n in range(4)] or ('
+    source.write_text(MODEL.replace("return Ramps(", items))
+    train()
+    scores = json.loads(call(evaluate, "run=run", RECIPE)[1])
+    assert scores["loss"] == summary(tmp_path / "run")["valid"]["loss"]
+
+
 def test_a_recipe_may_gain_settings_of_any_name_and_still_resume(train, call, tmp_path):
     train()
     more = '"loss.name": "a", "loss.path": None, "loss.new": 0.5, "loss.gain"'
