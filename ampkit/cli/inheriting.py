@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from ampkit.cli.composing import Values, compose
 from ampkit.cli.opening import open_run
-from ampkit.cli.overrides import key_of
 from ampkit.cli.request import Request
 from ampkit.cli.resuming import assign
 from ampkit.engine.schema import flatten
@@ -22,7 +21,7 @@ def inherit(
 ) -> tuple[Values, "Ancestor"]:
     """Return the settings with the parent's wherever the user gave none, and the parent."""
     parent, groups = _open(values, request.recipe)
-    given = {key_of(override) for override in overrides if override not in request.implied}
+    given = set(request.keys_given(overrides))
     for key, value in groups.items():
         if key in given and values[key] != value:
             raise UsageError(

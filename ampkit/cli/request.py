@@ -25,10 +25,20 @@ class Request:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def implied(self) -> list[str]:
+    def _implied(self) -> list[str]:
         """The class's defaults as overrides. They shape a new run, but change no resumed one."""
         given = set(map(key_of, self.overrides))
         return [f"++{key}={literal(x)}" for key, x in self.defaults.items() if key not in given]
+
+    @property
+    def in_full(self) -> list[str]:
+        """What Hydra composes the config from."""
+        return [*self._implied, *self.overrides]
+
+    def keys_given(self, overrides: Sequence[str]) -> list[str]:
+        """Return the keys of those of a job's `overrides` that the user typed."""
+        implied = self._implied
+        return [key_of(override) for override in overrides if override not in implied]
 
     def complete(self, values: Values) -> Values:
         """Name a user's recipe, and check the settings that are its own."""

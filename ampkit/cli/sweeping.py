@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def sweep(request: Request, train: Callable[[Values, list[str]], float]) -> None:
-    overrides = [*request.implied, *request.overrides]
+    overrides = request.in_full
     if "recipe" not in map(key_of, overrides):
         raise UsageError("A sweep needs a recipe, as in recipe=mdn_svs. Its `run` holds the jobs.")
     for one in expand(overrides):  # A mistake in the last job must not wait for the first.

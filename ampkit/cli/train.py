@@ -80,7 +80,7 @@ def _train(arguments: list[str]) -> None:
         raise UsageError("--multirun does not work under torchrun. Launch each job by itself.")
     request = read_request(own, sweep=sweeping)
     job = functools.partial(_job, request)
-    overrides = [*request.implied, *request.overrides]
+    overrides = request.in_full
     if sweeping:
         sweep(request, job)
     elif flags or any(key_of(x).startswith("hydra") for x in overrides):
@@ -118,7 +118,7 @@ def _job(request: Request, values: Values, overrides: list[str]) -> float:
             follow(lambda name: load_recipe(request.recipe or name), ranks)
             return math.inf
         folder = named or RunFolder(new_run_path(values["recipe"]))
-        keys = [key_of(x) for x in overrides if x not in request.implied]
+        keys = request.keys_given(overrides)
         summary = _lead(folder, values, keys, request.recipe, parent, ranks)
     if summary["status"] == "interrupted":
         raise KeyboardInterrupt

@@ -143,9 +143,8 @@ class RunFolder:
         if not self._metrics.exists():
             return
         for line in self._metrics.read_text("utf-8", errors="replace").splitlines(keepends=True):
-            with suppress(
-                ValueError, LookupError, TypeError
-            ):  # A kill or a full disk can cut a line short.
+            # A kill or a full disk can cut a line short.
+            with suppress(ValueError, LookupError, TypeError):
                 if line.endswith("\n") and json.loads(line)["step"] <= step:
                     yield line
 

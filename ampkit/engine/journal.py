@@ -30,11 +30,12 @@ class Journal:
     def __init__(self, folder: RunFolder, state: TrainingState) -> None:
         config, step = state.config, state.progress.attempted
         self._folder = folder
-        self._board = Board(folder.tensorboard, purge_step=step + 1 if step else 0)
         settings = {
             key: x for key, x in flatten(plain_values(config)) if key not in ("run", "data.cache")
         }
-        self._board.begin(settings, config.train.monitor)
+        self._board = Board(
+            folder.tensorboard, settings, config.train.monitor, purge_step=step + 1 if step else 0
+        )
         self._window: dict[str, list[SupportsFloat]] = defaultdict(list)
         self._frames, self._seconds = 0, 0.0
         self._next_preview = -math.inf

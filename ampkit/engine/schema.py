@@ -101,9 +101,10 @@ def unknown_key(key: str, known: list[str]) -> UsageError:
     # A key is often right but for its section, as in `lr` or `trainer.max_steps`.
     namesakes = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
     alias = _ELSEWHERE.get(key.split(".")[-1], "")
-    near = namesakes or [alias] * (alias in known) or get_close_matches(key, known, n=1)
-    hint = suggest(key, known) if len(known) <= 20 else "See --help."
-    hint = f"Did you mean {' or '.join(near)}?" if near else hint
+    if near := namesakes or [alias] * (alias in known) or get_close_matches(key, known, n=1):
+        hint = f"Did you mean {' or '.join(near)}?"
+    else:
+        hint = suggest(key, known) if len(known) <= 20 else "See --help."
     return UsageError(f"{key} is not a setting. {hint}")
 
 

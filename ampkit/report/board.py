@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tensorboard.plugins.hparams import summary_v2
@@ -19,8 +20,11 @@ _HEALTH = {
 
 
 class Board(TensorBoardLogger):
-    def begin(self, settings: Mapping[str, Any], monitor: str) -> None:
+    def __init__(
+        self, directory: Path, settings: Mapping[str, Any], monitor: str, *, purge_step: int
+    ) -> None:
         """`settings` is flat, and `monitor` is the metric that picks best.pt."""
+        super().__init__(directory, purge_step=purge_step)
         self._overview = {
             "train/loss": f"{LEARNING}/training loss",
             "valid/loss": f"{LEARNING}/validation loss",

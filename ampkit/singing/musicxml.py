@@ -101,7 +101,7 @@ def _parse(root: Element, path: Path) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about engraving.
-            # Given a path, music21 would write and load pickles in the temporary folder.
+            # Not music21's `converter.parse`, which keeps pickles in the temporary folder.
             importer = Importer()
             importer.xmlRootToScore(root, importer.stream)
             for part in importer.stream.parts:
