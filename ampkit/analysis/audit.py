@@ -17,6 +17,7 @@ from ampkit.engine.recipe import Recipe
 from ampkit.guard.healing import find_islands
 from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.scale import INITIAL
+from ampkit.guard.spikes import SpikeDetector
 from ampkit.guard.trial import FP32, Trial
 from ampkit.loss import Loss
 from ampkit.precision.hardware import DTYPES, choose_precision
@@ -60,7 +61,7 @@ def audit(recipe: Recipe, batch: Batch) -> Audit:
         return recipe.loss(dict(batch))
 
     optimizers = Optimizers(torch.optim.SGD(recipe.parameters()), None, None)
-    trial = Trial(recipe.train(), optimizers, [loss])
+    trial = Trial(recipe.train(), optimizers, [loss], SpikeDetector(None, ranks=1))
     with trial.aside():
         with _recording(recipe, gradients=True) as exact:
             if (attempt := trial.probe(FP32, 1.0)).fault:

@@ -41,7 +41,8 @@ class Attempt:
     frames: int = 0
     raised: bool = False
     bug: bool = False  # It raised, and not about numbers.
-    poisoned: tuple[str, ...] = ()  # The buffers that became non-finite.
+    poisoned: tuple[str, ...] = ()  # The buffers and parameters that became non-finite.
+    empty: tuple[int, ...] = ()  # The micro-batches whose count of frames was a tensor of 0.
     ranks: tuple[int, ...] = (0,)  # Those that failed, if any did.
 
     @property
@@ -64,18 +65,19 @@ class _Accumulator:
     def __init__(self, parameters: Sequence[Tensor], scale: float) -> None:
         self._parameters, self._scale = parameters, scale
         self.frames: int | Tensor = 0
+        self.counts: dict[int, Tensor] = {}  # Those given as tensors, by micro-batch.
         self.loss: Tensor | None = None
         self.terms: dict[str, Tensor] = {}
         self.outputs: dict[str, Any] = {}
 
-    def add(self, value: Tensor | Loss) -> Tensor | None:
+    def add(self, index: int, value: Tensor | Loss) -> Tensor | None:
         """Take in one micro-batch, and return the tensor to back-propagate, if there is one."""
         if not isinstance(value, Tensor | Loss):
             raise TypeError(f"The closure must return a tensor or a Loss, not {type(value)}.")
         loss = value if isinstance(value, Loss) else Loss({"loss": value}, 1)
         frames = loss.frames
         if isinstance(frames, Tensor):
-            frames = frames.detach().float().reshape(())
+            frames = self.counts[index] = frames.detach().float().reshape(())
         elif frames == 0:
             return None  # A mean over nothing is NaN, and has no weight.
         terms = {name: widen(term).reshape(()) for name, term in loss.terms.items()}
@@ -119,11 +121,11 @@ def run_attempt(
     try:
         # The caller may be inside an autocast block, which must not reach the backward pass.
         with autocast_off(), emulated_half() if precision.emulated else nullcontext():
-            for closure in closures:
+            for index, closure in enumerate(closures):
                 in_backward = False
                 with torch.autocast(device.type, DTYPES[precision.name]) if half else nullcontext():
                     value = closure()
-                scaled = sums.add(value)
+                scaled = sums.add(index, value)
                 in_backward = True
                 if scaled is not None and scale:
                     scaled.backward()
@@ -186,19 +188,25 @@ def _inspect(sums: _Accumulator, norms: dict[str, Tensor], snapshot: Snapshot) -
         return Attempt(Fault.FORWARD, NO_FRAMES)
     like = next(iter(norms.values()))
     frames = sums.frames if isinstance(sums.frames, Tensor) else like.new_full((), sums.frames)
-    facts = [sums.loss, snapshot.any_poisoned(), frames, *norms.values(), *sums.terms.values()]
-    loss, poisoned, count, *values = torch.stack([x.to(like) for x in facts]).tolist()
-    grad_norms = dict(zip(norms, values[: len(norms)], strict=True))
-    terms = dict(zip(sums.terms, values[len(norms) :], strict=True))
+    facts = [sums.loss, snapshot.may_be_poisoned(), frames]
+    facts += [*norms.values(), *sums.terms.values(), *sums.counts.values()]
+    loss, suspect, count, *rest = torch.stack([x.to(like) for x in facts]).tolist()
+    values = iter(rest)
+    grad_norms = {name: next(values) for name in norms}
+    terms = {name: next(values) for name in sums.terms}
+    empty = tuple(index for index in sums.counts if next(values) == 0)
+    if count == 0:
+        return Attempt(Fault.FORWARD, NO_FRAMES)
     counted = round(count) if math.isfinite(count) else 0
-    attempt = Attempt(None, None, loss, grad_norms, terms, sums.outputs, counted)
+    attempt = Attempt(None, None, loss, grad_norms, terms, sums.outputs, counted, empty=empty)
     if not math.isfinite(loss):
         bad = [name for name, x in terms.items() if not math.isfinite(x)]
         reason = f"loss term {bad[0]} is {terms[bad[0]]}" if bad else f"the loss is {loss}"
         reason += f" (and {len(bad) - 1} more)" * (len(bad) > 1)
         return replace(attempt, fault=Fault.FORWARD, reason=reason)
+    poisoned = snapshot.poisoned_names() if suspect else {}
     if poisoned:
-        names = tuple(snapshot.poisoned_names())
-        reason = f"buffer {', '.join(names[:_NAMED])} became non-finite"
+        names = tuple(poisoned)
+        reason = f"{poisoned[names[0]]} {', '.join(names[:_NAMED])} became non-finite"
         return replace(attempt, fault=Fault.FORWARD, reason=reason, poisoned=names)
     return judge_norms(attempt)

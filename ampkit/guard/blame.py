@@ -31,6 +31,7 @@ class Blame:
     clips: tuple[str, ...] = ()
     fast_path_only: bool = False
     repeatable: bool = True
+    spike: bool = False
 
     @property
     def module(self) -> str | None:
@@ -77,6 +78,15 @@ def blame(trial: Trial, precision: Precision, scale: float | None, ids: Sequence
     return replace(found, terms=tuple(terms))
 
 
+def blame_spike(trial: Trial, spike: Attempt, precision: Precision) -> Blame:
+    """No operation has failed, so point to the largest term and the largest gradient."""
+    trial.probe(precision, 1.0)
+    name, peak = _largest_element(trial)
+    what = f"All is finite, but {spike.reason}. The largest gradient is {name}'s, at {peak:.3g}."
+    by_size = sorted(spike.terms, key=lambda term: -abs(spike.terms[term]))
+    return Blame(what, terms=tuple(by_size[:1]), spike=True)
+
+
 def trace(
     trial: Trial, precision: Precision, scale: float | None
 ) -> tuple[Attempt, Origin | None, Place]:
@@ -97,7 +107,8 @@ def trace(
         return attempt, tracer.origin_of(x.grad for x in trial.parameters), tracer.last_place
     if not attempt.poisoned:
         return attempt, tracer.origin_of(losses), tracer.last_place
-    origin = tracer.origin_of([dict(trial.model.named_buffers()).get(attempt.poisoned[0])])
+    tensors = dict([*trial.model.named_buffers(), *trial.model.named_parameters()])
+    origin = tracer.origin_of([tensors.get(attempt.poisoned[0])])
     owner = Place(attempt.poisoned[0].rpartition(".")[0], origin.place.source if origin else "")
     if origin and not origin.place.module:
         origin = replace(origin, place=owner)
@@ -119,16 +130,22 @@ def _describe(origin: Origin, scale: float) -> str:
     return ". ".join(sentences) + "."
 
 
-def _largest_gradient(trial: Trial) -> Blame:
+def _largest_element(trial: Trial) -> tuple[str, float]:
+    """Return the parameter whose gradient holds the largest element, and that element's size."""
     peaks = {
         name: float((x.grad.to_dense()).abs().max())
         for name, x in trial.model.named_parameters()
         if x.grad is not None and x.numel()
     }
     name = max(peaks, key=peaks.__getitem__, default="")
+    return name, peaks.get(name, math.nan)
+
+
+def _largest_gradient(trial: Trial) -> Blame:
+    name, peak = _largest_element(trial)
     what = (
         f"The gradients are finite, but their norm overflows: that of {name} reaches "
-        f"{peaks.get(name, math.nan):.3g}, and fp32 can square no more than 1.8e+19."
+        f"{peak:.3g}, and fp32 can square no more than 1.8e+19."
     )
     return Blame(what, Place(name.rpartition(".")[0]), backward=True)
 

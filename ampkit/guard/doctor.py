@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ampkit.guard.attempt import Attempt
-from ampkit.guard.blame import Blame, blame
+from ampkit.guard.blame import Blame, blame, blame_spike
 from ampkit.guard.exceptions import summarise
 from ampkit.guard.healing import Promotions, find_islands
 from ampkit.guard.peers import Peers
@@ -38,6 +38,8 @@ class Diagnosis:
             return f'use precision="{self.safe_precision}"'
         if self.blame.clips:
             return "check those clips"
+        if self.blame.spike:
+            return "check this batch's data. If such steps are meant, pass spike_factor=None"
         return "check the data and the operation, or lower the learning rate"
 
 
@@ -110,8 +112,14 @@ class Doctor:
 def _diagnose(
     trial: Trial, failed: Attempt, precision: Precision, scale: float, ids: Sequence[object]
 ) -> Diagnosis:
-    if fault := (failed if precision.name == "fp32" else trial.probe(FP32, 1.0)).fault:
-        return Diagnosis(blame(trial, FP32, None if fault is Fault.FORWARD else 1.0, ids), "fp32")
+    exact = failed if precision.name == "fp32" else trial.spikes.check(trial.probe(FP32, 1.0))
+    if exact.fault is Fault.SPIKE:
+        return Diagnosis(blame_spike(trial, exact, FP32), "fp32")
+    if exact.fault:
+        depth = None if exact.fault is Fault.FORWARD else 1.0
+        return Diagnosis(blame(trial, FP32, depth, ids), "fp32")
+    if failed.fault is Fault.SPIKE:
+        return Diagnosis(blame_spike(trial, failed, precision), precision.name, [], "fp32")
     found = blame(trial, precision, None if failed.fault is Fault.FORWARD else scale, ids)
     if not found.repeatable:
         return Diagnosis(found, precision.name)

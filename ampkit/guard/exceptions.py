@@ -6,9 +6,20 @@ import re
 
 import torch
 
-_BUGS = (AttributeError, ImportError, LookupError, NameError, OSError, TypeError)
+_BUGS = (
+    *(AttributeError, ImportError, LookupError, NameError, NotImplementedError, OSError),
+    *(RecursionError, StopIteration, TypeError, UnicodeError),
+)
+# "Infinite" and its kin also describe loops, samplers and nouns, so they count only beside these.
+_QUANTITY = (
+    r"(value|number|element|entr(y|ie)|loss(e)?|grad(ient)?|norm|tensor|array|matri(x|ce)|input"
+    r"|output|weight|logit|(log.?)?likelihood|probabilit(y|ie)|variance|scale|score|result)s?"
+)
 _NUMERICAL_WORDS = re.compile(
-    r"\b(nans?|infs?|infinite|infinity|(non)?finite|singular)\b"
+    r"(?<![\w/\\.])(nans?|infs?)(?![\w/\\]|\.\w)"  # But not in a file's name.
+    r"|\b(non.?|not (all )?|be )finite\b|\binfinity\b"
+    rf"|\b((in)?finite|singular) (\w+ )?{_QUANTITY}\b(?! (loop|recursion))"
+    rf"|(\b|_){_QUANTITY}\b[^.]{{0,30}}\b(is|are|was|were|became|went) (infinite|singular)\b"
     r"|positive.(semi.?)?definite|without overflow"
     r"|satisfy the constraint|within the support"  # torch.distributions
     r"|should be between 0 and 1|var has negative entry"  # Stock losses.

@@ -35,6 +35,11 @@ class Outcome:
         return decide(self.last.fault, can_retry=False) is Verdict.APPLY
 
     @property
+    def spike(self) -> bool:
+        """The step was skipped for its size alone."""
+        return self.last.fault is Fault.SPIKE
+
+    @property
     def scale_at_fault(self) -> bool:
         return self.first.fault is Fault.BACKWARD and (self.applied or not self.retried)
 
@@ -74,9 +79,10 @@ def settle(
     """Attempt a step on all ranks, and again in fp32 if it fails on any."""
     can_retry = retry and precision.name != "fp32"
     first = peers.agree(trial, lambda: trial.run(precision, scale, tolerant=can_retry))
+    first = trial.spikes.check(first)
     if decide(first.fault, can_retry=can_retry) is not Verdict.RETRY_IN_FP32:
         return Outcome(precision, scale, first)
     trial.rewind()
     # A bug shows in both attempts, and is raised. What only the second raises comes of repeating.
     second = peers.agree(trial, lambda: trial.run(FP32, 1.0, tolerant=not first.bug))
-    return Outcome(precision, scale, first, second)
+    return Outcome(precision, scale, first, trial.spikes.check(second))

@@ -70,6 +70,8 @@ class Peers:
             return run()
         try:
             own = run()
+            if own.reason == NO_FRAMES:  # Its mean over nothing may have left NaN behind.
+                trial.undo()
         except Exception as error:
             self.gather(_Word(None, [], summarise(error), is_out_of_memory(error)))
             raise

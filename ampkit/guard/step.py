@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
+from ampkit.formats import Format, UnknownVersion
 from ampkit.guard.alarms import Alarms
 from ampkit.guard.attempt import Closure
 from ampkit.guard.doctor import Diagnosis, Doctor, report
@@ -20,15 +21,16 @@ from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.outcome import Outcome, settle
 from ampkit.guard.peers import Peers
 from ampkit.guard.scale import LossScale
+from ampkit.guard.spikes import SpikeDetector, no_history
 from ampkit.guard.trial import FP32, Trial
-from ampkit.guard.verdict import SkipBudget
+from ampkit.guard.verdict import Fault, SkipBudget
 from ampkit.precision.emulation import wrap_kernels
 from ampkit.precision.hardware import choose_precision
 
 log = logging.getLogger(__name__)
 
 UNDONE = "StepGuard has undone the step."
-_FORMAT_VERSION = 1
+_FORMAT = Format("StepGuard state", [lambda state: state | {"spikes": no_history()}])
 _on_this_thread = threading.local()  # Holds the guards that have stepped here.
 
 # Called for each fault, while the weights are still those that it met. Returns the report's lines.
@@ -54,7 +56,7 @@ class StepResult:
 
 
 class StepGuard:
-    """Run forward, backward and the update, and apply only a step that is finite.
+    """Run forward, backward and the update, and apply only a step that is finite and no spike.
 
     A step that fails in half precision is undone and run again in fp32. One that fails in fp32
     is undone and skipped. To explain a fault, the closure is run several times more. So it must
@@ -73,6 +75,9 @@ class StepGuard:
         retry: If False, a bad step is skipped at once, and fp16's scale halves.
         diagnose: If False, no fault is looked into, and so nothing is promoted.
         promote: Keep a module in fp32 for good once its overflows have needed three rescues.
+        spike_factor: A step whose loss or gradient norm is this many times its recent peak fails
+            like one that is not finite. After three such steps in ten, the new size is accepted.
+            None turns this off.
         growth_interval: The clean fp16 steps after which the scale doubles.
         max_skips_in_a_row: This many raise `TrainingDiverged`.
         max_recent_skips: So do this many within the last 200 steps.
@@ -90,6 +95,7 @@ class StepGuard:
         retry: bool = True,
         diagnose: bool = True,
         promote: bool = True,
+        spike_factor: float | None = 20.0,
         growth_interval: int = 2000,
         max_skips_in_a_row: int = 25,
         max_recent_skips: int = 100,
@@ -102,6 +108,8 @@ class StepGuard:
             max_skips_in_a_row=max_skips_in_a_row,
             max_recent_skips=max_recent_skips,
         )
+        if spike_factor is not None and not spike_factor > 1:
+            raise ValueError(f"spike_factor must be above 1, or None, not {spike_factor}.")
         if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
             raise ValueError(
                 "The model has lazy layers. Run one batch through it, then make the guard."
@@ -116,6 +124,7 @@ class StepGuard:
         self._alarms = Alarms(model, self._optimizers, self._precision)
         self._scale = LossScale(growth_interval)
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
+        self._spikes = SpikeDetector(spike_factor, self._peers.size)
         self._observer: Observer = _own_report
         self._steps = self._rescues = 0
 
@@ -140,23 +149,24 @@ class StepGuard:
         closures = list(closure) if isinstance(closure, Sequence) else [closure]
         if not closures or not all(map(callable, closures)):
             raise TypeError("step takes a function that returns the loss, or a list of them.")
-        trial = Trial(self._model, self._optimizers, closures, self._partners())
+        trial = Trial(self._model, self._optimizers, closures, self._spikes, self._partners())
         names = [] if ids is None else ids
         try:
             with self._alarms.watching_sigmas():
                 outcome = settle(trial, self._peers, self._precision, self.scale, retry=self._retry)
             diagnosis, text = self._look_into(trial, outcome, names)
+            if outcome.applied:
+                in_fp16 = self._precision.name == "fp16" and not outcome.retried
+                scale, may_probe = self.scale if in_fp16 else None, self._retry and self._diagnose
+                self._alarms.check(trial, outcome.last, scale, may_probe=may_probe)
+                self._peers.share_buffers()
         except BaseException as error:
             trial.undo()
             error.add_note(UNDONE)
             raise
         last, notices = outcome.last, []
         if outcome.applied:
-            scale = self.scale if self._precision.name == "fp16" and not outcome.retried else None
-            may_probe = self._retry and self._diagnose
-            self._alarms.check(trial, last, scale, may_probe=may_probe)
             self._optimizers.step(last.grad_norms)
-            self._peers.share_buffers()
             if diagnosis and (promoted := self._doctor.heal(diagnosis)):
                 notices.append(
                     f"Promoted to fp32 from now on, after {STRIKES} rescues: {', '.join(promoted)}."
@@ -181,29 +191,43 @@ class StepGuard:
             notices=tuple(notices),
         )
 
+    def probe(self, closures: Sequence[Closure]) -> dict[str, float] | None:
+        """Run forward and backward in fp32 on this rank, and change nothing.
+
+        Returns the loss's terms, or None if the pass fails.
+        """
+        trial = Trial(self._model, self._optimizers, closures, self._spikes)
+        with trial.aside():
+            attempt = trial.run(FP32, 1.0, tolerant=True)
+        return None if attempt.fault else attempt.terms or {"loss": attempt.loss}
+
     def state_dict(self) -> dict[str, Any]:
         """Return plain data. The optimizer and the scheduler are for the caller to save."""
-        return {
-            "format_version": _FORMAT_VERSION,
+        state = {
             "scale": self._scale.value,
             "clean_steps": self._scale.clean_steps,
             "budget": self._budget.state_dict(),
             "steps": self._steps,
             "doctor": self._doctor.state_dict(),
+            "spikes": self._spikes.state_dict(),
         }
+        return _FORMAT.stamp(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load a state that was saved in this precision or in any other, promotions included."""
-        if state.get("format_version") != _FORMAT_VERSION:
+        try:
+            state = _FORMAT.migrate(state)
+        except UnknownVersion as error:
             raise ValueError(
-                f"Not a StepGuard state of format {_FORMAT_VERSION}: it has format_version "
-                f"{state.get('format_version')}. If a newer ampkit saved it, upgrade."
-            )
+                f"Not a StepGuard state: it {error}. If a newer ampkit saved it, upgrade."
+            ) from None
         self._scale.value, self._scale.clean_steps = state["scale"], state["clean_steps"]
         self._budget.load_state_dict(state["budget"])
         self._steps = state["steps"]
+        self._spikes.load_state_dict(state["spikes"])
+        promoted = self.promoted
         self._doctor.load_state_dict(state["doctor"])
-        if self.promoted:
+        if self.promoted != promoted:
             log.info("Promoted to fp32 earlier: %s.", ", ".join(self.promoted))
 
     def _partners(self) -> list[nn.Module]:
@@ -214,7 +238,7 @@ class StepGuard:
 
     def _rehearse(self, closures: Sequence[Closure]) -> None:
         """Run forward and backward in each precision that a step may need, and undo it all."""
-        trial = Trial(self._model, self._optimizers, closures)
+        trial = Trial(self._model, self._optimizers, closures, self._spikes)
         can_retry = self._retry and self._precision.name != "fp32"
         with trial.aside():
             for precision in [self._precision, FP32][: 1 + can_retry]:
@@ -227,7 +251,7 @@ class StepGuard:
             return None, None
         diagnosis = None
         with trial.aside():
-            final = not outcome.applied and self._budget.is_last_skip()
+            final = not (outcome.applied or outcome.spike) and self._budget.is_last_skip()
             if self._diagnose and self._doctor.is_due(self._steps, outcome.applied, urgent=final):
                 diagnosis = self._doctor.examine(trial, *outcome.failure(), ids)
             lines = self._observer(trial, outcome, diagnosis)
@@ -240,11 +264,13 @@ class StepGuard:
         if self._precision.name == "fp16":
             if fault is None:
                 self._scale.record_clean_step()
-            elif outcome.scale_at_fault or not self._retry:
+            elif outcome.scale_at_fault or not (self._retry or fault is Fault.SPIKE):
                 self._scale.back_off()
             if outcome.scale_at_fault and not outcome.routine:
                 self._alarms.note_overflow_at_floor()
-        spent = self._budget.record(skipped=not outcome.applied)
+        self._spikes.record(outcome.last)
+        # Spikes are outside the budget, since a run of them is accepted after three.
+        spent = None if outcome.spike else self._budget.record(skipped=not outcome.applied)
         if fault is None:
             return
         step = f"Step {self._steps}" + f" ({', '.join(map(str, ids))})" * bool(len(ids))

@@ -7,6 +7,7 @@ from torch import nn
 
 from ampkit.guard.attempt import Attempt, Closure, run_attempt
 from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.spikes import SpikeDetector
 from ampkit.guard.undo import Snapshot
 from ampkit.precision.hardware import Precision
 
@@ -19,10 +20,12 @@ class Trial:
         model: nn.Module,
         optimizers: Optimizers,
         closures: Sequence[Closure],
+        spikes: SpikeDetector,
         others: Sequence[nn.Module] = (),
     ) -> None:
         """The buffers of `others`, which the closures may run too, are watched with `model`'s."""
         self.model, self.closures, self.device = model, closures, optimizers.device
+        self.spikes = spikes
         self.objectives = optimizers.parameters()
         self.parameters = [parameter for group in self.objectives.values() for parameter in group]
         self._watched = [model, *others]
@@ -30,9 +33,16 @@ class Trial:
 
     def run(self, precision: Precision, scale: float, *, tolerant: bool) -> Attempt:
         """Run from the present state. If `tolerant`, even an exception that is a bug is a fault."""
-        return run_attempt(
+        attempt = run_attempt(
             self.closures, self.objectives, self._start, precision, scale, tolerant=tolerant
         )
+        if not (attempt.fault and attempt.empty):
+            return attempt
+        # A mean over no frames is NaN. A count in a tensor is read only at the step's one host
+        # sync, by which time that NaN is in the gradients, so the others are run again.
+        self.closures = [x for index, x in enumerate(self.closures) if index not in attempt.empty]
+        self.rewind()
+        return self.run(precision, scale, tolerant=tolerant)
 
     def probe(
         self, precision: Precision, scale: float | None, closures: Sequence[Closure] = ()
@@ -44,12 +54,12 @@ class Trial:
         )
 
     def rewind(self) -> None:
-        self._start.restore_buffers()
+        self._start.restore_model()
         self._start.restore_random_state()
 
     def undo(self) -> None:
         # The random state moves on: a closure that draws its own batch must not get it again.
-        self._start.restore_buffers()
+        self._start.restore_model()
         for parameter in self.parameters:
             parameter.grad = None
 
@@ -64,7 +74,7 @@ class Trial:
         try:
             yield
         finally:
-            now.restore_buffers()
+            now.restore_model()
             now.restore_random_state()
             for parameter, gradient in gradients:
                 parameter.grad = gradient

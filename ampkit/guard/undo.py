@@ -5,10 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+# Some forward passes write to a parameter, as VQ does to its codebook. The large weights of these
+# layers are most of a model's bytes and are left to the optimizer, so they are not copied.
+_STOCK_LAYERS = (
+    *(nn.Linear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, ParametrizationList),
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_LARGE = 2**16  # Elements.
 
 
 class Snapshot:
-    """Some models' buffers and the random state, as they are before a step."""
+    """Some models' buffers and parameters, and the random state, as they are before a step."""
 
     def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
         self._models, self._device = models, device
@@ -17,13 +26,22 @@ class Snapshot:
             name: (tensor, None if tensor is None else tensor.detach().clone())
             for name, _, _, tensor in _buffers(models)
         }
+        self._parameters = _parameters(models)
+        live = [parameter.detach() for parameter in self._parameters]
+        self._values = torch._foreach_mul(live, 1) if live else ()  # A copy in a few kernels.
         self._cpu_random = torch.get_rng_state()
         self._device_random = (
             None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
         )
 
     @torch.no_grad()
-    def restore_buffers(self) -> None:
+    def restore_model(self) -> None:
+        for parameter, saved in zip(self._parameters, self._values, strict=True):
+            # Through .data, or a graph from outside the closure would take it to have changed.
+            if parameter.shape != saved.shape:
+                parameter.data = saved.clone()
+            else:
+                parameter.data.copy_(saved)
         for name, owner, attribute, _ in list(_buffers(self._models)):
             if name not in self._saved:
                 delattr(owner, attribute)
@@ -39,9 +57,14 @@ class Snapshot:
         if self._device_random is not None:
             torch.get_device_module(self._device).set_rng_state(self._device_random, self._device)
 
-    def any_poisoned(self) -> Tensor:
-        """Tell, without a host sync, whether a buffer has newly become non-finite."""
-        pairs = self._before_and_after().values()
+    @torch.no_grad()
+    def may_be_poisoned(self) -> Tensor:
+        """Tell, without a host sync, whether `poisoned_names` is worth asking."""
+        pairs = list(self._before_and_after().values())
+        if self._parameters:
+            norms = torch._foreach_norm(list(self._parameters))
+            total = torch.stack([norm.to(self._device) for norm in norms]).sum()
+            pairs.append((torch.zeros_like(total), total))
         if not pairs:
             return torch.zeros((), dtype=torch.bool, device=self._device)
         # Joined first, so that a model with many buffers still launches only a few kernels.
@@ -51,14 +74,21 @@ class Snapshot:
         )
         return _newly_non_finite(before, after)
 
-    def poisoned_names(self) -> list[str]:
-        return [name for name, pair in self._before_and_after().items() if _newly_non_finite(*pair)]
+    def poisoned_names(self) -> dict[str, str]:
+        """Name the tensors that have newly become non-finite, each as "buffer" or "parameter"."""
+        pairs = self._before_and_after()
+        found = {name: "buffer" for name, pair in pairs.items() if _newly_non_finite(*pair)}
+        for (after, name), saved in zip(self._parameters.items(), self._values, strict=True):
+            before = saved if saved.shape == after.shape else torch.zeros_like(after)
+            if _newly_non_finite(before, after):
+                found[name] = "parameter"
+        return found
 
     @torch.no_grad()
     def _before_and_after(self) -> dict[str, tuple[Tensor, Tensor]]:
         pairs = {}
         for name, _, _, after in _buffers(self._models):
-            if after is None or not after.is_floating_point():
+            if after is None or not _is_inexact(after):
                 continue
             _, before = self._saved.get(name, (None, None))
             if before is None or before.shape != after.shape:
@@ -68,14 +98,34 @@ class Snapshot:
         return pairs
 
 
-def _buffers(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
-    """Like `named_buffers`, but with those that are still None, and without sparse ones."""
+def _modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     seen: set[nn.Module] = set()
     for number, model in enumerate(models):
-        for prefix, owner in model.named_modules(seen, f"(model {number + 1})" * bool(number)):
-            for attribute, tensor in owner._buffers.items():
-                if tensor is None or tensor.layout == torch.strided:
-                    yield f"{prefix}.{attribute}".lstrip("."), owner, attribute, tensor
+        yield from model.named_modules(seen, f"(model {number + 1})" if number else "")
+
+
+def _buffers(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
+    """Like `named_buffers`, but with those that are still None, and without sparse ones."""
+    for prefix, owner in _modules(models):
+        for attribute, tensor in owner._buffers.items():
+            if tensor is None or tensor.layout == torch.strided:
+                yield f"{prefix}.{attribute}".lstrip("."), owner, attribute, tensor
+
+
+def _parameters(models: Sequence[nn.Module]) -> dict[Tensor, str]:
+    """Return the parameters that a forward pass may write to, with their names."""
+    found: dict[Tensor, str] = {}
+    for prefix, owner in _modules(models):
+        for attribute, tensor in owner._parameters.items():
+            if tensor is None or tensor.layout != torch.strided or not _is_inexact(tensor):
+                continue
+            if tensor.numel() <= _LARGE or not isinstance(owner, _STOCK_LAYERS):
+                found.setdefault(tensor, f"{prefix}.{attribute}".lstrip("."))
+    return found
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _newly_non_finite(before: Tensor, after: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 class Fault(enum.Enum):
     FORWARD = enum.auto()  # The loss or a buffer went non-finite, or the closure raised.
     BACKWARD = enum.auto()  # The forward pass was sound, so the loss scale may be to blame.
+    SPIKE = enum.auto()  # All is finite, but the loss or a gradient norm is far above its past.
 
 
 class Verdict(enum.Enum):

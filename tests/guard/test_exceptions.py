@@ -131,3 +131,44 @@ def test_what_fp32_cannot_help_is_not_retried(error):
         rig.guard.step(closure)
     assert len(calls) == 1
     assert_same(rig.state(), before)
+
+
+def step_that_raises(message):
+    def closure():
+        raise ValueError(message)
+
+    return Rig("fp16").guard.step(closure)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "infinite loop in sampler",
+        "the sampler is infinite, so it has no length",
+        "a finite state machine needs a start state",
+        "cannot inflect a singular noun",
+        "no transcript for wavs/inf.wav",
+        "corpora/nan/train is empty",
+    ],
+)
+def test_a_message_that_only_shares_a_word_with_numerical_faults_is_raised(message):
+    with pytest.raises(ValueError, match=message):
+        step_that_raises(message)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Input contains infinity or a value too large",
+        "array must not contain infs or NaNs",
+        "Audio buffer is not finite everywhere",
+        "the gradient norm is non-finite",
+        "got infinite values in the mel",
+        "infinite CTC loss",
+        "mel_loss is infinite",
+        "Singular matrix",
+        "loss=nan.",
+    ],
+)
+def test_a_message_about_values_is_a_skip(message):
+    assert message in step_that_raises(message).reason

@@ -1,0 +1,76 @@
+"""Finding a step that is finite, but far outside the run's recent history."""
+
+import statistics
+from dataclasses import replace
+from typing import Any
+
+from ampkit.guard.attempt import Attempt
+from ampkit.guard.verdict import Fault
+
+_WARM_UP = 10  # Applied steps that are only observed.
+_DECAY = 0.98  # A peak halves in 34 steps, and falls to a tenth in 114.
+# Three spikes within ten steps are a lasting change, and their size becomes the new normal.
+_LASTING_SPIKES, _LASTING_STEPS = 3, 10
+_LOSS = "the loss"
+
+
+class SpikeDetector:
+    """Compares the loss and each gradient norm with a slowly decaying peak of its own past.
+
+    A peak suits losses that swing, or that alternate between kinds of batch, where a mean and a
+    deviation would raise false alarms. Only numbers that are already on the host are used.
+    """
+
+    def __init__(self, factor: float | None, ranks: int) -> None:
+        self._factor, self._ranks = factor, tuple(range(ranks))
+        self._peaks: dict[str, float] = {}
+        self._applied = 0
+        self._recent: list[dict[str, float] | None] = []  # The sizes of spikes; else None.
+
+    def check(self, attempt: Attempt) -> Attempt:
+        """Return `attempt`, marked as a fault if it is a spike."""
+        if attempt.fault or self._factor is None or self._applied < _WARM_UP:
+            return attempt
+        for name, size in _sizes(attempt).items():
+            # A peak of 0 belongs to an objective that has not started yet.
+            peak = self._peaks.get(name, 0.0)
+            if peak and size > self._factor * peak:
+                value = attempt.loss if name == _LOSS else size
+                reason = f"{name} is {value:.3g}, {size / peak:,.0f} times its recent peak"
+                return replace(attempt, fault=Fault.SPIKE, reason=reason, ranks=self._ranks)
+        return attempt
+
+    def record(self, attempt: Attempt) -> None:
+        """Add a step's last attempt to the history."""
+        if attempt.fault is None:
+            self._applied += 1
+            for name, size in _sizes(attempt).items():
+                self._peaks[name] = max(size, _DECAY * self._peaks.get(name, 0.0))
+        latest = _sizes(attempt) if attempt.fault is Fault.SPIKE else None
+        self._recent = [*self._recent, latest][-_LASTING_STEPS:]
+        spikes = [sizes for sizes in self._recent if sizes]
+        if len(spikes) >= _LASTING_SPIKES:
+            for name, peak in self._peaks.items():
+                typical = statistics.median(sizes.get(name, 0.0) for sizes in spikes)
+                self._peaks[name] = max(peak, typical)
+            self._recent = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"peaks": dict(self._peaks), "applied": self._applied, "recent": list(self._recent)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._peaks, self._applied = dict(state["peaks"]), state["applied"]
+        self._recent = list(state["recent"])
+
+
+def no_history() -> dict[str, Any]:
+    """Return the state of a detector that has seen no step."""
+    return SpikeDetector(None, 1).state_dict()
+
+
+def _sizes(attempt: Attempt) -> dict[str, float]:
+    sizes = {_LOSS: abs(attempt.loss)}
+    for name, norm in attempt.grad_norms.items():
+        whose = f" of objective {name}" if len(attempt.grad_norms) > 1 else ""
+        sizes[f"the gradient norm{whose}"] = norm
+    return sizes
