@@ -7,11 +7,16 @@ from pathlib import Path
 
 
 class TrainingDiverged(RuntimeError):
-    """The skip budget is spent. The weights are those of the last applied step."""
+    """The skip budget is spent, or the trainer has no rollback left. No skipped step is kept."""
 
 
 class UsageError(Exception):
     """A mistake that the user can mend. Commands print it without a traceback."""
+
+    @staticmethod
+    def in_place_of(error: BaseException, message: str) -> "UsageError":
+        """Explain `error` in other words, and keep its notes, such as what was saved."""
+        return UsageError("\n".join([message, *getattr(error, "__notes__", ())]))
 
 
 @dataclass(frozen=True)

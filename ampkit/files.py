@@ -1,5 +1,6 @@
 """Reading text, and writing files so that a crash never leaves half of one."""
 
+import io
 import logging
 import os
 import re
@@ -7,11 +8,12 @@ import stat
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import chardet
+import numpy as np
+from numpy.typing import NDArray
 
 from ampkit import limits
 from ampkit.errors import BadFile, UsageError
@@ -35,6 +37,7 @@ _LITTER = re.compile(
     r"|@eaDir|.*:Zone\.Identifier",
     re.IGNORECASE | re.DOTALL,
 )
+_BACKLOG_BYTES = 2**26
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 
@@ -55,14 +58,7 @@ def is_litter(name: str) -> bool:
     return _LITTER.fullmatch(name) is not None
 
 
-def check_free(out: Path, manifest: str) -> None:
-    """Refuse a folder whose files an export would overwrite, unless an earlier one wrote them."""
-    taken = out.is_file() or (out.is_dir() and not all(is_litter(x.name) for x in out.iterdir()))
-    if taken and not (out / manifest).is_file():
-        raise BadFile(out, "exists, and is not an earlier export", "Set out to a new folder")
-
-
-def open_file(path: Path, most_bytes: int | None) -> BufferedReader:
+def open_file(path: Path, most_bytes: int | None) -> io.BufferedReader:
     """Open a user's file for reading, unless it is too large or might never end."""
     try:
         status = path.stat()
@@ -149,7 +145,10 @@ def unquote(text: str) -> str:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    """Open a file that takes the place of `path` only once it is whole and on disk.
+
+    This replaces whatever is there. Outside the cache, write through `ampkit.outputs`.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -180,3 +179,32 @@ def write_bytes(path: Path, raw: bytes | memoryview) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
+
+
+def encode_array(array: NDArray[Any]) -> bytes:
+    """Return the bytes of a .npy file."""
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what `atomic_write` left in `folder` when its process was killed."""
+    for path in folder.glob(".*.partial"):
+        if re.fullmatch(r"\..+\.\d+\.partial", path.name):
+            path.unlink()
+
+
+class Appender:
+    """Appends to a log. What a full disk refuses is kept, and written once there is room."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._backlog = path, bytearray()
+
+    def append(self, raw: bytes) -> None:
+        """Raises `OSError` if some of it has to wait. With no bytes, it only tries again."""
+        if len(self._backlog) < _BACKLOG_BYTES:
+            self._backlog += raw
+        if self._backlog:
+            with self.path.open("ab", buffering=0) as file:
+                while self._backlog:  # A write may take only a part, so no record is ever torn.
+                    del self._backlog[: file.write(self._backlog)]

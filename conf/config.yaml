@@ -47,6 +47,8 @@ guard:
   promote: true
   quarantine: 0.02
   incident_mb: 1000
+  spike_factor: 50.0
+  max_rollbacks: 3
 
 hydra:
   # ampkit keeps the run's folder itself, so Hydra is given nothing to write.

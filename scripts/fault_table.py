@@ -1,6 +1,6 @@
 """Inject each fault into both recipes in three precisions, beside torch's AMP tutorial loop.
 
-    python scripts/fault_table.py [--recipe NAME] [--precision NAME] [--verbose]
+    python scripts/fault_table.py [--recipe NAME] [--precision NAME] [--fault TEXT] [--verbose]
 
 Each row runs `ampkit-train` on a tiny model and the demo corpus, on the CPU, and then pastes each
 remedy that it printed. The exit status is 1 unless every row has its right outcome.
@@ -15,6 +15,7 @@ import json
 import re
 import shlex
 import shutil
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,6 +49,7 @@ _TINY = {
     "tacotron2": [*(f"model.{x}_width=8" for x in _WIDTHS), "model.r=8", "data.batch_frames=500"],
 }
 _MORE_STEPS = 24  # Over an epoch, so that the faulty clip comes round again.
+_HARM = 0.03  # The share by which a final loss is worse than it would have been.
 _YES = {True: "yes", False: "**no**"}
 
 
@@ -72,7 +74,7 @@ def try_fault(recipe: str, precision: str, fault: Fault, extra: Sequence[str] = 
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         settings = [f"recipe={recipe}", f"precision={precision}", "device=cpu", *_TINY[recipe]]
         settings += [f"train.max_steps={fault.steps}", "train.validate_every=1000", *extra]
-        with _watching_weights() as harms:
+        with _watching_weights() as harms, fault.during():
             status, output, summary = _train(kind, settings, "run")
         checkpoint = load_checkpoint(Path("run/checkpoints/last.pt"))
         blanks = {"layer": checkpoint["config"]["debug"]["fault_layer"], "term": SECOND[recipe][1]}
@@ -88,7 +90,7 @@ def try_fault(recipe: str, precision: str, fault: Fault, extra: Sequence[str] = 
             remedies=remedies,
             cured=bool(remedies) == needs_one
             and all(_cures(kind, x, checkpoint) for x in remedies),
-            tutorial=_tutorial(kind, checkpoint, precision, fault.steps),
+            tutorial=_tutorial(fault, checkpoint, precision),
             output=output,
         )
 
@@ -128,6 +130,8 @@ def _train(kind: type[Recipe], settings: Sequence[str], run: str) -> tuple[int, 
 def _outcome(status: int, output: str, summary: dict[str, Any]) -> str:
     if status:
         return "stopped" if summary["status"] == "diverged" else "failed"
+    if summary["rollbacks"]:
+        return "rolled back"
     if summary["steps_skipped"]:
         return "skipped"
     if "was rescued" in output:
@@ -146,15 +150,32 @@ def _cures(kind: type[Recipe], remedy: str, before: dict[str, Any]) -> bool:
     return progressed and not (status or re.search("was rescued|underflow", output))
 
 
-def _tutorial(kind: type[Recipe], checkpoint: dict[str, Any], precision: str, steps: int) -> str:
-    """Run the same model and batches through autocast and one GradScaler, as torch's docs do."""
-    config = typed(checkpoint["config"])
+def _tutorial(fault: Fault, checkpoint: dict[str, Any], precision: str) -> str:
+    """Say what torch's own loop makes of the fault."""
+    with fault.during():
+        outcome, loss = _stock_loop(fault, checkpoint, precision)
+    if not fault.finite or outcome.startswith("**"):
+        return outcome
+    _, calm = _stock_loop(Fault("None", fault.right, (), steps=fault.steps), checkpoint, precision)
+    ending = f"ends at a loss of {loss:.3g}, against {calm:.3g}"
+    return f"{outcome}; " + (ending if loss <= calm + _HARM * abs(calm) else f"**{ending}**")
+
+
+def _stock_loop(fault: Fault, checkpoint: dict[str, Any], precision: str) -> tuple[str, float]:
+    """Run the same model and batches through autocast and one GradScaler, as torch's docs do.
+
+    Returns what became of the run, and the median loss of its last steps.
+    """
+    config, steps, losses = typed(checkpoint["config"]), fault.steps, []
+    kind = with_fault(recipe_class(config.recipe), fault, fp16=precision == "fp16")
+    torch.manual_seed(0)
     recipe, position, updates = kind(config, checkpoint["prepared"]), 0, 0
     optimizers = make_optimizers(recipe, config.optimizer).values()
     scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
     with contextlib.redirect_stdout(io.StringIO()), emulated_half():
         feed = Feed(clips_of(recipe, "train"), recipe.collate, torch.device("cpu"), config, ALONE)
-        for _ in range(steps):
+        for step in range(steps):
+            recipe.set_step(step)
             ((_, batch, _),), position = feed.draw(position, ())
             recipe.zero_grad()
             with (
@@ -163,12 +184,19 @@ def _tutorial(kind: type[Recipe], checkpoint: dict[str, Any], precision: str, st
                 else contextlib.nullcontext()
             ):
                 loss = torch.stack(list(recipe.loss(batch).terms.values())).sum()
+            losses.append(loss.item())
             scale = scaler.get_scale()
             scaler.scale(loss).backward()
             for optimizer in optimizers:
                 scaler.step(optimizer)
             scaler.update()
             updates += scaler.get_scale() >= scale
+    harm = _harm(recipe, optimizers)
+    skips = f"{steps - updates} of {steps} skipped silently, scale {scaler.get_scale():.3g}"
+    return harm or (skips if updates < steps else "unnoticed"), statistics.median(losses[-20:])
+
+
+def _harm(recipe: Recipe, optimizers: Iterable[torch.optim.Optimizer]) -> str | None:
     if not _finite(recipe.parameters()):
         return "**weights NaN**"
     if not _finite(recipe.buffers()):
@@ -177,9 +205,7 @@ def _tutorial(kind: type[Recipe], checkpoint: dict[str, Any], precision: str, st
         return "**Adam's state inf**"
     if not any(x.grad is not None and x.grad.any() for x in recipe.parameters()):
         return "**gradients 0, silently**"
-    if updates < steps:
-        return f"{steps - updates} of {steps} skipped silently, scale {scaler.get_scale():.3g}"
-    return "unnoticed"
+    return None
 
 
 def _finite(things: Iterable[Any]) -> bool:
@@ -193,11 +219,13 @@ def main() -> int:
     parser.add_argument(
         "--precision", nargs="+", default=["fp16", "bf16", "fp32"], choices=list(DTYPES)
     )
+    parser.add_argument("--fault", default="", help="only the faults with this in their name")
     parser.add_argument("--verbose", action="store_true", help="print the output of a wrong row")
     options, wrong = parser.parse_args(), 0
     headings = "Fault|Recipe|Precision|Right|ampkit|Blamed|Unharmed|Remedy|Works|Tutorial loop"
     print(f"| {headings.replace('|', ' | ')} |\n{'|---' * 10}|")
-    for fault, recipe, precision in itertools.product(FAULTS, options.recipe, options.precision):
+    faults = [fault for fault in FAULTS if options.fault in fault.name]
+    for fault, recipe, precision in itertools.product(faults, options.recipe, options.precision):
         row = try_fault(recipe, precision, fault)
         keys = ", ".join(dict.fromkeys(f"`{x.partition('=')[0]}`" for x in row.remedies))
         remedy = [keys or "none", _YES[row.cured] if keys or not row.cured else ""]

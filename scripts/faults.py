@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from blow_up_check import surge
 from torch import Tensor, nn
 
 from ampkit import Loss, Recipe
@@ -13,6 +15,7 @@ from ampkit.data.clips import Batch, Clips, Item
 from ampkit.engine.drills import inject_nan
 
 CLIP = "demo03"
+_SETTLED = 20  # Applied steps, after which a finite fault has a history to stand out from.
 SECOND = {"mdn_svs": ("acoustic.head", "voicing"), "tacotron2": ("tacotron.stop", "stop")}
 
 
@@ -36,7 +39,10 @@ class Fault:
     output: Callable[[Tensor, Setting], Tensor] = lambda x, _: x
     terms: Callable[[dict[str, Tensor], Setting], dict[str, Tensor]] = lambda terms, _: terms
     clips: Callable[[Clips], Clips] = lambda clips: clips
+    batch: Callable[[Batch, Setting], Batch] = lambda batch, _: batch
+    during: Callable[[], AbstractContextManager[None]] = nullcontext  # Around the whole run.
     steps: int = 24
+    finite: bool = False  # Its harm then shows only in the loss at the end.
     curable: bool = True  # By a setting, outside fp16 too.
 
 
@@ -81,12 +87,19 @@ def _second_optimizer(terms: dict[str, Tensor], at: Setting) -> dict[str, Tensor
         return terms
     zero = _nothing(at.weight(layer))
     zero = zero.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else zero
-    surge = zero.float().sum() * (1e6 if at.fp16 else 1e30)
-    return terms | {term: terms[term] + surge}
+    excess = zero.float().sum() * (1e6 if at.fp16 else 1e30)
+    return terms | {term: terms[term] + excess}
 
 
 def _underflow(terms: dict[str, Tensor], at: Setting) -> dict[str, Tensor]:
     return {name: x * 1e-7 * (1e-7 if at.fp16 else 1e-44) for name, x in terms.items()}
+
+
+def _wild_targets(batch: Batch, at: Setting) -> Batch:
+    if not (at.marked and at.recipe.applied >= _SETTLED):
+        return batch
+    key = "targets" if "targets" in batch else "mel"
+    return batch | {key: batch[key] * 1e4}
 
 
 _SKIPPED = ("skipped", "skipped")
@@ -142,6 +155,22 @@ FAULTS = (
         terms=_underflow,
         curable=False,
     ),
+    Fault(
+        "A wild batch: targets × 10,000",
+        _SKIPPED,
+        ("times its recent peak", "{clip}"),
+        batch=_wild_targets,
+        steps=100,
+        finite=True,
+    ),
+    Fault(
+        "Finite divergence: rate × 1,000 for 20 steps",
+        ("rolled back", "rolled back"),
+        ("blown up", "Rolled back to the weights of step"),
+        during=lambda: surge(start=60),
+        steps=200,
+        finite=True,
+    ),
 )
 
 
@@ -167,9 +196,13 @@ def with_fault(kind: type[Recipe], fault: Fault, *, fp16: bool) -> type[Recipe]:
 
         def loss(self, batch: Batch) -> Loss:
             self._setting = Setting(self, batch["marked"], fp16)
-            loss = super().loss(batch)
+            loss = super().loss(fault.batch(batch, self._setting) if self.training else batch)
             terms = fault.terms(dict(loss.terms), self._setting) if self.training else loss.terms
             return replace(loss, terms=terms)
+
+        def set_step(self, applied: int) -> None:
+            super().set_step(applied)
+            self.applied = applied
 
         def preview(self, *_: Any) -> None:
             """Pictures would take most of the time."""

@@ -24,6 +24,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_state_folder(tmp_path_factory):
+    """The record of what the commands wrote stays out of the user's home, on Linux."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=_NO_GPU)])
 def device(request):
     return torch.device(request.param)

@@ -1,25 +1,29 @@
 """What a release promises. A failure here is a break for users: migrate, and keep the old files.
 
-The files in stored/ were written by the first release, from the corpora of conftest.py. They are
-never made again.
+Each file in stored/ was written in the format whose number it bears, from the corpora of
+conftest.py, and is never made again.
 """
 
 import inspect
 import json
+import re
 import shutil
 import tomllib
 from dataclasses import fields
 
 import pytest
 import soundfile
+import torch
 
 import ampkit
 from ampkit import numerics
 from ampkit.cli import audit, evaluate, export, replay, synthesise, train
 from ampkit.cli.overrides import GROUPS, choices, key_types
 from ampkit.engine.config import Synthesis
+from ampkit.formats import Format, UnknownVersion
 from ampkit.guard.step import StepResult
 from ampkit.numerics._mdn import Mixture
+from tests.guard.rig import Rig
 from tests.helpers import ROOT, last_checkpoint, summary
 
 STORED = ROOT / "tests" / "stored"
@@ -76,6 +80,35 @@ def test_a_format_1_incident_fails_again_and_its_remedy_works(call):
     assert "The step is sound" in call(replay, INCIDENT, "precision=fp32")[1]
 
 
+def test_a_format_1_guard_state_loads_and_is_left_as_it_was():
+    state, guard = torch.load(STORED / "mdn_svs-1.pt")["guard"], Rig("fp16").guard
+    guard.load_state_dict(state)
+    assert (guard.scale, state["format_version"], "spikes" in state) == (16384, 1, False)
+    now = guard.state_dict()
+    assert {key: now[key] for key in state} == state | {"format_version": 2}
+
+
+def test_a_format_2_checkpoint_keeps_its_rollback_and_its_incident_its_spike(call, tmp_path):
+    (checkpoints := tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    shutil.copy(STORED / "minimal-2.pt", checkpoints / "last.pt")
+    status, output = call(train, "run=run", "train.max_steps=102")
+    result = summary(tmp_path / "run")
+    assert (status, result["steps_attempted"], result["rollbacks"]) == (0, 102, 1)
+    assert "A rollback has lowered the rate to 0.0005" in output
+    output = call(replay, f"incident={STORED / 'incident-2.pt'}", "device=cpu")[1]
+    assert "times its recent peak" in output.partition("Now, in fp32")[2]
+
+
+def test_migrations_run_in_order_from_the_stored_version():
+    steps = [lambda x, n=n: x | {"path": [*x["path"], n]} for n in (2, 3, 4)]
+    migrate = Format("thing", steps).migrate
+    paths = [migrate({"format_version": n, "path": []}) for n in (1, 3, 4)]
+    assert paths == [{"format_version": 4, "path": x} for x in ([2, 3, 4], [4], [])]
+    for version in (0, 5, None, "1", True):
+        with pytest.raises(UnknownVersion, match="reads thing formats 1 to 4"):
+            migrate({"format_version": version})
+
+
 def signature(function):
     whole = inspect.signature(function)
     bare = [x.replace(annotation=x.empty) for x in whole.parameters.values() if x.name != "self"]
@@ -108,6 +141,48 @@ def commands():
     yield from (f"ampkit-synth {x.name}" for x in fields(Synthesis) if x.name != "encoding")
 
 
-def test_the_public_names_signatures_and_keys_are_as_pinned():
-    """A new name or option is added to the file. No line is removed, or changed in meaning."""
-    assert sorted([*library(), *commands()]) == (STORED / "public.txt").read_text().splitlines()
+def parameters(line):
+    return re.findall(
+        r"(?:[^,(]|\(.*?\))+", line.partition("(")[2].removesuffix(")").replace(", ", ",")
+    )
+
+
+def still_accepts(released, current):
+    """A signature may gain parameters that have defaults, if no argument's position moves."""
+    old, new = parameters(released), parameters(current)
+    positional = old[: [*old, "*"].index("*")]
+    kept = set(old) <= set(new) and new[: len(positional)] == positional
+    return kept and all("=" in x or x == "*" for x in set(new) - set(old))
+
+
+def test_what_released_docs_show_is_still_there():
+    """A line leaves public.txt only where users gain, and with an upgrade step in CHANGELOG.md."""
+    current = {line.partition("(")[0]: line for line in [*library(), *commands()]}
+    released = {x.partition("(")[0]: x for x in (STORED / "public.txt").read_text().splitlines()}
+    assert released.keys() - current.keys() == set()
+    assert [x for name, x in released.items() if not still_accepts(x, current[name])] == []
+
+
+@pytest.mark.parametrize(
+    ("current", "accepted"),
+    [
+        ("f(a, b=(0, 2), *, d=None, c=1)", True),
+        ("f(a, b=(0, 2), d=3, *, c=1)", True),
+        ("f(a, d=3, b=(0, 2), *, c=1)", False),
+        ("f(a, b=(0, 2), *, c=2)", False),
+        ("f(a, b=(0, 2), *, c=1, d)", False),
+        ("f(a, *, b=(0, 2), c=1)", False),
+    ],
+)
+def test_a_signature_that_would_break_a_caller_is_noticed(current, accepted):
+    assert still_accepts("f(a, b=(0, 2), *, c=1)", current) == accepted
+
+
+def test_the_docs_show_every_public_name():
+    words = {
+        x
+        for page in (ROOT / "docs").glob("*.md")
+        for x in re.findall(r"\w+", page.read_text("utf-8"))
+    }
+    names = (re.findall(r"\w+", line.partition("(")[0])[-1] for line in [*library(), *commands()])
+    assert set(names) - words == set()

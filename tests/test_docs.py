@@ -20,7 +20,7 @@ from tests.helpers import PINNED, ROOT, SENTENCES, TINY, TINY_SPEECH, blocks, su
 from tests.mdn_svs.nnsvs_folders import write_dump, write_prepared
 from tests.singing.songs import as_ust
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 SMALL = {"recipe=mdn_svs": TINY, "recipe=tacotron2": TINY_SPEECH}
 # The demos, with no data.root, have tests of their own. Here they would only take time.

@@ -50,7 +50,7 @@ def plant(name, change, tmp_path):
         lambda x: x["config"].update(size="${oc.env:HOME}"),
         lambda x: x["config"]["optimizer"].update(_target_="os.mkdir", path="ran"),
         lambda x: x.update(config=None),
-        lambda x: x.update(format_version=2),
+        lambda x: x.update(format_version=99),
     ],
 )
 def test_a_strangers_file_is_refused_and_runs_nothing(call, tmp_path, change):

@@ -6,7 +6,6 @@ import shutil
 import unicodedata
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from ampkit.errors import BadFile
@@ -258,7 +257,7 @@ def test_songs_with_any_names_among_litter_give_the_same_features(songs, cache, 
     assert (list(found.songs), found.excluded) == (["がっき é"], {})
     song = found.songs["がっき é"]
     assert (song.labels, song.phrases) == (clean.labels, clean.phrases)
-    assert np.array_equal(*(np.load(x.acoustics.table) for x in (song, clean)))
+    assert song.acoustics.digest == clean.acoustics.digest
 
 
 def test_clips_with_any_names_among_litter_train(train_speech, speech, tmp_path, no_previews):

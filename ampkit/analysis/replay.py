@@ -49,6 +49,8 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
         ]
     if incident["precision"] == "fp16":
         guard.load_state_dict(guard.state_dict() | {"scale": incident["scale"]})
+    with fitting(kind):
+        guard.load_state_dict(guard.state_dict() | {"spikes": incident["spikes"]})
 
     def explain(trial: Trial, outcome: Outcome, diagnosis: Diagnosis | None) -> dict[str, str]:
         cure = diagnosis and precision_cure(diagnosis, config)

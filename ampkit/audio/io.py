@@ -1,5 +1,6 @@
 """Reading and writing audio files."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from ampkit import limits
 from ampkit.errors import BadFile
-from ampkit.files import atomic_write, open_file
+from ampkit.files import open_file, write_bytes
 
 SUFFIXES = (".wav", ".flac", ".aif", ".aiff", ".ogg", ".mp3")  # Lossless first.
 Span = tuple[float, float | None]  # In seconds. None is the end of the file.
@@ -64,11 +65,16 @@ def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArra
     return librosa.resample(samples, orig_sr=native_rate, target_sr=sample_rate)
 
 
+def encode_wav(samples: NDArray[np.float64], sample_rate: int) -> bytes:
+    """Return a 16-bit mono WAV file, turned down if it would clip."""
+    peak, buffer = max(1.0, np.abs(samples).max(initial=0.0)), io.BytesIO()
+    soundfile.write(buffer, samples / peak, sample_rate, format="WAV", subtype="PCM_16")
+    return buffer.getvalue()
+
+
 def write_wav(path: Path, samples: NDArray[np.float64], sample_rate: int) -> None:
-    """Write 16-bit mono, turned down if it would clip."""
-    peak = max(1.0, np.abs(samples).max(initial=0.0))
-    with atomic_write(path) as file:
-        soundfile.write(file, samples / peak, sample_rate, format="WAV", subtype="PCM_16")
+    """Write into the cache, or into the scratch folder that a preview is given."""
+    write_bytes(path, encode_wav(samples, sample_rate))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Log-mel spectrograms, and Griffin-Lim to hear them. All in numpy, out of autocast's reach."""
 
 import functools
-from pathlib import Path
 
 import librosa  # Its parts load when they are first used.
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ampkit.audio.presets import MelPreset
-from ampkit.files import atomic_write
+from ampkit.files import encode_array
 
 _PHASE_ITERATIONS = 48
 _UNMIXING_ITERATIONS = 30
@@ -37,10 +36,9 @@ def griffin_lim(mel: NDArray[np.float32], preset: MelPreset, seed: int) -> NDArr
     return samples[preset.padding :][: len(mel) * preset.hop].astype(np.float64)
 
 
-def write_mel(path: Path, mel: NDArray[np.float32]) -> None:
-    """Write a (frames, mels) log-mel as vocoders read it: float32, and (mels, frames)."""
-    with atomic_write(path) as file:
-        np.save(file, np.ascontiguousarray(mel.T, dtype=np.float32))
+def encode_mel(mel: NDArray[np.float32]) -> bytes:
+    """Return a (frames, mels) log-mel as the .npy file that vocoders read: (mels, frames)."""
+    return encode_array(np.ascontiguousarray(mel.T, dtype=np.float32))
 
 
 @functools.cache

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from ampkit import outputs
 from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import figure_path, run_command
 from ampkit.engine.folder import to_json
 from ampkit.errors import UsageError
-from ampkit.files import atomic_write, full_path, write_text
+from ampkit.files import full_path
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ Keys:
   checkpoint   best (the default), last, or a .pt file
   out          the figure, a .png file; by default audit.png in the run. The numbers go beside
                it, as .json
+  overwrite    true replaces files that ampkit did not write, or that were edited since
   device       auto (the default), cpu, cuda or cuda:N
   data.root    another corpus; the other data keys are those of ampkit-eval
 """
@@ -40,12 +42,14 @@ def _audit(arguments: list[str]) -> None:
     recipe, run = open_run(given), full_path(given.get("run", "."))
     out = full_path(given["out"]) if "out" in given else (run if run.is_dir() else run.parent)
     out = figure_path(out, "audit")
+    outputs.claim([out, out.with_suffix(".json")])
 
     from ampkit.analysis.audit import audit
     from ampkit.analysis.audit_report import figure, table
     from ampkit.engine.remedies import listing
     from ampkit.engine.restoring import clips_of, make_islands
     from ampkit.engine.validation import batches_of
+    from ampkit.report.figures import encode_figure
 
     make_islands(recipe, islands := recipe.config.guard.islands)
     clips = clips_of(recipe, "all" if "data.root" in given else "valid")
@@ -60,8 +64,7 @@ def _audit(arguments: list[str]) -> None:
         reasons = "; ".join(f"{layer} {why}" for layer, why in layers.items())
         advice = f"{reasons}. Set {listing('guard.islands', [*islands, *layers])}" if layers else ""
         log.info("In %s, %s", name, advice or "no layer needs an island.")
-    with atomic_write(out) as file:
-        figure(result).savefig(file, format="png")
+    outputs.write(out, encode_figure(figure(result)))
     numbers = {"format_version": _FORMAT_VERSION, **asdict(result)}
-    write_text(out.with_suffix(".json"), to_json(numbers, indent=2))
+    outputs.write(out.with_suffix(".json"), to_json(numbers, indent=2))
     log.info("Wrote %s, and the numbers beside it.", out)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from ampkit import outputs
 from ampkit.cli.composing import compose
 from ampkit.cli.overrides import for_hydra, given_value, key_of
 from ampkit.cli.resuming import typed
@@ -10,7 +11,7 @@ from ampkit.cli.shell import figure_path, run_command
 from ampkit.data.survey import Survey
 from ampkit.engine.folder import to_json
 from ampkit.errors import NothingUsable, UsageError
-from ampkit.files import atomic_write, full_path, write_text
+from ampkit.files import full_path
 from ampkit.recipes import SURVEYED, surveyor
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ in the cache, so that training starts at once. The exit status is 0 if the corpu
 
 Keys:
   out             a folder for check.png and check.json, or a name for the two; by default runs/
+  overwrite       true replaces files that ampkit did not write, or that were edited since
   data.exclude    recordings to leave out, as [a,b]
   data.encoding   the encoding of the corpus's text files, if it is not detected
 """
@@ -41,6 +43,7 @@ def _check(arguments: list[str]) -> None:
         raise UsageError("Set recipe=mdn_svs to check songs, or recipe=tacotron2 for speech.")
     config = typed(compose([f"recipe={recipe}", *overrides]))
     out = figure_path(full_path(given_value(arguments, "out") or config.run or "runs"), "check")
+    outputs.claim([out, out.with_suffix(".json")])
     if not config.data.root:
         log.info("There is no data.root, so this is the demo corpus.")
     from ampkit.analysis.checkup import listing, record
@@ -50,12 +53,12 @@ def _check(arguments: list[str]) -> None:
     except NothingUsable as error:
         survey = Survey("recording", error.excluded)
     log.info("%s", listing(survey))
-    write_text(out.with_suffix(".json"), to_json(record(survey), indent=2))
+    outputs.write(out.with_suffix(".json"), to_json(record(survey), indent=2))
     if not survey.seconds:
-        out.unlink(missing_ok=True)  # An earlier corpus's figure would be taken for this one's.
+        outputs.remove(out)  # An earlier corpus's figure would be taken for this one's.
         raise UsageError("Nothing here can be trained on. Mend what is listed above.")
     from ampkit.analysis.checkup_figure import figure
+    from ampkit.report.figures import encode_figure
 
-    with atomic_write(out) as file:
-        figure(survey).savefig(file, format="png")
+    outputs.write(out, encode_figure(figure(survey)))
     log.info("Wrote %s, and the problems beside it as %s.", out, out.with_suffix(".json").name)

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
+from ampkit import outputs
 from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import json_path, run_command
 from ampkit.engine.folder import to_json
-from ampkit.files import full_path, write_text
+from ampkit.files import full_path
 
 _HELP = """
 Score a trained run, and print its metrics as one JSON object.
@@ -21,6 +22,7 @@ Keys:
   recipe          FILE.py:CLASS, if the run is of your own recipe
   checkpoint      best (the default), last, or a .pt file
   out             a file to write the JSON to
+  overwrite       true replaces files that ampkit did not write, or that were edited since
   device          auto (the default), cpu, cuda or cuda:N
   data.cache      where features are kept
   data.root       another corpus; with it, the keys below start from their defaults
@@ -37,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _evaluate(arguments: list[str]) -> None:
     given = dict(split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out")) for x in arguments)
     out = json_path(full_path(given["out"])) if "out" in given else None
+    outputs.claim([out] if out else [])
     with redirect_stdout(sys.stderr):  # So that the JSON can be piped.
         recipe = open_run(given)
 
@@ -45,4 +48,4 @@ def _evaluate(arguments: list[str]) -> None:
         scores = to_json(evaluate(recipe, "all" if "data.root" in given else "valid"), indent=2)
     print(scores, end="")
     if out:
-        write_text(out, scores)
+        outputs.write(out, scores)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ampkit import outputs
 from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import run_command
@@ -23,6 +24,7 @@ Keys:
   recipe       FILE.py:CLASS, if the run is of your own recipe
   checkpoint   best (the default), last, or a .pt file
   out          a new folder, or an earlier export
+  overwrite    true replaces files that ampkit did not write, or that were edited since
   device       auto (the default), cpu, cuda or cuda:N
   data.root    another corpus; the other data keys are those of ampkit-eval
 """
@@ -44,5 +46,6 @@ def _export(arguments: list[str]) -> None:
 
     from ampkit.engine.validation import evaluating
 
-    with evaluating(recipe):
-        recipe.export(name, full_path(given["out"]))
+    out = full_path(given["out"])
+    with evaluating(recipe), outputs.delegating([out] if recipe._origin else []):
+        recipe.export(name, out)

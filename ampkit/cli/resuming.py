@@ -22,6 +22,11 @@ log = logging.getLogger(__name__)
 
 _FIXED = ("recipe", "size", "seed", "init_from", "optimizer.name", "model", "features")
 _PATHS = ("root", "cache", "audio", "sentences")  # Of `data`.
+# What a sweep may change when it is run again: how long its jobs train, and on what machine.
+_INCIDENTAL = (
+    *("run", "device", "data.cache", "data.workers", "data.prepare_workers", "train.keep"),
+    *("train.max_steps", "train.max_minutes", "train.log_every", "train.checkpoint_every"),
+)
 
 
 def typed(values: Values) -> RunConfig:
@@ -69,7 +74,7 @@ def resumed_config(
         raise unknown_key(new[0], list(before))
     changed = [key for key in after if key != "run" and before.get(key, after[key]) != after[key]]
     for key in changed:
-        if key in _FIXED or key.split(".")[0] in _FIXED:
+        if _is_among(key, _FIXED):
             raise UsageError(
                 f"{key.removesuffix('.name')}={after[key]}: this run was started with "
                 f"{before[key]}, which cannot change. Leave it out, or choose a new run folder."
@@ -77,6 +82,31 @@ def resumed_config(
     for key in changed:
         log.info("Changed %s from %s to %s.", key, before[key], after[key])
     return config
+
+
+def check_same_job(
+    stored: Values, composed: Values, overridden: Collection[str], run: Path
+) -> None:
+    """Refuse a sweep's job if its folder holds a run with other settings."""
+    before, after = dict(flatten(stored)), dict(flatten(plain_values(typed(composed))))
+    if before["scheduler.steps"] == before["train.max_steps"] > after["scheduler.steps"]:
+        del before["scheduler.steps"]  # It was stretched.
+    for key, value in after.items():
+        # A job that fine-tunes takes its parent's settings wherever the sweep gives none.
+        inherited = after["init_from"] and not _is_among(key, overridden)
+        moved = (
+            key in [f"data.{name}" for name in _PATHS] and not Path(before.get(key) or "").exists()
+        )
+        if before.get(key, value) != value and not (inherited or moved or key in _INCIDENTAL):
+            raise UsageError(
+                f"{run}: holds a job of an earlier sweep, which had {key}={before[key]} and not "
+                f"{value}. Give this sweep another run folder."
+            )
+
+
+def _is_among(key: str, names: Collection[str]) -> bool:
+    """`names` may hold whole sections."""
+    return key in names or key.split(".")[0] in names
 
 
 def vet_cache(values: Values, run: Path) -> None:

@@ -1,39 +1,45 @@
 """What all commands share: help, messages, and an exit status in place of a traceback."""
 
-import io
+import errno
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
+from ampkit import outputs
+from ampkit.cli.overrides import given_value, key_of
 from ampkit.errors import TrainingDiverged, UsageError
 from ampkit.report.console import console, printable, showing_messages
 
 MISTAKE, DIVERGED, INTERRUPTED = 2, 3, 130
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def run_command(
     command: Callable[[list[str]], None], help_text: str, argv: Sequence[str] | None
 ) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if hasattr(sys.stdout, "reconfigure"):
         # On Windows a redirected stream is often cp1252, and a song's name must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     if {"-h", "--help"} & set(arguments):
         console.print(help_text.strip())
         return 0
     try:
-        with showing_messages():
-            command(arguments)
+        with showing_messages(), outputs.overwriting(_wants_overwrite(arguments)):
+            command([argument for argument in arguments if key_of(argument) != "overwrite"])
     except UsageError as error:
-        return _fail(f"Error: {error}", MISTAKE)
+        return _fail(f"Error: {_with_notes(error)}", MISTAKE)
     except TrainingDiverged as error:
         return _fail(str(error), DIVERGED)
     except OSError as error:
-        return _fail(f"Error: {error}. Check the path, its permissions and free space.", MISTAKE)
-    except KeyboardInterrupt:
-        return _fail("Stopped. What was finished is kept.", INTERRUPTED)
+        if error.filename is None and error.errno not in _DISK_ERRORS:
+            raise  # It is not about a file, so only its traceback can say what it is about.
+        remedy = ". Check the path, its permissions and free space."
+        return _fail(f"Error: {_with_notes(error, remedy)}", MISTAKE)
+    except KeyboardInterrupt as stop:
+        return _fail(f"{str(stop) or 'Stopped'}. What was finished is kept.", INTERRUPTED)
     return 0
 
 
@@ -52,6 +58,18 @@ def json_path(out: Path) -> Path:
     if out.name == "summary.json" and out.with_name("checkpoints").is_dir():
         raise UsageError(f"out={out} is the run's own summary. Name another file.")
     return out
+
+
+def _wants_overwrite(arguments: Sequence[str]) -> bool:
+    """`overwrite` is no setting of a run: it is never stored, so no resume inherits it."""
+    value = given_value(arguments, "overwrite")
+    if value is not None and value.lower() not in ("true", "false"):
+        raise UsageError(f"overwrite must be true or false, not {value!r}.")
+    return value is not None and value.lower() == "true"
+
+
+def _with_notes(error: BaseException, remedy: str = "") -> str:
+    return "\n".join([f"{error}{remedy}", *getattr(error, "__notes__", ())])
 
 
 def _fail(message: str, status: int) -> int:

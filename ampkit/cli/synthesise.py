@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from ampkit import outputs
 from ampkit.cli.opening import RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import run_command
@@ -25,6 +26,7 @@ Keys:
   run          the folder that ampkit-train made
   recipe       FILE.py:CLASS, if the run is of your own recipe
   checkpoint   best (the default), last, or a .pt file
+  overwrite    true replaces files that ampkit did not write, or that were edited since
   device       auto (the default), cpu, cuda or cuda:N
   data.encoding   that of the files which are read, if it is not detected
 
@@ -64,5 +66,5 @@ def _synthesise(arguments: list[str]) -> None:
 
     from ampkit.engine.validation import evaluating
 
-    with evaluating(recipe):
+    with evaluating(recipe), outputs.delegating(request.files() if recipe._origin else []):
         recipe.synthesise(request)

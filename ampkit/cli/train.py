@@ -14,14 +14,14 @@ from ampkit.cli.overrides import GROUPS, choices, given_value, key_of
 from ampkit.cli.own_recipes import load_recipe, recipe_of
 from ampkit.cli.replay import replay
 from ampkit.cli.request import Request, read_request
-from ampkit.cli.resuming import resumed_config, stored_values, typed
+from ampkit.cli.resuming import check_same_job, resumed_config, stored_values, typed
 from ampkit.cli.shell import run_command
 from ampkit.cli.sweeping import sweep
 from ampkit.engine.folder import RunFolder, new_run_path
 from ampkit.engine.launcher import world_size
 from ampkit.errors import UsageError
 from ampkit.files import full_path
-from ampkit.report.console import console
+from ampkit.report.console import console, surviving_the_console
 
 if TYPE_CHECKING:
     from ampkit.engine.ranks import Ranks
@@ -47,6 +47,7 @@ Groups:
 
 Common keys:
   run                 the run's folder; by default a new one under runs/
+  overwrite           true replaces files that ampkit did not write, or that were edited since
   device              auto, cpu, cuda or cuda:N
   data.batch_frames   frames in a batch; lower it to save memory
   data.exclude        recordings to leave out, as [a,b]
@@ -64,7 +65,8 @@ _SHOW_FLAGS = {"-c", "--cfg", "-i", "--info"}
 
 def main(argv: Sequence[str] | None = None) -> int:
     groups = "\n".join(f"  {group:<20}{', '.join(choices(group))}" for group in GROUPS)
-    return run_command(_train, _HELP.format(groups=groups), argv)
+    with surviving_the_console():
+        return run_command(_train, _HELP.format(groups=groups), argv)
 
 
 def _train(arguments: list[str]) -> None:
@@ -79,7 +81,7 @@ def _train(arguments: list[str]) -> None:
     if sweeping and world_size() > 1:
         raise UsageError("--multirun does not work under torchrun. Launch each job by itself.")
     request = read_request(own, sweep=sweeping)
-    job = functools.partial(_job, request)
+    job = functools.partial(_job, request, sweeping)
     overrides = request.in_full
     if sweeping:
         sweep(request, job)
@@ -89,7 +91,7 @@ def _train(arguments: list[str]) -> None:
         job(compose(overrides), overrides)
 
 
-def _job(request: Request, values: Values, overrides: list[str]) -> float:
+def _job(request: Request, sweeping: bool, values: Values, overrides: list[str]) -> float:
     """Run one job, and return its best validation metric."""
     named, parent = values["run"] and RunFolder(full_path(values["run"])), None
     values, follower = request.complete(values), world_size() > 1 and os.environ["RANK"] != "0"
@@ -119,9 +121,9 @@ def _job(request: Request, values: Values, overrides: list[str]) -> float:
             return math.inf
         folder = named or RunFolder(new_run_path(values["recipe"]))
         keys = request.keys_given(overrides)
-        summary = _lead(folder, values, keys, request.recipe, parent, ranks)
+        summary = _lead(folder, values, keys, request.recipe, parent, ranks, sweeping)
     if summary["status"] == "interrupted":
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(f"Stopped by {summary['cause']}")
     if values["debug"].get("faults") and (
         first := min(folder.incidents.glob("*.pt"), default=None)
     ):
@@ -139,6 +141,7 @@ def _lead(
     recipe: str | None,
     parent: "Ancestor | None",
     ranks: "Ranks",
+    sweeping: bool,
 ) -> dict[str, Any]:
     from ampkit.engine.checkpoint import newest_checkpoint
     from ampkit.engine.remedies import out_of_memory
@@ -149,6 +152,8 @@ def _lead(
         if checkpoint := newest_checkpoint(folder):
             stored = stored_values(checkpoint, folder.last)
             kind = recipe_of(stored, recipe or values.get("recipe"), folder.last)
+            if sweeping:
+                check_same_job(stored, values, overridden, folder.path)
             config = resumed_config(stored, values, overridden, folder.path)
         else:
             config = typed(values)
@@ -159,4 +164,4 @@ def _lead(
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise out_of_memory(config) from error
+            raise out_of_memory(config, error) from error

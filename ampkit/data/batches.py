@@ -3,9 +3,6 @@
 import functools
 import hashlib
 import itertools
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,12 +11,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from ampkit.data.clips import Batch, Clips, Item, bucket
+from ampkit.data.workers import outlast_signals, watched
 from ampkit.errors import UsageError
 from ampkit.numerics._nested import map_tensors
 
 Collate = Callable[[Sequence[Item]], Batch]
-
-_GRACE_SECONDS = 10
 
 
 class NamedBatch(NamedTuple):
@@ -78,11 +74,11 @@ def load_batches(
         collate_fn=functools.partial(_collate_named, collate),
         num_workers=workers,
         multiprocessing_context="spawn" if workers else None,
-        worker_init_fn=_outlast_signals,
+        worker_init_fn=outlast_signals,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Otherwise the loader draws from the model's stream.
     )
-    for named in loader:
+    for named in watched(loader) if workers else loader:
         yield map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), named)
 
 
@@ -114,15 +110,3 @@ def _collate_named(collate: Collate, numbered: Sequence[tuple[int, Item]]) -> Na
     if not isinstance(batch := collate(items), Mapping):
         raise UsageError(f"The recipe's collate returns a {type(batch).__name__}. Return a dict.")
     return NamedBatch([str(item["id"]) for item in items], batch, indices)
-
-
-def _outlast_signals(worker: int) -> None:
-    """Terminals, Slurm and torchrun signal every process, and the trainer must finish its step."""
-
-    def leave_soon(*_: object) -> None:
-        timer = threading.Timer(_GRACE_SECONDS, os._exit, [0])
-        timer.daemon = True
-        timer.start()
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, leave_soon)  # Not ignored: it is also how a parent ends a worker.

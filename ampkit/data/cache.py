@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -15,8 +16,10 @@ import platformdirs
 from numpy.typing import NDArray
 
 from ampkit import limits
-from ampkit.errors import UsageError
-from ampkit.files import atomic_write, open_file, write_text
+from ampkit.errors import BadFile, UsageError
+from ampkit.files import encode_array, open_file, write_bytes, write_text
+
+log = logging.getLogger(__name__)
 
 _MARK = ".ampkit-cache"
 
@@ -71,26 +74,49 @@ def entry_path(root: Path, kind: str, settings: Mapping[str, Any], files: Iterab
 
 
 def load_entry(path: Path) -> Any | None:
-    """Return a stored record, or None if it has to be computed (again)."""
+    """Return a stored record, or None if it is absent or damaged and has to be computed."""
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        stored = json.loads(path.read_bytes())
+        return stored["record"] if stored["sha256"] == _record_digest(stored["record"]) else None
+    except (OSError, ValueError, LookupError, TypeError):
         return None
 
 
 def store_entry(path: Path, record: Any) -> None:
-    write_text(path, json.dumps(record))
+    write_text(path, json.dumps({"sha256": _record_digest(record), "record": record}))
 
 
 def load_array_entry(path: Path) -> dict[str, Any] | None:
-    """Return the record, unless it or the .npy file beside it is absent or cut short."""
-    record, array = load_entry(path), path.with_suffix(".npy")
-    whole = record and array.is_file() and array.stat().st_size == record.pop("bytes")
-    return record if whole else None
+    """Return the record, with the `digest` of the .npy file beside it, if both are as stored."""
+    record = load_entry(path)
+    with suppress(BadFile):
+        if record and file_digest(path.with_suffix(".npy")) == record["digest"]:
+            return record
+    return None
 
 
 def store_array_entry(path: Path, array: NDArray[Any], record: Mapping[str, Any]) -> None:
-    with atomic_write(path.with_suffix(".npy")) as file:
-        np.save(file, array)
-        size = file.tell()
-    store_entry(path, {**record, "bytes": size})
+    raw = encode_array(array)
+    write_bytes(path.with_suffix(".npy"), raw)
+    store_entry(path, {**record, "digest": hashlib.sha256(raw).hexdigest()})
+
+
+def read_array(
+    path: Path, source: Path, locate: Callable[[Path], Path], compute: Callable[[], object]
+) -> NDArray[Any]:
+    """Map an entry's array. If the cache was cleared since the run began, `compute` it again.
+
+    `locate` takes the cache's root, and names the entry for `source` as that file is now.
+    """
+    with suppress(OSError, ValueError, EOFError):
+        return np.load(path.with_suffix(".npy"), mmap_mode="r")
+    if not source.is_file() or locate(path.parents[1]) != path:
+        cause = "is missing or has changed, and its features are gone from the cache"
+        raise BadFile(source, cause, "Run the command again, which reads the corpus afresh")
+    log.warning("Features are gone from the cache, %s, and are computed again.", path.parents[1])
+    compute()
+    return np.load(path.with_suffix(".npy"), mmap_mode="r")
+
+
+def _record_digest(record: Any) -> str:
+    return hashlib.sha256(json.dumps(record).encode()).hexdigest()

@@ -1,7 +1,8 @@
 """A dataset together with what the trainer must know about it, and default collation."""
 
+import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset
 
-from ampkit.errors import UsageError
+from ampkit.data.identity import Recording, item_digest
+from ampkit.errors import UsageError, some_of
+
+log = logging.getLogger(__name__)
 
 Item = Mapping[str, Any]
 Batch = dict[str, Any]
@@ -33,7 +37,7 @@ class Clips:
     items: Items
     ids: Sequence[str]
     lengths: Sequence[int]  # In frames.
-    recordings: int  # A recording may have been cut into several items.
+    recordings: Mapping[str, Recording]  # By name. Each may have been cut into several items.
     excluded: int = 0  # Recordings of the whole corpus that could not be used.
     padded: bool = True  # Whether a batch costs its longest item times its size, or their sum.
     bucketed: bool = False  # Whether collation goes on to pad that longest item to its `bucket`.
@@ -50,6 +54,29 @@ class Clips:
         longest = bucket(max(lengths)) if self.bucketed else max(lengths)
         return sum(lengths), longest * len(lengths) if self.padded else sum(lengths)
 
+    def select(self, indices: Sequence[int]) -> "Clips":
+        """Return the items at `indices`, and the recordings that they may be part of."""
+        ids, lengths = [self.ids[i] for i in indices], [self.lengths[i] for i in indices]
+        gone = set(self.ids).difference(ids)
+        recordings = {name: x for name, x in self.recordings.items() if name not in gone}
+        items: Any = Subset(self.items, indices)  # type: ignore[arg-type]
+        return replace(self, items=items, ids=ids, lengths=lengths, recordings=recordings)
+
+    def without_copies_of(self, valid: "Clips") -> "Clips":
+        """Leave out each item that `valid` has under another name, unless that leaves none."""
+        held_out = {x.digest: name for name, x in valid.recordings.items() if x.digest}
+        copies = {
+            name: held_out[x.digest]
+            for name, x in self.recordings.items()
+            if x.digest in held_out and name not in valid.recordings
+        }
+        kept = [index for index, name in enumerate(self.ids) if name not in copies]
+        if not kept or len(kept) == len(self):
+            return self
+        pairs = some_of([f"{name} = {original}" for name, original in copies.items()])
+        log.warning("Copies of a validation clip are held out with it: %s.", pairs)
+        return self.select(kept)
+
     @classmethod
     def of(cls, items: Items, exclude: Collection[str] = ()) -> "Clips":
         """Describe a plain dataset, taking an item's longest tensor for its length."""
@@ -58,7 +85,7 @@ class Clips:
         remedy = 'Return a list or a Dataset of dicts, such as {"id": "a", "x": tensor}.'
         if not isinstance(items, Sized):
             raise UsageError(f"The recipe's dataset is a {type(items).__name__}. {remedy}")
-        kept, ids, lengths = [], [], []
+        kept, ids, lengths, recordings = [], [], [], {}
         for index in range(len(items)):
             if not (isinstance(item := items[index], Mapping) and "id" in item):
                 raise UsageError(f"Item {index} of the recipe's dataset has no id. {remedy}")
@@ -67,8 +94,13 @@ class Clips:
                 kept.append(index)
                 ids.append(str(item["id"]))
                 lengths.append(max(sizes, default=1))
+                recordings[ids[-1]] = Recording(item_digest(item), lengths[-1:].copy)
+        with torch.random.fork_rng(devices=[]):
+            if kept and item_digest(items[kept[-1]]) != recordings[ids[-1]].digest:
+                # Items that are cropped or augmented at random can be known only by their names.
+                recordings = dict.fromkeys(recordings, Recording(""))
         chosen: Any = Subset(items, kept)  # type: ignore[arg-type]
-        return cls(chosen, ids, lengths, len(kept), len(items) - len(kept))
+        return cls(chosen, ids, lengths, recordings, len(items) - len(kept))
 
 
 def pad_collate(items: Sequence[Item]) -> Batch:

@@ -1,5 +1,6 @@
 """Checkpoint files: plain data that loads with `weights_only=True`."""
 
+import filecmp
 import io
 import logging
 import pickle
@@ -13,23 +14,40 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from ampkit import outputs
+from ampkit.data.identity import Fingerprint
+from ampkit.engine.config import OWN
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.progress import Progress
 from ampkit.engine.schema import build
 from ampkit.errors import BadFile, UsageError
-from ampkit.files import open_file, write_bytes
+from ampkit.files import open_file
+from ampkit.formats import Format, UnknownVersion
 from ampkit.numerics._nested import map_tensors
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
 _CONTENT = {
     "steps_attempted": int,
     "ema": dict | None,
     **dict.fromkeys(("config", "prepared", "model", "optimizers", "guard", "progress"), dict),
+    **dict.fromkeys(("corpus", "optimized"), dict),
 }
+
+
+def _to_format_2(checkpoint: Checkpoint) -> Checkpoint:
+    """Format 1 knew its corpus only by the names in the split, and named no parameters.
+
+    New counters and settings take their defaults, and each guard migrates its own state.
+    """
+    names = checkpoint["prepared"].get("held_out")
+    own = checkpoint["config"]["recipe"].startswith(OWN)  # Its `prepared` means what it likes.
+    corpus: Fingerprint = {} if own or not names else {name: ("", []) for name in names}
+    return checkpoint | {"corpus": corpus, "optimized": {}}
+
+
+FORMAT = Format("checkpoint", [_to_format_2])
 
 
 class Damaged(BadFile):
@@ -38,13 +56,35 @@ class Damaged(BadFile):
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> memoryview:
     """Return the file's bytes too, for a copy."""
-    raw = serialise({"format_version": FORMAT_VERSION, **checkpoint})
-    write_bytes(path, raw)
+    raw = serialise(FORMAT.stamp(checkpoint))
+    outputs.write(path, raw)
     return raw
 
 
+def save_last(checkpoint: Checkpoint, folder: RunFolder) -> memoryview:
+    """Write last.pt. A run cannot do without it, so a file of the user's there is moved aside."""
+    last, best = folder.last, folder.best
+    if outputs.is_theirs(last) and not outputs.may_overwrite():
+        if best.is_file() and not outputs.is_theirs(best) and filecmp.cmp(last, best, False):
+            outputs.adopt(last)
+        else:
+            kept = outputs.set_aside(last, "kept")
+            log.warning("%s is not as ampkit wrote it, so it is kept as %s.", last, kept.name)
+    return save_checkpoint(checkpoint, last)
+
+
+def set_aside_damaged_best(folder: RunFolder) -> None:
+    if folder.best.is_file():
+        try:
+            load_checkpoint(folder.best)
+        except Damaged:
+            kept = outputs.set_aside(folder.best, "damaged")
+            message = "%s is damaged, and is kept as %s. The next validation replaces it."
+            log.warning(message, folder.best, kept.name)
+
+
 def load_checkpoint(path: Path) -> Checkpoint:
-    checkpoint = read_stored(path, "checkpoint", _CONTENT, FORMAT_VERSION)
+    checkpoint = read_stored(path, FORMAT, _CONTENT)
     try:
         checkpoint["progress"] = asdict(build(Progress, checkpoint["progress"]))
     except UsageError as error:
@@ -69,9 +109,9 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     if not whole:
         return None
     path = max(whole, key=lambda path: whole[path]["steps_attempted"])
-    state = "is damaged, and is kept as last.pt.damaged" if folder.last.exists() else "is missing"
+    state = "is missing"
     if folder.last.exists():
-        folder.last.replace(folder.last.with_suffix(".pt.damaged"))
+        state = f"is damaged, and is kept as {outputs.set_aside(folder.last, 'damaged').name}"
     save_checkpoint(whole[path], folder.last)
     message = "%s %s. The newest whole checkpoint takes its place: %s, of step %d."
     log.warning(message, folder.last, state, path.name, whole[path]["steps_attempted"])
@@ -90,7 +130,7 @@ def step_back(folder: RunFolder, applied: int) -> None:
                 earlier.append(checkpoint)
     if chosen := max(earlier, key=lambda checkpoint: checkpoint["steps_attempted"], default=None):
         with suppress(UsageError):  # The message of the divergence matters more.
-            save_checkpoint(chosen, folder.last)
+            save_last(chosen, folder)
             step = chosen["steps_attempted"]
             log.warning("last.pt held the weights that diverged, and is now that of step %d.", step)
 
@@ -129,8 +169,9 @@ def check_archive(file: BinaryIO) -> None:
     file.seek(0)
 
 
-def read_stored(path: Path, kind: str, content: Mapping[str, Any], version: int) -> dict[str, Any]:
-    """Read a file of some `kind`, which has at least the keys of `content`. No code in it runs."""
+def read_stored(path: Path, format: Format, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Read a file and migrate it. It must then have the keys of `content`. No code in it runs."""
+    kind = format.name
     with open_file(path, None) as file:
         try:
             check_archive(file)
@@ -143,10 +184,14 @@ def read_stored(path: Path, kind: str, content: Mapping[str, Any], version: int)
             cause = f"is damaged, or is not an ampkit {kind} ({reason})"
             raise Damaged(path, cause, "Name another .pt file of the run") from error
     stored = stored if isinstance(stored, dict) else {}
-    if isinstance(found := stored.get("format_version"), int) and found != version:
-        raise BadFile(
-            path, f"has format {found}, and this ampkit reads {version}", "Upgrade ampkit"
-        )
+    if isinstance(stored.get("format_version"), int):
+        try:
+            stored = format.migrate(stored)
+        except UnknownVersion as error:
+            raise BadFile(path, str(error), "Upgrade ampkit") from error
+        except (LookupError, TypeError, AttributeError) as error:
+            cause = f"is not a whole ampkit {kind} of format {stored['format_version']} ({error!r})"
+            raise BadFile(path, cause, "Name one that ampkit-train wrote") from error
     for key, wanted in {"format_version": int, **content}.items():
         if not isinstance(stored.get(key, ...), wanted):
             cause = f"is not an ampkit {kind}, since it has no {key}"

@@ -5,6 +5,7 @@ A key that is added after a release needs a default here too, so that stored run
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Literal
 
 from ampkit.engine.schema import (
@@ -68,6 +69,8 @@ class GuardConfig:
     promote: bool = True
     quarantine: Fraction = 0.02
     incident_mb: NotNegative = 1000.0
+    spike_factor: Annotated[float, Rule(lambda x: x > 1, "above 1")] | None = 50.0
+    max_rollbacks: Whole | None = 3
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,10 @@ class Synthesis:
     transpose: Annotated[int, Rule(lambda n: abs(n) <= 48, "from -48 to 48 semitones")] = 0
     figure: PathText | None = None
     labels: PathText | None = None
+
+    def files(self) -> list[Path]:
+        """Return the paths that are to be written."""
+        return [Path(name) for name in (self.out, self.labels, self.figure) if name]
 
     def refuse(self, keys: Iterable[str], what: str) -> None:
         """Raise if any of `keys` is set."""

@@ -31,7 +31,7 @@ class Examiner:
         self._state, self._config, self._feed, self._ranks = state, state.config, feed, ranks
         self._folder, self._commands = folder, Commands(folder.path, ranks.size, type(state.recipe))
         share = self._config.guard.quarantine
-        self.quarantine = Quarantine(state.progress, share, feed.clips.ids, ranks)
+        self.quarantine = Quarantine(state.progress, share, feed.clips, ranks)
         self.cure: str | None = None  # For the latest fault that was looked into.
         self._fault_step = 0
 
@@ -54,8 +54,11 @@ class Examiner:
         own = None
         if self._ranks.rank in failed.ranks:
             depth = None if failed.fault is Fault.FORWARD else scale
-            own = self._culprits(work, trial, precision, depth), diagnosis and self._evidence(work)
-        found = list(filter(None, self._ranks.gather(own)))
+            spike = diagnosis.blame.spike if diagnosis else outcome.spike
+            names = self._culprits(work, trial, precision, depth, spike)
+            own = names, diagnosis and self._evidence(work)
+        # A rank that has found clips comes first, since its batch goes in the incident.
+        found = sorted(filter(None, self._ranks.gather(own)), key=lambda each: not each[0])
         culprits = list(dict.fromkeys(name for names, _ in found for name in names))
         if precision.name == "fp32":
             self._state.notify(self.quarantine.strike(culprits))
@@ -67,18 +70,21 @@ class Examiner:
         lines.setdefault("Clips", "none more than others")
         if self._ranks.leads and (path := self._save(work, trial, outcome, found[0][1], lines)):
             lines["Replay"] = self._commands.replay(path)
-        resume = self._commands.resume(self.cure or lower_rate(self._config))
-        doubt = "none, if this stays rare. Otherwise mend that operation, or try: "
-        return lines | {"Remedy": doubt * (not self.cure) + resume}
+        resume = self._commands.resume(self.cure or lower_rate(self._state.peak_rate))
+        if self.cure:
+            return lines | {"Remedy": resume}
+        advice = "check the loss and the data" if diagnosis.blame.spike else "mend that operation"
+        return lines | {"Remedy": f"none, if this stays rare. Otherwise {advice}, or try: {resume}"}
 
     def _culprits(
-        self, work: Work, trial: Trial, precision: Precision, scale: float | None
+        self, work: Work, trial: Trial, precision: Precision, scale: float | None, spike: bool
     ) -> list[str]:
         """Return the clips that fail on their own, unless the model fails on any clip at all."""
 
         def fails(index: int, seed: int = work.seeds[0]) -> bool:
             alone = replace(work, batches=[self._feed.load([index])], seeds=[seed])
             attempt = trial.probe(precision, scale, self._state.closures(alone))
+            attempt = trial.spikes.check(attempt) if spike else attempt
             return attempt.fault is not None and not attempt.bug
 
         ids, inside = self._feed.clips.ids, [i for batch in work.batches for i in batch.indices]
@@ -98,6 +104,8 @@ class Examiner:
         if culprits:
             recordings = map(self._state.recipe._recording_of, culprits)
             return listing("data.exclude", [*self._config.data.exclude, *recordings])
+        if diagnosis.blame.spike:
+            return None
         # A lone term with a weight of its own can be turned off, if the step is sound without it.
         term, weights = (*diagnosis.blame.terms, "")[0], getattr(self._config, "loss", None)
         if len(diagnosis.blame.terms) == 1 and is_dataclass(weights) and vars(weights).get(term):
@@ -125,6 +133,7 @@ class Examiner:
             "report": f"{outcome.headline(f'Step {step}')}\n{report(lines)}",
             "precision": outcome.precision.name,
             "scale": outcome.scale,
+            "spikes": trial.spikes.state_dict(),
             "promoted": state.promoted,
             "device": trial.device.type,
             "config": plain_values(self._config),

@@ -2,10 +2,10 @@
 
 import itertools
 import json
-import logging
 import math
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,15 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from ampkit import outputs
 from ampkit.engine.config import OWN
 from ampkit.errors import UsageError
-from ampkit.files import unwritable, write_text
-
-log = logging.getLogger(__name__)
+from ampkit.files import remove_partial_files, unwritable
 
 FORMAT_VERSION = 1
+_HEADER = "# A record of this run's settings. To change one, resume with an override.\n"
+_NUMBERED = re.compile(r"step-\d{8,}\.pt")
+_INCIDENT = re.compile(r"step-\d{8,}-\w+\.pt")
 
 
 def new_run_path(name: str) -> Path:
@@ -62,8 +64,16 @@ class RunFolder:
         return self.path / "samples"
 
     @property
-    def _metrics(self) -> Path:
+    def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def _config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def _summary(self) -> Path:
+        return self.path / "summary.json"
 
     @property
     def incidents(self) -> Path:
@@ -81,7 +91,7 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other processes. If nothing is written, nothing is left."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self.path / ".ampkit-lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -95,8 +105,7 @@ class RunFolder:
             self._check_nothing_would_be_lost()
             # A kill leaves these, and they are big.
             for folder in (self.last.parent, self.incidents):
-                for partial in folder.glob(".*.partial"):
-                    partial.unlink()
+                remove_partial_files(folder)
             yield
         finally:
             lock.release()
@@ -106,54 +115,89 @@ class RunFolder:
                     for path in created:
                         path.rmdir()
 
-    def begin(self, config: Mapping[str, Any], step: int) -> None:
-        """Record the settings, and forget whatever was logged or saved after `step`."""
-        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
-        header = "# A record of this run's settings. To change one, resume with an override.\n"
-        write_text(self.path / "config.yaml", header + text)
-        write_text(self._metrics, "".join(self._metric_lines_until(step)))
+    def claim_files(self, sample_files: Sequence[str]) -> None:
+        """Refuse, before any work, if the run would replace a file of the user's."""
+        samples = (path for pattern in sample_files for path in self.samples.glob(pattern))
+        paths = [self._config, self._summary, self.best, *samples]
+        if not outputs.was_written(self.metrics):  # Else it has only grown, and no line is lost.
+            paths.append(self.metrics)
+        unrecorded = self._unrecorded()
+        outputs.claim(path for path in paths if path not in unrecorded)
+
+    def begin(self, config: Mapping[str, Any], stored: Mapping[str, Any] | None, step: int) -> None:
+        """Record the settings, and forget what was logged after `step`.
+
+        `stored` holds the settings of the checkpoint that is resumed.
+        """
+        unrecorded = self._unrecorded()
+        outputs.start_record(self.path)
+        for path in unrecorded:
+            if path == self._config and path.read_bytes() != _config_text(stored or {}).encode():
+                outputs.set_aside(path, "kept")
+            outputs.adopt(path)
+        outputs.write(self._config, _config_text(config))
+        outputs.adopt(self.metrics)
+        lines = self.metrics.read_bytes().splitlines(True) if self.metrics.exists() else []
+        outputs.write(self.metrics, b"".join(x for x in lines if not _is_stale(x, step)))
         self.samples.mkdir(exist_ok=True)
 
     def abandon(self) -> None:
-        """Remove the record of a run that saved no step, so that the next one starts afresh."""
-        events = self.tensorboard.glob("events.out.tfevents.*")
-        for path in (self.last, self.path / "config.yaml", self._metrics, *events):
-            path.unlink(missing_ok=True)
-
-    def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
-        try:
-            with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(to_json({"step": step, **values}))
-        except OSError as error:
-            log.warning("%s Training goes on without it.", unwritable(self._metrics, error))
+        """Remove the files of a run that applied no step, so that the next one starts afresh."""
+        outputs.adopt(self.metrics)
+        for path in (self.last, self._config, self.metrics):
+            outputs.remove(path)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         text = to_json({"format_version": FORMAT_VERSION, **summary}, indent=2)
-        write_text(self.path / "summary.json", text)
+        outputs.write(self._summary, text)
 
     def prune(self, keep: int) -> None:
-        """Delete all numbered checkpoints but the newest `keep`."""
+        """Delete all of ampkit's own numbered checkpoints but the newest `keep`."""
+        paths = filter(outputs.was_written, _matching(self.last.parent, _NUMBERED))
         # By age, not by step: the user may have gone back to an earlier checkpoint.
-        paths = self.last.parent.glob("step-*.pt")
         for path in sorted(paths, key=lambda x: (x.stat().st_mtime_ns, x), reverse=True)[keep:]:
             with suppress(PermissionError):  # On Windows, while it is open. It goes next time.
-                path.unlink()
+                outputs.remove(path)
 
-    def _metric_lines_until(self, step: int) -> Iterator[str]:
-        if not self._metrics.exists():
-            return
-        for line in self._metrics.read_text("utf-8", errors="replace").splitlines(keepends=True):
-            # A kill or a full disk can cut a line short.
-            with suppress(ValueError, LookupError, TypeError):
-                if line.endswith("\n") and json.loads(line)["step"] <= step:
-                    yield line
+    def _unrecorded(self) -> list[Path]:
+        """Return a run's own files, known by their names, if the folder has no record of them.
+
+        The first release kept none, and a copy of a run may have left its hidden files behind.
+        """
+        if (self.path / outputs.RECORD).exists() or not self.checkpoints():
+            return []
+        paths = [self.last, self.best]
+        if self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode()):
+            paths += [self._config, self.metrics, self._summary, *self.samples.glob("*")]
+            paths += [self.path / "audit.png", self.path / "audit.json"]
+            paths += _matching(self.last.parent, _NUMBERED) + _matching(self.incidents, _INCIDENT)
+        return paths
 
     def _check_nothing_would_be_lost(self) -> None:
-        if self.checkpoints():
+        if self.checkpoints() or outputs.may_overwrite():
             return
-        ours = (self.path / name for name in ("config.yaml", "metrics.jsonl", "summary.json"))
-        if found := next(filter(Path.exists, [*self.last.parent.glob("*.pt"), *ours]), None):
+        paths = [*self.last.parent.glob("*.pt"), self._config, self.metrics, self._summary]
+        if found := next(filter(Path.exists, paths), None):
             raise UsageError(
                 f"{self.path}: holds {found.name}, but no checkpoints/last.pt to resume from. "
-                "Choose another run, or copy a checkpoint to that name."
+                "Choose another run, copy a checkpoint to that name, or set overwrite=true."
             )
+
+
+def _config_text(config: Mapping[str, Any]) -> str:
+    return _HEADER + yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+
+
+def _matching(folder: Path, name: re.Pattern[str]) -> list[Path]:
+    return [path for path in folder.glob("*") if name.fullmatch(path.name)]
+
+
+def _is_stale(line: bytes, step: int) -> bool:
+    """Tell whether a line of metrics is from after `step`, or was cut short by a kill."""
+    opening = b'{"step": '
+    if not opening.startswith(line[: len(opening)]):
+        return False  # The user's own.
+    try:
+        return not line.endswith(b"\n") or json.loads(line)["step"] > step
+    except (ValueError, TypeError):
+        return True

@@ -7,20 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
+from ampkit import outputs
 from ampkit.engine.checkpoint import read_stored, serialise
 from ampkit.errors import UsageError
-from ampkit.files import atomic_write
+from ampkit.formats import Format
+from ampkit.guard.spikes import no_history
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT = Format("incident", [lambda incident: incident | {"spikes": no_history()}])
 _MEGABYTE = 10**6
 _LEFT_OUT = object()
 
 Incident = dict[str, Any]
 _CONTENT = {
     **dict.fromkeys(("batches", "ids", "seeds", "promoted"), list),
-    **dict.fromkeys(("config", "prepared", "model"), dict),
+    **dict.fromkeys(("config", "prepared", "model", "spikes"), dict),
     **dict.fromkeys(("turn", "precision", "device", "report"), str),
     **dict.fromkeys(("step", "applied"), int),
     "scale": float,
@@ -31,9 +33,9 @@ def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Pa
     """Write `incident` if it fits. The oldest make room, except the first: it often tells most."""
     if not most_megabytes:
         return None
-    raw = serialise({"format_version": FORMAT_VERSION, **incident})
+    raw = serialise(FORMAT.stamp(incident))
     path = folder / f"step-{incident['step']:08}-{incident['turn']}.pt"
-    others = sorted(other for other in folder.glob("step-*.pt") if other != path)
+    others = sorted(x for x in folder.glob("step-*.pt") if x != path and outputs.was_written(x))
     room = most_megabytes * _MEGABYTE - len(raw) - sum(x.stat().st_size for x in others[:1])
     if room < 0:
         log.warning(
@@ -43,9 +45,8 @@ def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Pa
     try:
         for other in reversed(others[1:]):
             if (room := room - other.stat().st_size) < 0:
-                other.unlink()
-        with atomic_write(path) as file:
-            file.write(raw)
+                outputs.remove(other)
+        outputs.write(path, raw)
     except (UsageError, OSError) as error:
         log.warning("The incident is not saved, and training goes on. %s", error)
         return None
@@ -53,7 +54,7 @@ def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Pa
 
 
 def load_incident(path: Path) -> Incident:
-    return read_stored(path, "incident", _CONTENT, FORMAT_VERSION)
+    return read_stored(path, FORMAT, _CONTENT)
 
 
 def storable(value: Any) -> Any:

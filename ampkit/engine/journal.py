@@ -3,18 +3,23 @@
 import logging
 import math
 import statistics
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import SupportsFloat
 
+from ampkit import outputs
 from ampkit.data.batches import load_batches
 from ampkit.data.clips import Clips
-from ampkit.engine.folder import RunFolder
+from ampkit.engine.folder import RunFolder, to_json
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.schema import flatten, plain_values
 from ampkit.engine.state import TrainingState
-from ampkit.engine.validation import evaluating
+from ampkit.engine.validation import Scores, evaluating
+from ampkit.errors import UsageError
+from ampkit.files import Appender, unwritable
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepResult
 from ampkit.report.board import Board
@@ -29,7 +34,7 @@ _PREVIEW_SHARE = 0.02
 class Journal:
     def __init__(self, folder: RunFolder, state: TrainingState) -> None:
         config, step = state.config, state.progress.attempted
-        self._folder = folder
+        self._samples, self._metrics = folder.samples, Appender(folder.metrics)
         settings = {
             key: x for key, x in flatten(plain_values(config)) if key not in ("run", "data.cache")
         }
@@ -64,6 +69,7 @@ class Journal:
             values["guard/loss_scale" + f"_{turn}" * (turn != MAIN)] = guard.scale
         values["guard/steps_skipped"] = state.progress.skipped
         values["guard/steps_retried"] = state.progress.retried
+        values["guard/rollbacks"] = state.progress.rollbacks
         values |= {f"guard/overflows_{x}": n for x, n in state.progress.overflows.items()}
         self._write(state.progress.attempted, values)
         self._window.clear()
@@ -82,26 +88,50 @@ class Journal:
             if text:
                 self._board.text(tag, text, state.progress.attempted)
 
-    def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._write(step, {f"valid/{name}": value for name, value in metrics.items()})
+    def write_validation(self, step: int, scores: Scores) -> None:
+        self._write(step, {f"valid/{name}": value for name, value in scores.values.items()})
+        if scores.notice:
+            self._board.text("guard/validation", scores.notice, step)
 
-    def preview(self, recipe: Recipe, clips: Clips, step: int, *, final: bool) -> None:
+    def preview(
+        self, recipe: Recipe, clips: Clips, failed: Collection[str], step: int, *, final: bool
+    ) -> None:
         if (start := time.monotonic()) < self._next_preview and not final:
             return
-        longest = max(range(len(clips)), key=clips.lengths.__getitem__)
+        longest = max(
+            range(len(clips)), key=lambda i: (clips.ids[i] not in failed, clips.lengths[i])
+        )
         device = next(recipe.parameters()).device
         try:
             (named,) = load_batches(clips, [[longest]], recipe.collate, device)
-            with evaluating(recipe):
-                recipe.preview(named.batch, self._board, step, self._folder.samples)
+            # A recipe writes as it likes, so it is given a folder where nothing can be lost.
+            with evaluating(recipe), tempfile.TemporaryDirectory() as scratch:
+                try:
+                    recipe.preview(named.batch, self._board, step, Path(scratch))
+                finally:
+                    self._keep_samples(Path(scratch))
         except Exception as error:  # No picture is worth hours of training.
             log.warning("The preview failed, and training goes on. %r", error)
         self._next_preview = start + (time.monotonic() - start) / _PREVIEW_SHARE
 
     def close(self) -> None:
+        self._append_metrics("")
         self._board.close()
 
+    def _keep_samples(self, scratch: Path) -> None:
+        for path in filter(Path.is_file, scratch.rglob("*")):
+            try:
+                outputs.write(self._samples / path.relative_to(scratch), path.read_bytes())
+            except UsageError as error:
+                log.warning("%s Training goes on without that sample.", error)
+
+    def _append_metrics(self, text: str) -> None:
+        try:
+            self._metrics.append(text.encode())
+        except OSError as error:
+            log.warning("%s Training goes on.", unwritable(self._metrics.path, error))
+
     def _write(self, step: int, values: Mapping[str, float]) -> None:
-        self._folder.append_metrics(step, values)
+        self._append_metrics(to_json({"step": step, **values}))
         for tag, value in values.items():
             self._board.curve(tag, value, step)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ampkit.engine.divergence import LossHistory
+
 
 @dataclass
 class Progress:
@@ -17,11 +19,19 @@ class Progress:
     step_seconds: float = 0.0  # That wait included.
     seconds: float = 0.0  # Validation and saving included.
     valid: dict[str, float] = field(default_factory=dict)  # The latest metrics.
+    valid_left_out: list[str] = field(default_factory=list)  # The clips that failed in it.
     valid_step: int | None = None
     best: float | None = None
     best_step: int | None = None
     strikes: dict[str, int] = field(default_factory=dict)  # Failures in fp32, by item.
     quarantined: list[str] = field(default_factory=list)
+    quarantined_digests: dict[str, str] = field(default_factory=dict)  # Of their content then.
+    losses: LossHistory = field(default_factory=LossHistory)
+    rollbacks: int = 0
+    tries: int = 0  # Rollbacks since the run last recovered.
+    rolled_back_at: int = 0  # The steps applied by the latest one.
+    trained_rate: float | None = None  # The peak learning rate of the last applied step.
+    rate_factor: float = 1.0  # By which rollbacks have lowered the learning rate.
 
     @property
     def skipped(self) -> int:

@@ -1,10 +1,17 @@
 """Keeping out of training the clips that fail in fp32, again and again."""
 
+import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
+import torch
+
+from ampkit.data.clips import Clips
+from ampkit.data.identity import item_digest
 from ampkit.engine.progress import Progress
 from ampkit.engine.ranks import Ranks
+
+log = logging.getLogger(__name__)
 
 _STRIKES = 2
 
@@ -12,14 +19,21 @@ _STRIKES = 2
 class Quarantine:
     """Its lists are in `Progress`, so they last through a resume."""
 
-    def __init__(self, progress: Progress, share: float, ids: Sequence[str], ranks: Ranks) -> None:
-        self._progress, self._ranks = progress, ranks
+    def __init__(self, progress: Progress, share: float, clips: Clips, ranks: Ranks) -> None:
+        self._progress, self._clips, self._ranks, ids = progress, clips, ranks, clips.ids
         self._cap = min(math.ceil(share * len(ids)), len(ids) - 1)
         self._told_of_cap = False
         # A resume may have removed clips, or lowered the cap.
         present = set(ids) if self._cap else set()
-        remaining = [name for name in progress.quarantined if name in present]
-        progress.quarantined = remaining[: self._cap]
+        digests = {name: self._digest(name) for name in progress.quarantined if name in present}
+        stored = progress.quarantined_digests
+        # Rank 0 decides, since another machine's features may differ in their last bits.
+        changed = ranks.share([name for name, x in digests.items() if stored.get(name, x) != x])
+        if changed:
+            log.info("Back from quarantine, since they have changed: %s.", ", ".join(changed))
+        present.difference_update(changed)
+        progress.quarantined = [name for name in digests if name in present][: self._cap]
+        progress.quarantined_digests = {name: digests[name] for name in progress.quarantined}
         progress.strikes = {name: n for name, n in progress.strikes.items() if name in present}
 
     @property
@@ -42,9 +56,11 @@ class Quarantine:
                 continue
             if self.has_room:
                 barred.append(name)
+                self._progress.quarantined_digests[name] = self._digest(name)
                 notices.append(
                     f"Quarantined {name}: it has failed {strikes[name]} times in fp32 where other "
-                    "clips pass, and is left out from now on. guard.quarantine=0 lets it back."
+                    "clips pass, and is left out from now on. Once it is mended, a resume lets it "
+                    "back."
                 )
             elif self._cap and not self._told_of_cap:
                 self._told_of_cap = True
@@ -53,3 +69,8 @@ class Quarantine:
                     "the corpus, or raise guard.quarantine."
                 )
         return notices
+
+    def _digest(self, name: str) -> str:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # An item may be cropped at random.
+            return item_digest(self._clips[self._clips.ids.index(name)])

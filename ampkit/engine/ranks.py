@@ -20,6 +20,7 @@ T = TypeVar("T")
 # Ranks wait for one another over gloo, since NCCL gives up after ten minutes and preparing a
 # corpus can take hours. A rank that dies closes its sockets, which ends the wait at once.
 _PATIENCE = timedelta(days=2)
+_LOST = "See its message. If it has none, it was killed, as happens when memory runs out."
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ class Ranks:
 ALONE = Ranks()
 
 
+def is_lost_rank(error: BaseException) -> bool:
+    """Tell whether a collective has failed, as it does when another rank's process is gone."""
+    by_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    return by_gloo or isinstance(error, distributed.DistError)
+
+
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """Join the other processes, if `torchrun` has started several."""
@@ -79,11 +86,10 @@ def joined() -> Iterator[Ranks]:
         distributed.barrier()
     except RuntimeError as error:
         if isinstance(error, RankFailed):
-            raise UsageError(f"{error}") from None
-        if isinstance(error, distributed.DistError) or "gloo" in str(error).lower():
-            raise UsageError(
-                f"Rank {ranks.rank} stops, since another has. See its message."
-            ) from None
+            raise UsageError.in_place_of(error, f"{error}") from None
+        if is_lost_rank(error):
+            message = f"Rank {ranks.rank} stops, since another has. {_LOST}"
+            raise UsageError.in_place_of(error, message) from None
         raise
     # Not after an error: the others would then stop first, and torchrun would cut the message off.
     distributed.destroy_process_group()

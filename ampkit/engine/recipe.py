@@ -32,6 +32,9 @@ class Recipe(nn.Module, ABC):
     export_formats: ClassVar[tuple[str, ...]] = ()
     """The formats that `export` writes."""
 
+    sample_files: ClassVar[tuple[str, ...]] = ()
+    """Glob patterns for the files that `preview` writes, so that a clash is found at the start."""
+
     _origin: ClassVar[tuple[Path, str] | None] = None  # The file and the name of a user's class.
 
     def __init__(self, config: Any = None, prepared: Mapping[str, Any] | None = None) -> None:

@@ -56,8 +56,8 @@ def precision_cure(diagnosis: Diagnosis, config: RunConfig) -> str | None:
     return diagnosis.safe_precision and f"precision={diagnosis.safe_precision}"
 
 
-def lower_rate(config: RunConfig) -> str:
-    return f"optimizer.lr={min(config.optimizer.lr / 10, 1e-3):.3g}"
+def lower_rate(rate: float) -> str:
+    return f"optimizer.lr={min(rate / 10, 1e-3):.3g}"
 
 
 def out_of_memory_cure(config: RunConfig) -> str:
@@ -65,10 +65,11 @@ def out_of_memory_cure(config: RunConfig) -> str:
     return f"data.batch_frames={half} train.accumulate={twice}"
 
 
-def out_of_memory(config: RunConfig) -> UsageError:
-    return UsageError(
+def out_of_memory(config: RunConfig, error: BaseException) -> UsageError:
+    return UsageError.in_place_of(
+        error,
         "The device ran out of memory. Choose a smaller model, or halve each batch with "
-        f"{out_of_memory_cure(config)}."
+        f"{out_of_memory_cure(config)}.",
     )
 
 

@@ -12,6 +12,7 @@ from ampkit.data.batches import derive_seed
 from ampkit.data.clips import Clips
 from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
+from ampkit.engine.optim import put_average
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.validation import validate
 from ampkit.errors import BadFile, UsageError, suggest
@@ -24,9 +25,11 @@ def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Re
     """Return the model with the weights that users get: averaged, if the run kept an average."""
     device = choose_device(config.device)
     allow_tf32(device, config.train.tf32)
-    recipe = rebuild(
-        kind, config, checkpoint | {"model": checkpoint["model"] | (checkpoint["ema"] or {})}
-    )
+    recipe = rebuild(kind, config, checkpoint)
+    if checkpoint["ema"]:
+        # By parameter: in a state dict, a tied weight's second name would undo its first.
+        with fitting(kind):
+            put_average(recipe, checkpoint["ema"])
     recipe.set_step(last_step(checkpoint["progress"]["applied"]))
     return recipe.to(device)
 
@@ -70,7 +73,16 @@ def make_islands(recipe: Recipe, names: Sequence[str]) -> None:
 
 def evaluate(recipe: Recipe, split: str) -> dict[str, float]:
     clips = clips_of(recipe, split)
-    return {**validate(recipe, clips, recipe.config), "clips": clips.recordings}
+    scores = validate(recipe, clips, recipe.config)
+    scored = (name for name in clips.ids if name not in scores.left_out)
+    lost = set(map(recipe._recording_of, scores.left_out)) - set(map(recipe._recording_of, scored))
+    return {**scores.values, "clips": len(clips.recordings) - len(lost)}
+
+
+def splits_of(recipe: Recipe) -> tuple[Clips, Clips]:
+    """Return the training clips and the validation clips."""
+    train, valid = clips_of(recipe, "train"), clips_of(recipe, "valid")
+    return train.without_copies_of(valid), valid
 
 
 def clips_of(recipe: Recipe, split: str) -> Clips:

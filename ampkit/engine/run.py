@@ -1,25 +1,25 @@
 """Setting up a run from its config, on the leading rank and on the others."""
 
 import logging
-import math
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ampkit import outputs
 from ampkit.data.batches import by_budget, derive_seed
 from ampkit.data.cache import mark_cache
 from ampkit.data.clips import Clips
+from ampkit.data.identity import difference, fingerprint
 from ampkit.engine.checkpoint import (
     Checkpoint,
-    Damaged,
     check_plain,
-    load_checkpoint,
     on_cpu,
-    save_checkpoint,
+    save_last,
+    set_aside_damaged_best,
     step_back,
 )
 from ampkit.engine.config import OWN, RunConfig
@@ -29,17 +29,18 @@ from ampkit.engine.feed import Feed
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.keeper import Keeper
 from ampkit.engine.progress import Progress
-from ampkit.engine.ranks import ALONE, Ranks
+from ampkit.engine.ranks import ALONE, Ranks, is_lost_rank
 from ampkit.engine.recipe import Ancestor, Recipe
 from ampkit.engine.remedies import Commands, lower_rate, out_of_memory
-from ampkit.engine.restoring import clips_of, rebuild, restore
+from ampkit.engine.restoring import fitting, rebuild, splits_of
+from ampkit.engine.rollback import BlewUp
 from ampkit.engine.schema import plain_values
 from ampkit.engine.state import TrainingState
 from ampkit.engine.summary import print_summary, summarise
 from ampkit.engine.trainer import Trainer
-from ampkit.engine.validation import validate
 from ampkit.errors import TrainingDiverged, UsageError, suggest
 from ampkit.guard.exceptions import is_out_of_memory
+from ampkit.guard.exceptions import summarise as summarise_error
 from ampkit.precision.hardware import allow_tf32, choose_device, choose_precision
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,9 @@ def train(
     if (monitor := config.train.monitor) not in monitors:
         hint = suggest(monitor, monitors) + " Or add it to metric_names." * bool(kind._origin)
         raise UsageError(f"train.monitor={monitor} is not a metric. {hint}")
+    set_aside_damaged_best(folder)
+    folder.claim_files(kind.sample_files)
+    config = _with_stretched_schedule(config)
     device = choose_device(config.device)
     precision = choose_precision(config.precision, device)
     if not precision.emulated:  # The guard announces that itself.
@@ -71,7 +75,8 @@ def train(
 
     recipe = _make_recipe(kind, config, checkpoint, parent)
     state = TrainingState(recipe.to(device), config, precision.name, checkpoint, group)
-    clips, valid = clips_of(recipe, "train"), clips_of(recipe, "valid")
+    clips, valid = splits_of(recipe)
+    _identify_corpus(state, clips, valid, checkpoint, folder)
     if config.data.exclude and not clips.excluded + valid.excluded:
         log.warning("data.exclude leaves out nothing. Its ids are such as %s.", clips.ids[0])
     if ranks.size > 1:
@@ -80,40 +85,54 @@ def train(
     feed, examiner = _equip(state, clips, folder, ranks)
     if checkpoint:
         _announce_resume(state.progress, config)
-        state.progress.best, state.progress.best_step = _score_best(recipe, folder, valid)
     else:  # From now on there is always a good checkpoint, and the disk is known to take one.
-        save_checkpoint(state.checkpoint(), folder.last)
-    folder.begin(plain_values(config), state.progress.attempted)
+        outputs.start_record(folder.path)
+        save_last(state.checkpoint(), folder)
+    folder.begin(
+        plain_values(config), checkpoint and checkpoint["config"], state.progress.attempted
+    )
     if config.data.cache:
         mark_cache(Path(config.data.cache))
     commands = Commands(folder.path, ranks.size, kind)
     log.info("To resume this run: %s", commands.resume())
 
-    def report(status: str) -> dict[str, Any]:
-        summary = summarise(status, precision.name, ranks.size, state, clips, valid)
+    def report(status: str, cause: str | None) -> dict[str, Any]:
+        summary: dict[str, Any] = {"status": status, "cause": cause}
+        summary |= summarise(precision.name, ranks.size, state, clips, valid)
         try:
             folder.write_summary(summary)
         except UsageError as error:  # The outcome, which is printed next, matters more.
             log.warning("%s", error)
         return summary
 
-    keeper = Keeper(state, valid, folder)
-    try:
-        with closing(keeper):
-            summary = report(Trainer(state, feed, examiner, ranks, keeper).run())
-    except TrainingDiverged as error:
-        report("diverged")
-        if not examiner.cure:
-            step_back(folder, state.progress.applied)
-        remedy = commands.resume(examiner.cure or lower_rate(config))
-        message = f"{error}\nTo go on from the last good checkpoint: {remedy}"
-        raise TrainingDiverged(message) from None
-    except Exception:
-        # Its author will mend it, and a resume would keep the old defaults and prepared data.
-        unsaved = not (checkpoint or keeper.saved_step or folder.best.exists())
-        if kind._origin and unsaved:
-            folder.abandon()
-        raise
+    with closing(Keeper(state, valid, folder)) as keeper:
+        keeper.score_best([])  # A resume may have changed the clips, the loss or the metric.
+        trainer = Trainer(state, feed, examiner, ranks, keeper)
+        try:
+            signal = trainer.run()
+        except TrainingDiverged as error:
+            report("diverged", str(error).partition("\n")[0])
+            blew_up = isinstance(error, BlewUp)
+            cure = None if blew_up else examiner.cure
+            remedy = cure or lower_rate(state.peak_rate)
+            if blew_up or cure:  # A cure was tried on these very weights, so they are sound.
+                trainer.save_last_applied()
+            else:
+                step_back(folder, state.progress.applied)
+            advice = f"To go on from the last good checkpoint: {commands.resume(remedy)}"
+            raise TrainingDiverged(f"{error}\n{advice}") from None
+        except BaseException as error:
+            if kind._origin and not (checkpoint or state.progress.applied):
+                # Its author will mend it, and a resume would keep the old defaults and data.
+                error.__notes__ = ["No step was applied, so the same command starts afresh."]
+                keeper.close()
+                folder.abandon()
+            else:
+                interrupted = isinstance(error, KeyboardInterrupt)
+                report("interrupted" if interrupted else "failed", _cause(error))
+                error.add_note(f"To resume: {commands.resume()}")
+            raise
+    summary = report("interrupted" if signal else "finished", signal)
     print_summary(summary, folder, recipe._example(folder.samples), commands.resume())
     return summary
 
@@ -127,9 +146,9 @@ def follow(kind_of: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
     checkpoint, ids = ranks.share()
     recipe = rebuild(kind_of(config.recipe), config, checkpoint).to(device)
     state = TrainingState(recipe, config, precision, checkpoint, group)
-    clips = clips_of(recipe, "train") if ranks.local == 0 else None  # One a machine, at first.
+    clips = splits_of(recipe)[0] if ranks.local == 0 else None  # One a machine, at first.
     ranks.gather(None)
-    clips = clips or clips_of(recipe, "train")
+    clips = clips or splits_of(recipe)[0]
     if list(clips.ids) != list(ids):
         raise UsageError(
             f"Rank {ranks.rank} finds other clips in {config.data.root} than rank 0 does. Give "
@@ -145,7 +164,7 @@ def follow(kind_of: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise out_of_memory(config) from error
+        raise out_of_memory(config, error) from error
 
 
 def _make_recipe(
@@ -184,20 +203,43 @@ def _rehearse(state: TrainingState, feed: Feed) -> None:
         state.rehearse(feed.load(batch))
 
 
-def _score_best(like: Recipe, folder: RunFolder, valid: Clips) -> tuple[float | None, int | None]:
-    """Score best.pt afresh: a resume may have changed the clips, the loss or the metric."""
-    if not folder.best.exists():
-        return None, None
-    try:
-        best, config = load_checkpoint(folder.best), like.config
-    except Damaged:
-        log.warning("%s is damaged. The next validation replaces it.", folder.best)
-        return None, None
-    if best["config"]["data"] != (data := asdict(config.data)):
-        best["config"]["data"] = data  # So that ampkit-eval follows a corpus that has moved.
-        save_checkpoint(best, folder.best)
-    value = validate(restore(type(like), config, best), valid, config)[config.train.monitor]
-    return (value, best["steps_attempted"]) if math.isfinite(value) else (None, None)
+def _with_stretched_schedule(config: RunConfig) -> RunConfig:
+    """It is never shortened: a run that is stopped early and resumed must follow the same curve."""
+    schedule, steps = config.scheduler, config.train.max_steps
+    if steps <= schedule.steps:
+        return config
+    if schedule.name != "constant":
+        message = "The learning-rate schedule is stretched from %d steps to train.max_steps, %d."
+        log.info(message, schedule.steps, steps)
+    return replace(config, scheduler=replace(schedule, steps=steps))
+
+
+def _identify_corpus(
+    state: TrainingState,
+    train: Clips,
+    valid: Clips,
+    checkpoint: Checkpoint | None,
+    folder: RunFolder,
+) -> None:
+    """Refuse a resume onto another corpus, which would train one voice over another."""
+    old, root = state.corpus, state.config.data.root
+    with fitting(type(state.recipe)):
+        state.corpus = fingerprint({**train.recordings, **valid.recordings}, old)
+    if not checkpoint or outputs.may_overwrite():
+        return
+    if state.recipe._origin and root == checkpoint["config"]["data"]["root"]:
+        # Its items may have other lengths because its author has changed how they are made.
+        old = {name: (digest, []) for name, (digest, _) in old.items()}
+    if why := difference(old, state.corpus):
+        raise UsageError(
+            f"{root or 'The dataset'}: is not the corpus that {folder.path} was trained on: {why}. "
+            f"To start a new voice from this one, give init_from={folder.path} and another run. "
+            "To train over this one all the same, set overwrite=true."
+        )
+
+
+def _cause(error: BaseException) -> str:
+    return "Another rank was lost" if is_lost_rank(error) else summarise_error(error)
 
 
 def _announce_resume(progress: Progress, config: RunConfig) -> None:
@@ -205,6 +247,9 @@ def _announce_resume(progress: Progress, config: RunConfig) -> None:
     log.info("Resuming from step %d.", progress.attempted)
     if config.recipe.startswith(OWN):
         log.info("It keeps its stored settings and prepared data, whatever the class has now.")
+    if progress.rate_factor != 1:
+        rate = config.optimizer.lr * progress.rate_factor
+        log.info("A rollback has lowered the rate to %.3g. A new optimizer.lr replaces it.", rate)
     if progress.quarantined:
         log.info("Still in quarantine: %s.", ", ".join(progress.quarantined))
     if progress.attempted >= limits.max_steps:

@@ -5,24 +5,35 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from ampkit.data.batches import NamedBatch, derive_seed
+from ampkit.data.identity import Fingerprint
 from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.config import RunConfig
+from ampkit.engine.divergence import LossHistory
 from ampkit.engine.drills import inject_overflow
-from ampkit.engine.optim import WeightAverage, make_optimizers, rate_factor
+from ampkit.engine.optim import (
+    WeightAverage,
+    load_optimizer,
+    make_optimizers,
+    parameter_names,
+    rate_factor,
+    recovery_factor,
+)
 from ampkit.engine.progress import Progress
 from ampkit.engine.recipe import Recipe, checked
 from ampkit.engine.restoring import fitting, last_step, make_islands
-from ampkit.engine.schema import plain_values
+from ampkit.engine.schema import build, plain_values
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.attempt import Closure
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepGuard, StepResult
 from ampkit.loss import Loss
 from ampkit.memory import keep_heap
+from ampkit.numerics._nested import map_tensors
 from ampkit.precision.compiling import compiled_path
 from ampkit.precision.path import plain_path
 
@@ -38,6 +49,25 @@ class Work:
     seeds: Sequence[int]  # One for each batch.
 
 
+@dataclass(frozen=True)
+class SavedState:
+    """A copy, on the CPU, of what a rollback goes back to."""
+
+    counters: dict[str, Any]
+    peak_rate: float  # That these weights were trained with.
+    losses: LossHistory
+    matrix_norms: list[float]
+    parts: Checkpoint
+
+    @property
+    def attempted(self) -> int:
+        return self.counters["attempted"]
+
+    @property
+    def applied(self) -> int:
+        return self.counters["applied"]
+
+
 class TrainingState:
     def __init__(
         self,
@@ -48,7 +78,9 @@ class TrainingState:
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         self.recipe, self.config = recipe, config
-        self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
+        self.progress = build(Progress, checkpoint["progress"]) if checkpoint else Progress()
+        self.corpus: Fingerprint = checkpoint["corpus"] if checkpoint else {}
+        self.mid_update = False  # While it is, the weights belong to no step, and are not saved.
         self.notices: list[str] = []  # Since the journal last took them.
         keep_heap()
         make_islands(recipe, config.guard.islands)
@@ -58,14 +90,21 @@ class TrainingState:
         self._losses = {**recipe.turns(), MAIN: recipe.loss}
         self.guards = {turn: self._make_guard(turn, precision, group) for turn in self._losses}
         self.progress.overflows = dict.fromkeys(self._optimizers, 0) | self.progress.overflows
+        self.progress.losses = replace(self.progress.losses, swings=len(self._losses) > 1)
+        for optimizer in self._optimizers.values():
+            optimizer.register_step_pre_hook(lambda *_: setattr(self, "mid_update", True))
+        decay = config.train.ema_decay
+        self._average = WeightAverage(recipe, decay) if decay else None
         if checkpoint:
             with fitting(type(recipe)):
                 self._load(checkpoint)
-        decay = config.train.ema_decay
-        self._average = WeightAverage(recipe, decay) if decay else None
-        if self._average and checkpoint and checkpoint["ema"]:
-            self._average.load_state_dict(checkpoint["ema"])
+                self._follow_new_rate(checkpoint["config"]["optimizer"]["lr"])
+        self._mark_applied()
         self.set_schedules()
+
+    @property
+    def peak_rate(self) -> float:
+        return self.config.optimizer.lr * self.progress.rate_factor
 
     @property
     def learning_rate(self) -> float:
@@ -93,6 +132,7 @@ class TrainingState:
                 progress.overflows[name] += 1
             if not result.applied:
                 break
+            self.mid_update = turn == MAIN  # The counters and the average are yet to follow.
         result = _joined(results)
         progress.retried += result.retried
         progress.frames += result.frames
@@ -100,6 +140,8 @@ class TrainingState:
             progress.applied += 1
             if self._average:
                 self._average.update(progress.applied)
+            progress.trained_rate = self.peak_rate
+            self._mark_applied()
             self.set_schedules()
         return result
 
@@ -117,14 +159,68 @@ class TrainingState:
         pairs = zip(work.batches, work.seeds, strict=False)
         return [partial(self._loss, work.turn, named, seed) for named, seed in pairs]
 
+    def probe(self, batches: Sequence[NamedBatch]) -> dict[str, float] | None:
+        """Return the terms of all turns in fp32, or None if any turn fails. Nothing changes."""
+        seeds = [derive_seed(self.config.seed, "probe", index) for index in range(len(batches))]
+        with plain_path(self.config.debug.plain_path):
+            found = {
+                turn: guard.probe(self.closures(Work(turn, batches, seeds)))
+                for turn, guard in self.guards.items()
+            }
+        passed = {turn: terms for turn, terms in found.items() if terms is not None}
+        return _joined_terms(passed) if len(passed) == len(found) else None
+
+    def matrix_norms(self) -> list[float]:
+        parameters = (x.detach() for x in self.recipe.parameters() if x.is_floating_point())
+        return [float(x.float().norm()) for x in parameters if x.dim() > 1]
+
+    def save(self) -> SavedState:
+        progress = self.progress
+        rate, parts = progress.trained_rate or self.peak_rate, _copied(self._parts())
+        return SavedState(self._counters(), rate, progress.losses, self.matrix_norms(), parts)
+
+    def restore(self, saved: SavedState, *, going_on: bool) -> None:
+        """Go back to `saved`.
+
+        If the run is `going_on`, so are its counters, its schedules and its data order. If not,
+        `rewind` takes those back too.
+        """
+        parts = _copied(saved.parts)  # An optimizer would keep the very tensors that it is given.
+        for turn, guard in self.guards.items():
+            state = parts["guard"] if turn == MAIN else parts["turn_guards"][turn]
+            state["doctor"] = guard.state_dict()["doctor"]  # Promoted layers stay so.
+        self.recipe.load_state_dict(parts["model"])
+        self._load(parts)
+        self.progress.losses, self.progress.trained_rate = saved.losses, saved.peak_rate
+        self._mark_applied(None if going_on else saved.counters)
+
+    @contextmanager
+    def trying_weights(self, saved: SavedState) -> Iterator[None]:
+        present = _copied(self.recipe.state_dict())
+        try:
+            self.recipe.load_state_dict(saved.parts["model"])
+            yield
+        finally:
+            self.recipe.load_state_dict(present)
+
+    def rewind(self) -> None:
+        """Forget the steps since the last applied one, so that a resume takes them again."""
+        counters, guards = self._at_last_applied
+        vars(self.progress).update(counters)
+        for turn, state in guards.items():
+            self.guards[turn].load_state_dict(state)
+
     def notify(self, notices: Iterable[str]) -> None:
         for notice in notices:
             log.warning("%s", notice)
             self.notices.append(notice)
 
     def set_schedules(self) -> None:
-        """A schedule is a function of the applied steps alone, so it has no state to save."""
-        rate = self.config.optimizer.lr * rate_factor(self.config.scheduler, self.progress.applied)
+        """A schedule is a function of the counters alone, so it has no state to save."""
+        progress = self.progress
+        rate = self.peak_rate * rate_factor(self.config.scheduler, progress.applied)
+        if progress.tries:
+            rate *= recovery_factor(progress.applied - progress.rolled_back_at)
         for optimizer in self._optimizers.values():
             for group in optimizer.param_groups:
                 group["lr"] = rate
@@ -163,13 +259,40 @@ class TrainingState:
             "steps_attempted": self.progress.attempted,
             "config": plain_values(self.config),
             "prepared": dict(self.recipe.prepared),
+            "corpus": self.corpus,
+            "progress": asdict(self.progress),
+            **self._parts(),
+        }
+
+    def _parts(self) -> Checkpoint:
+        """Return the parts of a checkpoint that training changes, without copying them."""
+        return {
             "model": dict(self.recipe.state_dict()),
             "ema": self._average.state_dict() if self._average else None,
             "optimizers": {name: x.state_dict() for name, x in self._optimizers.items()},
+            "optimized": {n: parameter_names(x, self.recipe) for n, x in self._optimizers.items()},
             "guard": self.guards[MAIN].state_dict(),
             "turn_guards": {t: x.state_dict() for t, x in self.guards.items() if t != MAIN},
-            "progress": asdict(self.progress),
         }
+
+    def _counters(self) -> dict[str, Any]:
+        names = ("attempted", "applied", "retried", "position", "frames")
+        counters = {name: getattr(self.progress, name) for name in names}
+        return counters | {"overflows": dict(self.progress.overflows)}
+
+    def _mark_applied(self, counters: dict[str, Any] | None = None) -> None:
+        """Note where `rewind` goes back to."""
+        counters = counters or self._counters()
+        self._at_last_applied = counters, {t: x.state_dict() for t, x in self.guards.items()}
+        self.mid_update = False
+
+    def _follow_new_rate(self, stored: float) -> None:
+        """A rate that the user gives on a resume takes the place of a rollback's lower one."""
+        progress = self.progress
+        if progress.applied and progress.trained_rate is None:  # Format 1 has none.
+            progress.trained_rate = stored
+        if stored != self.config.optimizer.lr:
+            progress.rate_factor, progress.tries = 1.0, 0
 
     def _make_guard(
         self, turn: str, precision: str, group: "torch.distributed.ProcessGroup | None"
@@ -185,6 +308,7 @@ class TrainingState:
             max_grad_norm=settings.max_grad_norm,
             retry=settings.retry,
             promote=settings.promote,
+            spike_factor=settings.spike_factor,
             growth_interval=settings.growth_interval,
             max_skips_in_a_row=settings.max_skips_in_a_row,
             max_recent_skips=settings.max_recent_skips,
@@ -193,9 +317,10 @@ class TrainingState:
 
     def _load(self, checkpoint: Checkpoint) -> None:
         for name, optimizer in self._optimizers.items():
-            # The rate and the other settings come from the config, which may have changed.
-            groups = optimizer.state_dict()["param_groups"]
-            optimizer.load_state_dict(checkpoint["optimizers"][name] | {"param_groups": groups})
+            stored, names = checkpoint["optimizers"][name], checkpoint["optimized"].get(name)
+            load_optimizer(optimizer, self.recipe, stored, names)
+        if self._average and checkpoint["ema"]:
+            self._average.load_state_dict(checkpoint["ema"])
         for turn, guard in self.guards.items():
             guard.load_state_dict(
                 checkpoint["guard"] if turn == MAIN else checkpoint["turn_guards"][turn]
@@ -215,13 +340,21 @@ class TrainingState:
         return checked(self._losses[turn](dict(named.batch)))  # A retry must find it unchanged.
 
 
+def _copied(data: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), data)
+
+
+def _joined_terms(turns: dict[str, dict[str, float]]) -> dict[str, float]:
+    *earlier, (_, last) = turns.items()
+    return last | {f"{turn}_{name}": x for turn, terms in earlier for name, x in terms.items()}
+
+
 def _joined(results: dict[str, StepResult]) -> StepResult:
     """Return the last turn's result, with the terms, norms and faults of those before it."""
-    *earlier, (_, last) = results.items()
-    terms = {f"{turn}_{name}": x for turn, result in earlier for name, x in result.terms.items()}
+    *_, last = results.values()
     return replace(
         last,
-        terms=last.terms | terms,
+        terms=_joined_terms({turn: result.terms for turn, result in results.items()}),
         grad_norms={
             name: x for result in results.values() for name, x in result.grad_norms.items()
         },

@@ -13,19 +13,25 @@ from ampkit.report.console import clock
 
 log = logging.getLogger(__name__)
 
+_LISTS = {
+    "promoted": "Promoted to fp32",
+    "quarantined": "Quarantined",
+    "valid_left_out": "Left out of validation",
+}
+
 
 def summarise(
-    status: str, precision: str, ranks: int, state: TrainingState, train: Clips, valid: Clips
+    precision: str, ranks: int, state: TrainingState, train: Clips, valid: Clips
 ) -> dict[str, Any]:
     progress = state.progress
     return {
-        "status": status,
         "precision": precision,
         "world_size": ranks,
         "steps_attempted": progress.attempted,
         "steps_applied": progress.applied,
         "steps_skipped": progress.skipped,
         "steps_retried": progress.retried,
+        "rollbacks": progress.rollbacks,
         "overflows": progress.overflows,
         "promoted": state.promoted,
         "quarantined": progress.quarantined,
@@ -33,10 +39,11 @@ def summarise(
         "frames_per_second": progress.frames / (progress.step_seconds or 1.0),
         "step_share": (progress.step_seconds - progress.load_seconds) / (progress.seconds or 1.0),
         "padding_share": progress.padding_frames / (progress.batched_frames or 1),
-        "clips_train": train.recordings,
-        "clips_valid": valid.recordings,
+        "clips_train": len(train.recordings),
+        "clips_valid": len(valid.recordings),
         "clips_excluded": train.excluded,
         "valid": progress.valid,
+        "valid_left_out": progress.valid_left_out,
         "best": {
             "metric": state.config.train.monitor,
             "value": progress.best,
@@ -57,8 +64,9 @@ def print_summary(
         "frames a second.",
         *(f"  {name:<22}{value:10.4f}" for name, value in summary["valid"].items()),
     ]
-    for key, label in (("promoted", "Promoted to fp32"), ("quarantined", "Quarantined")):
-        lines += [f"{label}: {', '.join(summary[key])}."] * bool(summary[key])
+    if summary["rollbacks"]:
+        lines.append(f"Rollbacks after a blow-up: {summary['rollbacks']}.")
+    lines += [f"{x}: {', '.join(summary[key])}." for key, x in _LISTS.items() if summary[key]]
     if best["step"] is not None:
         lines.append(
             f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}."

@@ -5,17 +5,18 @@ import math
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 from ampkit.data.batches import derive_seed
 from ampkit.engine.examiner import Examiner
 from ampkit.engine.feed import Feed
-from ampkit.engine.interrupts import stop_requests
+from ampkit.engine.interrupts import StopRequest, stop_requests
 from ampkit.engine.keeper import Keeper
 from ampkit.engine.ranks import Ranks
 from ampkit.engine.remedies import out_of_memory_cure
+from ampkit.engine.rollback import Rollback
 from ampkit.engine.state import TrainingState, Work
-from ampkit.guard.exceptions import is_out_of_memory
+from ampkit.errors import TrainingDiverged
+from ampkit.guard.exceptions import is_out_of_memory, summarise
 from ampkit.guard.step import UNDONE, StepResult
 from ampkit.report.console import Bar
 
@@ -34,22 +35,60 @@ class Trainer:
         """Only the leading rank has a `keeper`."""
         self._state, self._progress, self._limits = state, state.progress, state.config.train
         self._feed, self._examiner, self._ranks, self._keeper = feed, examiner, ranks, keeper
+        self._rollback = Rollback(state, feed, ranks)
+        self._first_applied = self._progress.applied
         self._started = (self._progress.attempted, time.monotonic())
         self._origin = self._started[1] - self._progress.seconds
 
-    def run(self) -> Literal["finished", "interrupted"]:
-        """Train up to a limit, or until a signal. Raises `TrainingDiverged`, without saving."""
+    def run(self) -> str | None:
+        """Train up to a limit, or until a signal, whose name is returned.
+
+        On any error but `TrainingDiverged`, the last applied step is saved before it is raised.
+        """
         with stop_requests() as stop, Bar("Training") as bar:
-            while True:
-                # A signal may reach any one rank. The clock is the leader's.
-                votes = self._ranks.gather((stop.is_set(), self._at_limit()))
-                if (interrupted := any(signalled for signalled, _ in votes)) or votes[0][1]:
-                    break
-                self._step(bar)
-            if self._keeper:
-                self._keeper.finish()
+            try:
+                signal = self._loop(stop, bar)
+                if self._rollback.finish():
+                    self._after_rollback()
+                if self._keeper:
+                    self._keeper.finish()
+            except BaseException as error:
+                if not isinstance(error, TrainingDiverged):
+                    error.add_note(self.save_last_applied())
+                raise
+            finally:
                 self._progress.seconds = time.monotonic() - self._origin
-        return "interrupted" if interrupted or stop.is_set() else "finished"
+                self._feed.close()
+        return signal or stop.signal
+
+    def save_last_applied(self) -> str:
+        """Save what can be saved of a run that has failed, with no other rank. Say what is kept."""
+        if not self._keeper:
+            return "Rank 0 saves the run."
+        try:
+            if self._progress.applied > self._first_applied and not self._state.mid_update:
+                self._rollback.salvage()
+                self._state.rewind()
+                self._keeper.save()
+        except Exception as error:  # It must not hide the error that ended the run.
+            log.warning("The last step could not be saved: %s", summarise(error))
+        return self._keeper.what_is_kept()
+
+    def _loop(self, stop: StopRequest, bar: Bar) -> str | None:
+        while True:
+            # A signal may reach any one rank. The clock and the schedule of saves are the leader's.
+            due = bool(self._keeper and self._keeper.is_due)
+            votes = self._ranks.gather((stop.signal, self._at_limit(), due))
+            signal = next((name for name, _, _ in votes if name), None)
+            _, at_limit, due = votes[0]
+            if signal or at_limit:
+                return signal
+            if not due:
+                self._step(bar)
+                continue
+            sound = self._rollback.is_sound()
+            if self._keeper:
+                self._keeper.attend(sound=sound)
 
     def _step(self, bar: Bar) -> None:
         progress, rate, start = self._progress, self._state.learning_rate, time.perf_counter()
@@ -59,14 +98,26 @@ class Trainer:
             real, padded = self._feed.clips.frames(batch.indices)
             progress.batched_frames += padded
             progress.padding_frames += padded - real
-        result = self._state.step(batches, self._ranks.rank * len(batches), self._attempt)
+        try:
+            result = self._state.step(batches, self._ranks.rank * len(batches), self._attempt)
+        except TrainingDiverged as error:
+            self._rollback.after_skips(batches, error)
+            self._after_rollback()
+            return
         if result.applied:
             self._examiner.acquit(name for batch in batches for name in batch.ids)
         seconds = time.perf_counter() - start
         progress.step_seconds += seconds
         if self._keeper:
             bar.update(*self._outlook(), f"step {progress.attempted}, loss {result.loss:.3f}")
-            self._keeper.after_step(result, seconds, rate, last=self._at_limit())
+            self._keeper.after_step(result, seconds, rate)
+        if self._rollback.after_step(batches, result):
+            self._after_rollback()
+
+    def _after_rollback(self) -> None:
+        self._examiner.cure = None  # It was found with weights that are gone.
+        if self._keeper:
+            self._keeper.after_rollback()
 
     def _attempt(self, work: Work) -> StepResult:
         """Take a turn, in ever smaller pieces while memory runs out."""

@@ -1,9 +1,11 @@
 """Scoring a model on held-out clips. It runs in fp32, so that precisions can be compared."""
 
+import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -11,8 +13,19 @@ from ampkit.data.batches import by_budget, derive_seed, load_batches
 from ampkit.data.clips import Batch, Clips
 from ampkit.engine.config import RunConfig
 from ampkit.engine.recipe import Recipe, checked
-from ampkit.errors import UsageError
-from ampkit.guard.exceptions import summarise
+from ampkit.errors import UsageError, some_of
+from ampkit.guard.exceptions import is_numerical, summarise
+from ampkit.guard.undo import Snapshot
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scores:
+    values: dict[str, float]  # `loss`, each of its terms, and the recipe's own metrics.
+    failure: str | None = None  # Why the loss, or the metric that picks best.pt, is not finite.
+    left_out: list[str] = field(default_factory=list)  # The clips that fail on their own.
+    notice: str | None = None  # What the user is told of either.
 
 
 @contextmanager
@@ -33,20 +46,55 @@ def batches_of(recipe: Recipe, clips: Clips, frames: int) -> Iterator[Batch]:
     return (named.batch for named in load_batches(clips, plan, recipe.collate, device))
 
 
-def validate(recipe: Recipe, clips: Clips, config: RunConfig) -> dict[str, float]:
-    """Return `loss`, each of its terms, and the recipe's own metrics."""
+def validate(recipe: Recipe, clips: Clips, config: RunConfig) -> Scores:
+    """Score `clips`. One whose numbers fail is named and left out, and a bug is raised."""
+    scores = _score(recipe, clips, config)
+    if not scores.failure:
+        return scores
+    alone = [_score(recipe, clips.select([index]), config).failure for index in range(len(clips))]
+    failed = {name: why for name, why in zip(clips.ids, alone, strict=True) if why}
+    if not failed or len(failed) > len(clips) / 2:
+        # The model is at fault, and the few clips that pass would make it look sound.
+        count = f"{len(failed)} of the {len(clips)} clips fail on their own"
+        notice = f"Validation has no score: {scores.failure}. {count}."
+        log.warning("%s", notice)
+        return Scores(scores.values, scores.failure, notice=notice)
+    listed = some_of([f"{name} ({why})" for name, why in failed.items()])
+    notice = f"Left out of the validation score: {listed}. Mend them, or list them in data.exclude."
+    log.warning("%s", notice)
+    rest = _score(recipe, clips.select([i for i, why in enumerate(alone) if not why]), config)
+    return Scores(rest.values, rest.failure, list(failed), notice)
 
-    batches = _Batches(recipe, clips, config)
+
+def _score(recipe: Recipe, clips: Clips, config: RunConfig) -> Scores:
+    batches, monitor = _Batches(recipe, clips, config), config.train.monitor
+    values = dict.fromkeys(["loss", *recipe.metric_names], math.nan)
+    before = Snapshot([recipe], next(recipe.parameters()).device)
+    try:
+        with evaluating(recipe):
+            terms = _mean_terms(recipe, batches)
+            values = {**terms, **values, "loss": sum(terms.values())}
+            values |= _numbers(recipe.metrics(batches), recipe.metric_names)
+    except Exception as error:
+        if isinstance(error, UsageError) or not is_numerical(error):
+            raise
+        return Scores(values, summarise(error))
+    finally:
+        before.restore_model()  # A layer may update its statistics even in eval mode.
+    watched = (name for name in (*terms, monitor) if name in values)
+    bad = next((name for name in watched if not math.isfinite(values[name])), None)
+    return Scores(values, bad and f"{bad} is {values[bad]}")
+
+
+def _mean_terms(recipe: Recipe, batches: "_Batches") -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
     frames = 0
-    with evaluating(recipe):
-        for loss in map(checked, map(recipe.loss, batches)):
-            frames += int(loss.frames)
-            for name, term in loss.terms.items():
-                sums[name] += float(term) * int(loss.frames)
-        terms = {name: total / frames for name, total in sums.items()}
-        metrics = _numbers(recipe.metrics(batches), recipe.metric_names)
-    return {**terms, "loss": sum(terms.values()), **metrics}
+    for loss in map(checked, map(recipe.loss, batches)):
+        count = int(loss.frames)
+        frames += count
+        for name, term in loss.terms.items():
+            sums[name] += float(term) * count if count else 0.0  # A mean over nothing is NaN.
+    return {name: total / frames if frames else math.nan for name, total in sums.items()}
 
 
 @dataclass(frozen=True)

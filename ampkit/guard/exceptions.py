@@ -49,7 +49,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def summarise(error: Exception) -> str:
+def summarise(error: BaseException) -> str:
     """Keep the message, but not the whole tensor that some of them print."""
     message = " ".join(str(error).split())
     message = message if len(message) <= 300 else f"{message[:300]}..."

@@ -36,7 +36,7 @@ class SpikeDetector:
             peak = self._peaks.get(name, 0.0)
             if peak and size > self._factor * peak:
                 value = attempt.loss if name == _LOSS else size
-                reason = f"{name} is {value:.3g}, {size / peak:,.0f} times its recent peak"
+                reason = f"{name} is {value:.3g}, {size / peak:.3g} times its recent peak"
                 return replace(attempt, fault=Fault.SPIKE, reason=reason, ranks=self._ranks)
         return attempt
 

@@ -95,7 +95,7 @@ class StepGuard:
         retry: bool = True,
         diagnose: bool = True,
         promote: bool = True,
-        spike_factor: float | None = 20.0,
+        spike_factor: float | None = 50.0,
         growth_interval: int = 2000,
         max_skips_in_a_row: int = 25,
         max_recent_skips: int = 100,

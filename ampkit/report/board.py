@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorboard.plugins.hparams import summary_v2
+from torch.utils.tensorboard import summary
 
 from ampkit.report.tensorboard import TensorBoardLogger
 
@@ -15,6 +16,7 @@ _HEALTH = {
     "guard/loss_scale": "loss scale",
     "guard/steps_retried": "steps retried in fp32",
     "guard/steps_skipped": "steps skipped",
+    "guard/rollbacks": "rollbacks",
     "train/grad_norm": "gradient norm",
 }
 
@@ -32,7 +34,7 @@ class Board(TensorBoardLogger):
             **{tag: f"{PRECISION}/{title}" for tag, title in _HEALTH.items()},
         }
         with self._surviving("layout"):
-            self._writer.add_custom_scalars(_layout(monitor))
+            self._events.add(summary.custom_scalars(_layout(monitor)), 0)
         with self._surviving("hparams"):
             self._describe(settings)
 
@@ -49,7 +51,7 @@ class Board(TensorBoardLogger):
             for key, x in settings.items()
         }
         row = summary_v2.hparams_pb(values, trial_id="")  # Which names it after its run.
-        self._writer._get_file_writer().add_summary(row, 0)
+        self._events.add(row, 0)
 
 
 def _layout(monitor: str) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def _layout(monitor: str) -> dict[str, Any]:
             "What picks best.pt": chart(f"valid/{monitor}"),
         },
         PRECISION: {
-            "Faulty steps": chart("guard/steps_.*"),
+            "Faulty steps": chart("guard/steps_.*", "guard/rollbacks"),
             "Loss scale": chart("guard/loss_scale.*"),
             "Gradient norms": chart("train/grad_norm.*"),
         },

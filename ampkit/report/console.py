@@ -1,12 +1,14 @@
 """What the user sees in the terminal. Users' text is never read as markup."""
 
 import logging
+import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TextIO, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -52,6 +54,43 @@ def showing_messages() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+class _Lossy:
+    """A stream that drops what it cannot write."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
+@contextmanager
+def surviving_the_console() -> Iterator[None]:
+    """Let nothing fail for a closed pipe or terminal, or a log on a full disk: not even `print`."""
+    streams = [stream for stream in (sys.stdout, sys.stderr) if stream]  # None if it was closed.
+    out: Any = sys.stdout and _Lossy(sys.stdout)
+    err: Any = sys.stderr and _Lossy(sys.stderr)
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    finally:
+        for stream in streams:
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and change the status to 120.
+                with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                    os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def clock(seconds: float) -> str:

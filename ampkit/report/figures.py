@@ -76,6 +76,12 @@ def line_curves(
     return figure
 
 
+def encode_figure(figure: Figure, format: str = "png") -> bytes:
+    """Return the bytes of a .png, .svg or .pdf file."""
+    figure.savefig(buffer := io.BytesIO(), format=format)
+    return buffer.getvalue()
+
+
 def render(figure: Figure) -> NDArray[np.uint8]:
     """Return (height, width, 3) pixels."""
     buffer = io.BytesIO()

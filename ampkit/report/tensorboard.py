@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary
 
+from ampkit.report.events import EventFile
 from ampkit.report.figures import as_array, heatmaps, render
 
 log = logging.getLogger(__name__)
@@ -30,12 +31,13 @@ class TensorBoardLogger:
     def __init__(self, directory: str | os.PathLike[str], *, purge_step: int | None = None) -> None:
         if purge_step is None and not any(Path(directory).glob("*tfevents*")):
             purge_step = 0  # TensorBoard ignores the first marker that it meets.
-        self._writer = SummaryWriter(os.fspath(directory), purge_step=purge_step, flush_secs=10)
+        self._events = EventFile(Path(directory).absolute(), purge_step)
         self._warned: set[str] = set()
+        self.flush()
 
     def scalar(self, tag: str, value: Any, step: int) -> None:
         with self._surviving(tag):
-            self._writer.add_scalar(tag, as_array(value).item(), int(step))
+            self._events.add(summary.scalar(tag, as_array(value).item()), step)
 
     def histogram(self, tag: str, values: Any, step: int) -> None:
         """Log the finite values. Any others are counted in the scalar `<tag>/non_finite`."""
@@ -51,9 +53,8 @@ class TensorBoardLogger:
             margin = 1e-6 * max(-low, high) or 1.0  # Equal values need a range too.
             counts, edges = np.histogram(finite, 64, (low - margin, high + margin))
             moments = (finite.size, finite.sum(), finite @ finite)
-            self._writer.add_histogram_raw(
-                tag, low, high, *moments, edges.tolist(), [0, *counts.tolist()], int(step)
-            )
+            bars = (edges.tolist(), [0, *counts.tolist()])
+            self._events.add(summary.histogram_raw(tag, low, high, *moments, *bars), step)
 
     def text(self, tag: str, text: str, step: int, *, markdown: bool = False) -> None:
         """Log text to be shown as it is, unless it is meant as `markdown`."""
@@ -62,13 +63,13 @@ class TensorBoardLogger:
             if not (markdown or _PROSE.fullmatch(text)):
                 fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
                 text = f"{fence}\n{text}\n{fence}"
-            self._writer.add_text(tag, text, int(step))
+            self._events.add(summary.text(tag, text), step)
 
     def figure(self, tag: str, figure: Figure, step: int) -> None:
         """Log a matplotlib figure. One that pyplot made is then closed, lest they pile up."""
         with self._surviving(tag):
             try:
-                self._writer.add_image(tag, render(figure), int(step), dataformats="HWC")
+                self._events.add(summary.image(tag, render(figure), dataformats="HWC"), step)
             finally:
                 if figure.canvas.manager is not None:
                     from matplotlib import pyplot
@@ -100,22 +101,23 @@ class TensorBoardLogger:
                 wave = np.where(broken, 0.0, wave)
             if wave.ndim == 2:
                 wave = wave.mean(axis=int(np.argmin(wave.shape)))
-            self._writer.add_audio(
-                tag, wave / max(1.0, np.abs(wave).max()), int(step), int(sample_rate)
-            )
+            wave = wave / max(1.0, np.abs(wave).max())
+            self._events.add(summary.audio(tag, wave, int(sample_rate)), step)
 
     def flush(self) -> None:
         with self._surviving("flush"):
-            self._writer.flush()
+            self._events.flush()
 
     def close(self) -> None:
-        with self._surviving("close"):
-            self._writer.close()
+        self.flush()
 
     @contextmanager
     def _surviving(self, tag: str) -> Iterator[None]:
         try:
             yield
+        except OSError as error:
+            message = f"cannot be written ({error.strerror}), and will catch up when it can"
+            self._warn(str(self._events.folder), "unwritable", message)
         except Exception as error:  # No picture is worth hours of training.
             self._warn(tag, "failed", f"not logged, because {type(error).__name__}: {error}")
 

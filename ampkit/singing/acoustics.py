@@ -8,17 +8,20 @@ import numpy as np
 from ampkit.audio.io import read_audio
 from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.world import Streams, WorldSettings, analyse
-from ampkit.data.cache import entry_path, load_array_entry, store_array_entry
+from ampkit.data.cache import entry_path, load_array_entry, read_array, store_array_entry
 from ampkit.errors import BadFile, Problem
 
-_KIND = "world-2"
+_KIND = "world-3"
 
 
 @dataclass(frozen=True)
 class Acoustics:
     """A recording's features, which stay on disk until frames are asked for."""
 
-    table: Path
+    entry: Path  # In the cache.
+    audio: Path
+    settings: WorldSettings
+    digest: str  # Of the features.
     frames: int
     repaired_frames: int
     bandwidth: float
@@ -27,19 +30,25 @@ class Acoustics:
     def read(self, start: int, end: int) -> Streams:
         """Return frames [start, end). Past the end of the audio, the last frame is repeated."""
         rows = np.minimum(np.arange(start, end), self.frames - 1)
-        return Streams.unpack(np.load(self.table, mmap_mode="r").take(rows, axis=0))
+        table = read_array(
+            self.entry,
+            self.audio,
+            lambda cache: acoustics_entry(cache, self.audio, self.settings),
+            lambda: extract_acoustics(self.entry, self.audio, self.settings),
+        )
+        return Streams.unpack(table.take(rows, axis=0))
 
 
 def acoustics_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:
     return entry_path(cache, _KIND, asdict(settings), [audio])
 
 
-def load_acoustics(entry: Path) -> Acoustics | None:
-    """Return the features stored under `entry`, or None if they are absent or cut short."""
+def load_acoustics(entry: Path, audio: Path, settings: WorldSettings) -> Acoustics | None:
+    """Return the features stored under `entry`, or None if they are absent or damaged."""
     if (record := load_array_entry(entry)) is None:
         return None
     levels = Levels(**record.pop("levels"))
-    return Acoustics(entry.with_suffix(".npy"), **record, levels=levels)
+    return Acoustics(entry, audio, settings, **record, levels=levels)
 
 
 def extract_acoustics(entry: Path, audio: Path, settings: WorldSettings) -> Problem | None:

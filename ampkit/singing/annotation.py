@@ -19,7 +19,7 @@ from ampkit.singing.phonemes import REST, phoneme_class
 from ampkit.singing.score import read_score
 from ampkit.singing.syllables import sung_syllables
 
-_KIND = "contexts-4"
+_KIND = "contexts-5"
 _MOST_WRONG_VOWELS = 0.35
 _ODD_PITCH = re.compile(rb"/[DEF]:((?:[A-G]#|[CF]b)\d)")
 _OTHER_UNIT = 100  # Lengths that differ by this factor are not in one unit.

@@ -168,17 +168,18 @@ def _analyse(
     corpus: Corpus, drafts: list[_Draft], settings: CorpusSettings
 ) -> dict[str, Acoustics]:
     world = WorldSettings(corpus.sample_rate, settings.f0_floor, settings.f0_ceil)
-    entries, jobs = {}, {}
+    loaders, jobs = {}, {}
     # Longest first, so that no core is left with a long song at the end.
     for draft in sorted(drafts, key=lambda draft: -draft.info.seconds):
         name, audio = draft.files.name, draft.files.audio
-        entries[name] = acoustics_entry(settings.cache, audio, world)
-        if load_acoustics(entries[name]) is None:
-            jobs[name] = functools.partial(extract_acoustics, entries[name], audio, world)
+        entry = acoustics_entry(settings.cache, audio, world)
+        loaders[name] = functools.partial(load_acoustics, entry, audio, world)
+        if loaders[name]() is None:
+            jobs[name] = functools.partial(extract_acoustics, entry, audio, world)
     for name, problem in track(run_jobs(jobs, settings.workers), "Analysing audio", len(jobs)):
         if problem:
             corpus.excluded[name] = problem
-    return {name: found for name, entry in entries.items() if (found := load_acoustics(entry))}
+    return {name: found for name, load in loaders.items() if (found := load())}
 
 
 def _finish_songs(

@@ -41,9 +41,9 @@ def demo_corpus(cache: Path) -> Path:
     return folder
 
 
-def write_score(path: Path) -> None:
-    """Write a score that the demo corpus does not have."""
-    write_text(path, _musicxml(_compose(np.random.default_rng(0), phrases=2)))
+def example_score() -> str:
+    """Return, as MusicXML, a score that the demo corpus does not have."""
+    return _musicxml(_compose(np.random.default_rng(0), phrases=2))
 
 
 def write_song(stem: Path, *, seed: int, phrases: int = 2) -> None:

@@ -10,15 +10,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.io import AudioInfo, probe
+from ampkit.audio.io import AudioInfo, probe, read_audio
+from ampkit.audio.world import MIN_SAMPLE_RATE, rough_pitch
 from ampkit.data.cache import file_digest
+from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.parallel import run_jobs
 from ampkit.data.split import check_names
 from ampkit.errors import BadFile, NothingUsable, Problem, UsageError
 from ampkit.report.console import track
 from ampkit.report.problems import report_excluded
 from ampkit.speech.listing import Listing, Utterance
-from ampkit.speech.recordings import Analysis, load_measured, read_mel
+from ampkit.speech.recordings import Analysis, load_measured
 from ampkit.speech.screening import Heard, doubts, screen, unlisted
 
 log = logging.getLogger(__name__)
@@ -29,12 +31,22 @@ _CLIPS_FOR_A_WORKER = 300  # A worker takes as long to start as these do to anal
 @dataclass(frozen=True)
 class Clip:
     utterance: Utterance
+    analysis: Analysis
     entry: Path  # In the cache.
     frames: int
+    digest: str  # Of the mel.
 
     def mel(self) -> NDArray[np.float32]:
         """Return the natural-log mel, (frames, mels)."""
-        return read_mel(self.entry)
+        return self.analysis.read_mel(self.utterance, self.entry)
+
+    def pitch(self) -> NDArray[np.float64]:
+        """Return a rough F0 in Hz, which is 0 where the clip is unvoiced."""
+        samples = read_audio(self.utterance.audio, MIN_SAMPLE_RATE, self.utterance.span)
+        return rough_pitch(samples, MIN_SAMPLE_RATE)
+
+    def traits(self) -> list[float]:
+        return voice_traits(self.pitch())
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,9 @@ class Corpus:
     clips: dict[str, Clip]
     excluded: dict[str, Problem]
     warnings: Sequence[Problem] = ()
+
+    def recordings(self) -> dict[str, Recording]:
+        return {name: Recording(x.digest, x.traits) for name, x in self.clips.items()}
 
 
 def read_corpus(
@@ -79,16 +94,16 @@ def read_corpus(
     found = {name: load_measured(entry) for name, entry in entries.items()}
     jobs = {name: analysis.job(usable[name], entries[name]) for name in usable if not found[name]}
     results, late = run_jobs(jobs, min(workers, len(jobs) // _CLIPS_FOR_A_WORKER)), {}
-    for name, result in track(results, "Analysing", len(jobs), warm_up=workers):
-        if isinstance(result, Problem):
-            late[name] = usable[name].about_audio(result)
+    for name, problem in track(results, "Analysing", len(jobs), warm_up=workers):
+        if problem:
+            late[name] = usable[name].about_audio(problem)
         else:
-            found[name] = result
+            found[name] = load_measured(entries[name])
     report(late)
     clips, heard = {}, []
     for name, said in usable.items():
         if measured := found[name]:
-            clips[name] = Clip(said, entries[name], measured.frames)
+            clips[name] = Clip(said, analysis, entries[name], measured.frames, measured.digest)
             seconds = measured.frames / analysis.preset.frames_per_second
             heard.append(Heard(said, header(said.audio), measured.levels, seconds))
     return Corpus(

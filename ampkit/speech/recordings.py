@@ -13,11 +13,17 @@ from ampkit.audio.io import probe, read_audio
 from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.mel import log_mel
 from ampkit.audio.presets import MelPreset
-from ampkit.data.cache import entry_path, load_array_entry, store_array_entry
+from ampkit.data.cache import (
+    entry_path,
+    file_digest,
+    load_array_entry,
+    read_array,
+    store_array_entry,
+)
 from ampkit.errors import BadFile, Problem
 from ampkit.speech.listing import Utterance
 
-_KIND = "mel-2"
+_KIND = "mel-3"
 _MARGIN_SECONDS = 0.05  # Kept on each side, since a soft consonant is below the threshold.
 _SILENT = 1e-4  # A peak of three steps of 16-bit audio.
 _SHORTEST_SECONDS = 0.1
@@ -27,6 +33,7 @@ _SHORTEST_SECONDS = 0.1
 class Measured:
     frames: int  # Once trimmed.
     levels: Levels
+    digest: str  # Of the mel.
 
 
 @dataclass(frozen=True)
@@ -61,25 +68,27 @@ class Analysis:
         settings = asdict(self) | {"span": utterance.span, "audio": digest(utterance.audio)}
         return entry_path(cache, _KIND, settings, [])
 
-    def job(self, utterance: Utterance, entry: Path) -> Callable[[], Measured | Problem]:
-        """Return picklable work that fills `entry`, and gives its record or what is wrong."""
+    def job(self, utterance: Utterance, entry: Path) -> Callable[[], Problem | None]:
+        """Return picklable work that fills `entry`, or else returns what is wrong."""
         return functools.partial(_analyse, self, utterance, entry)
+
+    def read_mel(self, utterance: Utterance, entry: Path) -> NDArray[np.float32]:
+        locate = functools.partial(self.entry, utterance=utterance, digest=file_digest)
+        return np.array(read_array(entry, utterance.audio, locate, self.job(utterance, entry)))
 
 
 def load_measured(entry: Path) -> Measured | None:
     record = load_array_entry(entry)
-    return Measured(record["frames"], Levels(**record["levels"])) if record else None
+    if record is None:
+        return None
+    return Measured(record["frames"], Levels(**record["levels"]), record["digest"])
 
 
-def read_mel(entry: Path) -> NDArray[np.float32]:
-    return np.load(entry.with_suffix(".npy"))
-
-
-def _analyse(analysis: Analysis, utterance: Utterance, entry: Path) -> Measured | Problem:
+def _analyse(analysis: Analysis, utterance: Utterance, entry: Path) -> Problem | None:
     try:
         mel = log_mel(analysis.samples(utterance), analysis.preset)
-        measured = Measured(len(mel), measure_levels(utterance.audio, utterance.span))
+        levels = measure_levels(utterance.audio, utterance.span)
     except BadFile as error:
         return error.problem
-    store_array_entry(entry, mel, asdict(measured))
-    return measured
+    store_array_entry(entry, mel, {"frames": len(mel), "levels": asdict(levels)})
+    return None

@@ -32,6 +32,7 @@ train:
   validate_every: ${corpus_or_demo:500,50}
   monitor: mcd_db
 
-# Not tied to max_steps: a run that is stopped early and resumed must follow the same curve.
+# A lower max_steps leaves this alone: a run that is stopped early and resumed must follow the same
+# curve. A higher one stretches it.
 scheduler:
   steps: ${corpus_or_demo:5000,200}

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ampkit.audio.world import Streams, bands_at
+from ampkit.data.cache import file_digest
+from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.split import check_names
 from ampkit.errors import BadFile, NothingUsable, Problem
 from ampkit.files import is_litter
@@ -73,6 +75,9 @@ class _Utterance:
         values = _load(self.path("out_acoustic"))[start:end].astype(np.float64)
         return self.layout.decode(values, self.written_log_f0(range(start, end)))
 
+    def traits(self) -> list[float]:
+        return voice_traits(self.read(0, len(_whole(self))).f0)
+
     def timing(self, model: str) -> NDArray[np.float32]:
         """nnsvs leaves some utterances out of the timing models' data."""
         paths = (self.path(f"in_{model}"), self.path(f"out_{model}"))
@@ -117,6 +122,10 @@ class Dump:
             problem = next(iter(self.excluded.values()))
             raise NothingUsable(f"{problem} No other is usable.", self.excluded)
         self.names = list(self._utterances)
+        self.recordings = {
+            name: Recording(file_digest(x.path("out_acoustic")), x.traits)
+            for name, x in self._utterances.items()
+        }
         self.valid = [name for name in self.names if sets[name].name in HELD_OUT]
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE, Streams
+from ampkit.audio.world import FRAMES_PER_SECOND, Streams
 from ampkit.recipes.mdn_svs.outputs import Array, Outputs
 from ampkit.singing.corpus import Song
 from ampkit.singing.frames import LabelFrames, label_inputs
@@ -109,13 +109,12 @@ class Coding:
     """What the columns of a voice's models mean, from a run's prepared data."""
 
     def __init__(self, prepared: Mapping[str, Any]) -> None:
-        self._prepared, timing = prepared, prepared.get("timing", {})
+        self._prepared, timing = prepared, prepared["timing"]
         self.timing_models = list(timing)
         models = {"acoustic": prepared, **timing}
         self.inputs = {name: Scaler(x["inputs"]) for name, x in models.items()}
         self.outputs = {name: Scaler(x["outputs"]) for name, x in models.items()}
-        static = {"bands": len(self.outputs["acoustic"].mean) - MGC_SIZE - 2}
-        self.layout = Outputs(**prepared.get("layout", static))
+        self.layout = Outputs(**prepared["layout"])
 
     @functools.cached_property
     def questions(self) -> list[Question]:

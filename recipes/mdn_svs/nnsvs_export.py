@@ -1,5 +1,6 @@
 """A packed voice, as nnsvs, ENUNU and OpenUtau load it."""
 
+import io
 import logging
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 import torch
 import yaml
 
+from ampkit import outputs
 from ampkit.audio.world import FRAMES_PER_SECOND
 from ampkit.errors import some_of
-from ampkit.files import atomic_write, check_free, write_text
+from ampkit.files import encode_array
 from ampkit.recipes.mdn_svs import timing
 from ampkit.recipes.mdn_svs.config import ModelConfig
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
@@ -22,6 +24,8 @@ from ampkit.singing.timing import MOST_LAG
 
 log = logging.getLogger(__name__)
 
+Files = dict[str, bytes | str]  # Contents, by name.
+
 _FORMAT_VERSION = 1
 _MANIFEST, _TABLE, _QUESTIONS = "ampkit.yaml", "kana2phonemes.table", "qst.hed"
 _SHORTEST_PHRASE = FRAMES_PER_SECOND  # That an editor may well send.
@@ -30,12 +34,18 @@ _UNCLIPPED = {"force_clip_input_features": False}
 
 
 def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
-    coding, layout = voice.coding, voice.coding.layout
     voice.require_timing()
-    check_for_nnsvs(coding.questions)
-    check_free(out, _MANIFEST)
+    check_for_nnsvs(voice.coding.questions)
+    files = _packed_voice(voice, model, out.name)
+    outputs.claim_export(out, _MANIFEST, files)
     _warn(voice, model)
-    _write_yaml(out / _MANIFEST, {"format_version": _FORMAT_VERSION})
+    for name, content in files.items():
+        outputs.write(out / name, content)
+    log.info("Wrote a packed voice to %s.", out)
+
+
+def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
+    coding, layout = voice.coding, voice.coding.layout
     lags = [-MOST_LAG, MOST_LAG]
     settings = {
         "sample_rate": voice.prepared["sample_rate"],
@@ -53,10 +63,13 @@ def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
             **_UNCLIPPED,
         },
     }
-    _write_yaml(out / "config.yaml", settings)
-    write_text(out / _QUESTIONS, "".join(f"{question}\n" for question in coding.questions))
-    write_text(out / _TABLE, "".join(f"{x} {' '.join(y)}\n" for x, y in _table(voice).items()))
-    _write_acoustic(voice, model, out)
+    files: Files = {
+        _MANIFEST: _yaml({"format_version": _FORMAT_VERSION}),
+        "config.yaml": _yaml(settings),
+        _QUESTIONS: "".join(f"{question}\n" for question in coding.questions),
+        _TABLE: "".join(f"{x} {' '.join(y)}\n" for x, y in _table(voice).items()),
+        **_acoustic_files(voice, model),
+    }
     for name, network in voice.timing.items():
         described = {
             "_target_": "nnsvs.model.MDNv2",
@@ -66,13 +79,11 @@ def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
             "num_gaussians": timing.COMPONENTS,
         }
         streams = {"stream_sizes": [1], "has_dynamic_features": [False], "num_windows": 1}
-        _write_model(voice, name, streams, described, network.state_dict(), out)
+        files |= _model_files(voice, name, streams, described, network.state_dict())
     # OpenUtau reads this in the encoding that character.yaml names, and UTAU always as cp932.
-    with atomic_write(out / "character.txt") as file:
-        file.write(f"name={out.name}\r\n".encode("cp932", "replace"))
-    singer = {"name": out.name, "singer_type": "enunu", "text_file_encoding": "shift_jis"}
-    _write_yaml(out / "character.yaml", singer)
-    log.info("Wrote a packed voice to %s.", out)
+    files["character.txt"] = f"name={singer}\r\n".encode("cp932", "replace")
+    character = {"name": singer, "singer_type": "enunu", "text_file_encoding": "shift_jis"}
+    return files | {"character.yaml": _yaml(character)}
 
 
 def _warn(voice: Voice, model: ModelConfig) -> None:
@@ -92,10 +103,10 @@ def _table(voice: Voice) -> dict[str, list[str]]:
     known, rest = set(voice.repertoire.phonemes), voice.repertoire.rest
     kana = {lyric: names for lyric, names in kana_table().items() if known.issuperset(names)}
     rests = {name: [rest] for name in sorted({*SILENCES, "R", "息"} - known)}
-    return kana | rests | voice.prepared.get("table", {}) | {"R": [rest]}
+    return kana | rests | voice.prepared["table"] | {"R": [rest]}
 
 
-def _write_acoustic(voice: Voice, model: ModelConfig, out: Path) -> None:
+def _acoustic_files(voice: Voice, model: ModelConfig) -> Files:
     layout, state = voice.coding.layout, voice.acoustic.state_dict()
     kind = {"_target_": "nnsvs.model.Conv1dResnet", "use_mdn": True}
     described = {
@@ -113,32 +124,34 @@ def _write_acoustic(voice: Voice, model: ModelConfig, out: Path) -> None:
         **_UNCLIPPED,  # nnsvs looks here, and not in config.yaml.
     }
     keys = nnsvs_keys(model.blocks, relu=model.relu)
-    _write_model(voice, "acoustic", streams, described, {keys[x]: state[x] for x in keys}, out)
+    return _model_files(voice, "acoustic", streams, described, {keys[x]: state[x] for x in keys})
 
 
-def _write_model(
+def _model_files(
     voice: Voice,
     name: str,
     streams: dict[str, Any],
     network: dict[str, Any],
     state: dict[str, torch.Tensor],
-    out: Path,
-) -> None:
-    inputs, outputs = voice.coding.inputs[name], voice.coding.outputs[name]
-    sizes = {"in_dim": len(inputs.mean), "out_dim": len(outputs.mean)}
-    _write_yaml(out / f"{name}_model.yaml", streams | {"netG": network | sizes})
-    with atomic_write(out / f"{name}_model.pth") as file:
-        torch.save({"state_dict": {key: x.cpu() for key, x in state.items()}}, file)
+) -> Files:
+    inputs, targets = voice.coding.inputs[name], voice.coding.outputs[name]
+    sizes = {"in_dim": len(inputs.mean), "out_dim": len(targets.mean)}
+    weights = io.BytesIO()
+    torch.save({"state_dict": {key: x.cpu() for key, x in state.items()}}, weights)
+    files: Files = {
+        f"{name}_model.yaml": _yaml(streams | {"netG": network | sizes}),
+        f"{name}_model.pth": weights.getvalue(),
+    }
     vectors = {
         "in": {"min": -inputs.mean / inputs.std, "scale": 1 / inputs.std},
-        "out": {"mean": outputs.mean, "var": outputs.std**2, "scale": outputs.std},
+        "out": {"mean": targets.mean, "var": targets.std**2, "scale": targets.std},
     }
+    dtype = np.float32 if name == "timelag" else np.float64  # nnsvs crashes on a float64 time lag.
     for side, parts in vectors.items():
         for part, vector in parts.items():
-            with atomic_write(out / f"{side}_{name}_scaler_{part}.npy") as file:
-                # nnsvs crashes on float64 for the time lag.
-                np.save(file, vector.astype(np.float32 if name == "timelag" else np.float64))
+            files[f"{side}_{name}_scaler_{part}.npy"] = encode_array(vector.astype(dtype))
+    return files
 
 
-def _write_yaml(path: Path, values: dict[str, Any]) -> None:
-    write_text(path, yaml.safe_dump(values, sort_keys=False))
+def _yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(values, sort_keys=False)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ampkit import outputs
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
 from ampkit.data.clips import Batch, Clips
 from ampkit.engine.config import Synthesis
@@ -34,7 +35,9 @@ from ampkit.recipes.mdn_svs.timing import TimingModel, total_nll
 from ampkit.recipes.mdn_svs.transfer import Donor, transfer
 from ampkit.recipes.mdn_svs.voice import Voice, moments
 from ampkit.report.tensorboard import TensorBoardLogger
-from ampkit.singing.demo import write_score
+from ampkit.singing.demo import example_score
+
+_EXAMPLE = "try-me.musicxml"
 
 
 class SingingRecipe(Recipe):
@@ -42,6 +45,7 @@ class SingingRecipe(Recipe):
     error_weight: Tensor
     metric_names = (*METRICS, *(f"{name}_error_ms" for name in TIMING_MODELS))
     export_formats = ("nnsvs",)
+    sample_files = ("recording.wav", "predicted.wav")
     collate = staticmethod(pack)
 
     def __init__(self, config: SingingConfig, prepared: Mapping[str, Any]) -> None:
@@ -106,7 +110,8 @@ class SingingRecipe(Recipe):
         report_songs(split, source, phrases, self.voice)
         items, names = PhraseItems(phrases, self._coding), [phrase.name for phrase in phrases]
         lengths = [len(phrase.frames) for phrase in phrases]
-        return Clips(items, names, lengths, len(sides[split]), len(source.excluded), padded=False)
+        recordings = {name: source.recordings[name] for name in sides[split]}
+        return Clips(items, names, lengths, recordings, len(source.excluded), padded=False)
 
     @staticmethod
     def _recording_of(item: str) -> str:
@@ -150,8 +155,10 @@ class SingingRecipe(Recipe):
     def _example(self, samples: Path) -> dict[str, Path]:
         if self.config.data.root:
             return {}
-        write_score(path := samples / "try-me.musicxml")
-        return {"score": path}
+        score = samples / _EXAMPLE
+        if not score.exists():  # The user may have changed its notes, to hear the result.
+            outputs.write(score, example_score())
+        return {"score": score}
 
     def synthesise(self, request: Synthesis) -> None:
         synthesise(self.voice, request)
@@ -161,7 +168,7 @@ class SingingRecipe(Recipe):
 
     @functools.cached_property
     def _source(self) -> Source:
-        rate, table = self.prepared["sample_rate"], self.prepared.get("table", {})
+        rate, table = self.prepared["sample_rate"], self.prepared["table"]
         source = load_source(self.config, rate, self._coding.questions, table)
         report_corpus(source)
         return source

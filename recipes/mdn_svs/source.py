@@ -1,5 +1,6 @@
 """Where the songs come from: recordings, or a dump of nnsvs."""
 
+import functools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Protocol
 
 from ampkit.audio.world import FRAMES_PER_SECOND, bands_at
 from ampkit.data.cache import cache_root, once_a_run
+from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.parallel import usable_cores
 from ampkit.data.split import Lottery
 from ampkit.errors import Problem, UsageError
@@ -15,6 +17,7 @@ from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.dumps import Dump, find_dump
 from ampkit.recipes.mdn_svs.features import Phrase, song_phrases
 from ampkit.recipes.mdn_svs.outputs import Outputs
+from ampkit.singing.acoustics import Acoustics
 from ampkit.singing.corpus import Corpus, CorpusSettings, read_corpus
 from ampkit.singing.demo import demo_corpus
 from ampkit.singing.lyrics import Table
@@ -32,6 +35,7 @@ class Source(Protocol):
     """Recordings to train on, by name."""
 
     names: list[str]
+    recordings: dict[str, Recording]
     valid: list[str]  # Those that the corpus itself holds out.
     excluded: dict[str, Problem]
     warnings: list[Problem]
@@ -51,6 +55,10 @@ class Source(Protocol):
 class _Songs:
     def __init__(self, corpus: Corpus) -> None:
         self._songs, self.names = corpus.songs, list(corpus.songs)
+        self.recordings = {
+            name: Recording(song.acoustics.digest, functools.partial(_traits, song.acoustics))
+            for name, song in corpus.songs.items()
+        }
         self.valid = [name for name in corpus.valid if name in corpus.songs]
         self.excluded, self.warnings = corpus.excluded, corpus.warnings
         self.sample_rate, self.layout = corpus.sample_rate, Outputs(bands_at(corpus.sample_rate))
@@ -71,6 +79,10 @@ class _Songs:
         if key not in self._phrases:
             self._phrases[key] = song_phrases(self._songs[name], questions, most_frames)
         return self._phrases[key]
+
+
+def _traits(acoustics: Acoustics) -> list[float]:
+    return voice_traits(acoustics.read(0, acoustics.frames).f0)
 
 
 def given_questions(path: Path, encoding: str | None) -> tuple[str, list[Question], list[Problem]]:
@@ -114,4 +126,4 @@ def split_songs(
 ) -> dict[str, list[str]]:
     """Divide the songs. Those that `held_out` knows, from the start of the run, keep their side."""
     listed = config.data.valid or source.valid
-    return _LOTTERY.divide(source.names, source.excluded, listed, held_out)
+    return _LOTTERY.divide(source.recordings, source.excluded, listed, held_out)

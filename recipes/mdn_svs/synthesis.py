@@ -1,20 +1,20 @@
 """What `ampkit-synth` does with a singing voice."""
 
-import io
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from ampkit import outputs
 from ampkit.audio import world
-from ampkit.audio.io import write_wav
+from ampkit.audio.io import encode_wav
 from ampkit.engine.config import Synthesis
 from ampkit.errors import UsageError
-from ampkit.files import write_bytes, write_text
 from ampkit.recipes.mdn_svs.outputs import Array
 from ampkit.recipes.mdn_svs.pitch_figure import pitch_figure
 from ampkit.recipes.mdn_svs.voice import Voice
+from ampkit.report.figures import encode_figure
 from ampkit.singing.arranging import arrange_labels, arrange_score
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, label_text
 from ampkit.singing.lyrics import read_table
@@ -29,6 +29,7 @@ _FADE_SECONDS = 0.005  # Where the score starts or ends on a note.
 
 def synthesise(voice: Voice, request: Synthesis) -> None:
     path = _check(voice, request)
+    outputs.claim(request.files())
     notes, seconds, timed = written_notes(voice, path, request)
     written = [label for note in notes for label in note]
     span = range(round(seconds * world.FRAMES_PER_SECOND))
@@ -37,14 +38,14 @@ def synthesise(voice: Voice, request: Synthesis) -> None:
     # A last note that is too short for its phonemes may end a few frames late.
     last = max(x.end for x in labels if x.phoneme not in SILENCES) / TICKS_PER_SECOND
     start, seconds = labels[0].start_frame / world.FRAMES_PER_SECOND, max(seconds, last)
-    write_wav(Path(request.out), _cut(world.synthesise(streams, rate), start, seconds, rate), rate)
+    samples = _cut(world.synthesise(streams, rate), start, seconds, rate)
+    outputs.write(Path(request.out), encode_wav(samples, rate))
     log.info("Wrote %s, %.1f s.", request.out, seconds)
     if request.labels:
-        write_text(Path(request.labels), label_text(labels, round(seconds * TICKS_PER_SECOND)))
+        outputs.write(Path(request.labels), label_text(labels, round(seconds * TICKS_PER_SECOND)))
     if request.figure:
-        figure, buffer = pitch_figure(written, labels, streams.f0, seconds), io.BytesIO()
-        figure.savefig(buffer, format=Path(request.figure).suffix[1:].lower())
-        write_bytes(Path(request.figure), buffer.getbuffer())
+        figure, target = pitch_figure(written, labels, streams.f0, seconds), Path(request.figure)
+        outputs.write(target, encode_figure(figure, target.suffix[1:].lower()))
 
 
 def written_notes(
@@ -58,7 +59,7 @@ def written_notes(
         )
         seconds, timed = notes[-1][-1].end / TICKS_PER_SECOND, max(map(len, notes)) == 1
     else:
-        table = voice.prepared.get("table", {})
+        table = voice.prepared["table"]
         if request.table:
             table = table | read_table(Path(request.table), request.encoding)
         score, odd = read_score(path, request.encoding, table, request.part)

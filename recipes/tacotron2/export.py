@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from ampkit.audio.io import write_wav
-from ampkit.audio.mel import write_mel
+from ampkit import outputs
+from ampkit.audio.io import encode_wav
+from ampkit.audio.mel import encode_mel
 from ampkit.data.clips import Batch
-from ampkit.files import write_text
 from ampkit.recipes.tacotron2.voice import Voice
 from ampkit.report.console import track
 from ampkit.speech.recordings import Analysis
@@ -18,7 +18,7 @@ from ampkit.speech.recordings import Analysis
 log = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
-MANIFEST = "mels.json"
+_MANIFEST = "mels.json"
 _LISTS = {"train": "training.txt", "valid": "validation.txt"}
 
 
@@ -29,9 +29,11 @@ def export_mels(
     sides: Mapping[str, Sequence[str]],
     out: Path,
 ) -> None:
-    manifest = {"format_version": _FORMAT_VERSION, **asdict(voice.preset)}
-    write_text(out / MANIFEST, json.dumps(manifest, indent=2) + "\n")
     stems, lines = _file_stems(name for names in sides.values() for name in names), {}
+    pairs = (name for x in stems.values() for name in (f"mels/{x}.npy", f"wavs/{x}.wav"))
+    outputs.claim_export(out, _MANIFEST, [_MANIFEST, *_LISTS.values(), *pairs])
+    manifest = {"format_version": _FORMAT_VERSION, **asdict(voice.preset)}
+    outputs.write(out / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
     clips = (
         (utterance, mel[:frames])
         for batch in batches
@@ -41,13 +43,12 @@ def export_mels(
     )
     for utterance, mel in track(clips, "Exporting", len(stems)):
         stem = stems[utterance.name]
-        write_mel(out / "mels" / f"{stem}.npy", mel.numpy())
-        write_wav(
-            out / "wavs" / f"{stem}.wav", analysis.samples(utterance), voice.preset.sample_rate
-        )
+        sound = encode_wav(analysis.samples(utterance), voice.preset.sample_rate)
+        outputs.write(out / "mels" / f"{stem}.npy", encode_mel(mel.numpy()))
+        outputs.write(out / "wavs" / f"{stem}.wav", sound)
         lines[utterance.name] = f"{stem}|{utterance.text.replace('|', ' ')}\n"
     for side, names in sides.items():
-        write_text(out / _LISTS[side], "".join(lines[name] for name in names))
+        outputs.write(out / _LISTS[side], "".join(lines[name] for name in names))
     log.info("Wrote the mels and audio of %d clips to %s.", len(stems), out)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ampkit.recipes.tacotron2.config import SpeechConfig
 from ampkit.recipes.tacotron2.features import mel_statistics
-from ampkit.recipes.tacotron2.source import LOTTERY, load_corpus, symbol_counts, text_rules
+from ampkit.recipes.tacotron2.source import load_corpus, split_clips, symbol_counts, text_rules
 from ampkit.report.problems import report_warnings
 from ampkit.speech.corpus import Clip
 from ampkit.speech.english import pronounce
@@ -23,7 +23,7 @@ def prepare(config: SpeechConfig, inherited: Mapping[str, Any] | None = None) ->
         pronounce("")  # A missing dictionary should not wait for the analysis.
     corpus = load_corpus(config)
     clips = corpus.clips
-    sides = LOTTERY.divide(clips, corpus.excluded, config.data.valid, {})
+    sides = split_clips(corpus, config, {})
     train = [clips[name] for name in sides["train"]]
     rules = text_rules(corpus, config.features)
     report_warnings([*corpus.warnings, *symbol_counts(corpus, rules)[1]])

@@ -16,18 +16,17 @@ from ampkit.engine.config import Synthesis
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.validation import batches_of
 from ampkit.errors import UsageError
-from ampkit.files import check_free
 from ampkit.loss import Loss
 from ampkit.recipes.tacotron2.config import SpeechConfig
 from ampkit.recipes.tacotron2.dataset import ClipItems, Vocabulary, pad_to_buckets
-from ampkit.recipes.tacotron2.export import MANIFEST, export_mels
+from ampkit.recipes.tacotron2.export import export_mels
 from ampkit.recipes.tacotron2.features import MelScaler
 from ampkit.recipes.tacotron2.losses import align_error, loss_terms
 from ampkit.recipes.tacotron2.metrics import METRICS, score
 from ampkit.recipes.tacotron2.model import Tacotron2, steps_for
 from ampkit.recipes.tacotron2.prepare import prepare
 from ampkit.recipes.tacotron2.previews import preview
-from ampkit.recipes.tacotron2.source import LOTTERY, analysis_of, load_corpus
+from ampkit.recipes.tacotron2.source import analysis_of, load_corpus, split_clips
 from ampkit.recipes.tacotron2.synthesis import read_lines, synthesise, texts_in
 from ampkit.recipes.tacotron2.transfer import transfer
 from ampkit.recipes.tacotron2.voice import Voice
@@ -43,6 +42,7 @@ class SpeechRecipe(Recipe):
     config: SpeechConfig
     metric_names = METRICS
     export_formats = ("mels",)
+    sample_files = ("recording.wav", "predicted.wav", "sentence_*.wav")
     collate = staticmethod(pad_to_buckets)
 
     def __init__(self, config: SpeechConfig, prepared: Mapping[str, Any]) -> None:
@@ -82,7 +82,9 @@ class SpeechRecipe(Recipe):
         if split == "train":
             _ = self._sentences  # A mistake in them should not wait for the first preview.
         items = ClipItems(clips, self.voice.vocabulary, training=split == "train")
-        return Clips(items, list(names), lengths, len(clips), len(corpus.excluded), bucketed=True)
+        everything = corpus.recordings()
+        recordings = {name: everything[name] for name in names}
+        return Clips(items, list(names), lengths, recordings, len(corpus.excluded), bucketed=True)
 
     def objectives(self) -> dict[str, nn.Module]:
         return {"stop": self.tacotron.stop}
@@ -117,7 +119,6 @@ class SpeechRecipe(Recipe):
         synthesise(self.voice, request)
 
     def export(self, format: str, out: Path) -> None:
-        check_free(out, MANIFEST)
         batches = batches_of(self, self.dataset("all"), self.config.data.batch_frames)
         export_mels(self.voice, analysis_of(self.config), batches, self._sides, out)
 
@@ -127,8 +128,7 @@ class SpeechRecipe(Recipe):
 
     @functools.cached_property
     def _sides(self) -> dict[str, list[str]]:
-        corpus, past = self._corpus, self.prepared["held_out"]
-        return LOTTERY.divide(corpus.clips, corpus.excluded, self.config.data.valid, past)
+        return split_clips(self._corpus, self.config, self.prepared["held_out"])
 
     @functools.cached_property
     def _sentences(self) -> list[tuple[list[str], str]]:

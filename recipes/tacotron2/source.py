@@ -21,7 +21,7 @@ from ampkit.speech.recordings import Analysis
 from ampkit.speech.text import END, TextRules, show
 
 # By the name without its folder, so that a sentence is held out for all who read it, or for none.
-LOTTERY = Lottery(0.04, ticket=lambda name: name.rpartition("/")[2])
+_LOTTERY = Lottery(0.04, ticket=lambda name: name.rpartition("/")[2])
 
 
 def analysis_of(config: SpeechConfig) -> Analysis:
@@ -47,6 +47,17 @@ def load_corpus(
         max_seconds=data.max_seconds,
         workers=data.prepare_workers or usable_cores(),
         report=report,
+    )
+
+
+def split_clips(
+    corpus: Corpus, config: SpeechConfig, held_out: Mapping[str, bool]
+) -> dict[str, list[str]]:
+    """Divide the clips. Those that `held_out` knows, from the start of the run, keep their side."""
+    data, recordings = config.data, corpus.recordings()
+    # The demo corpus repeats some sentences, and the user can do nothing about that.
+    return _LOTTERY.divide(
+        recordings, corpus.excluded, data.valid, held_out, name_copies=bool(data.root)
     )
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.io import write_wav
-from ampkit.audio.mel import griffin_lim, write_mel
+from ampkit import outputs
+from ampkit.audio.io import encode_wav
+from ampkit.audio.mel import encode_mel, griffin_lim
 from ampkit.engine.config import Synthesis
 from ampkit.errors import BadFile, UsageError
 from ampkit.files import ALL_CODE_PAGES, numbered_lines, read_text
@@ -28,13 +29,15 @@ def synthesise(voice: Voice, request: Synthesis) -> None:
     out, speaker = _output_pattern(Path(request.out)), voice.choose_speaker(request.speaker)
     lines = read_lines(voice, _texts(request))
     groups = [[line] for line in lines.items()] if _NUMBER in out.name else [list(lines.items())]
-    for number, group in enumerate(track(groups, "Speaking", len(groups)), start=1):
+    names = (out.name.replace(_NUMBER, f"{number + 1:04}") for number in range(len(groups)))
+    paths = [out.with_name(name) for name in names]
+    outputs.claim(paths)
+    for path, group in zip(paths, track(groups, "Speaking", len(groups)), strict=True):
         mels = [
             _say(voice, piece, speaker, request.seed, place)
             for place, pieces in group
             for piece in pieces
         ]
-        path = out.with_name(out.name.replace(_NUMBER, f"{number:04}"))
         seconds = _write(voice, mels, path, request.seed)
         log.info("Wrote %s, %.1f s.", path, seconds)
 
@@ -100,9 +103,9 @@ def _write(voice: Voice, mels: Sequence[NDArray[np.float32]], path: Path, seed: 
     pause = np.full((frames, preset.mels), math.log(preset.floor), dtype=np.float32)
     parts = [part for mel in mels for part in (pause, mel)][1:]
     if path.suffix.lower() == ".npy":
-        write_mel(path, np.concatenate(parts))
+        outputs.write(path, encode_mel(np.concatenate(parts)))
     else:
         silence = np.zeros(frames * preset.hop)
         waves = [silence if x is pause else griffin_lim(x, preset, seed) for x in parts]
-        write_wav(path, np.concatenate(waves), preset.sample_rate)
+        outputs.write(path, encode_wav(np.concatenate(waves), preset.sample_rate))
     return sum(map(len, parts)) / preset.frames_per_second

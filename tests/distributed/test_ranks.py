@@ -23,7 +23,7 @@ def torchrun(*arguments):
     return subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launch, "-m", *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | loopback,
+        env=os.environ | loopback | {"PYTHONPATH": str(ROOT / "scripts")},
         capture_output=True,
         text=True,
         timeout=300,
@@ -123,6 +123,36 @@ def test_the_command_matches_one_process(request, tmp_path, cache, recipe, corpu
     request.getfixturevalue(trainer)(*shared, "train.accumulate=2")
     torch.testing.assert_close(*(last_checkpoint(tmp_path / x)["ema"] for x in ("run", "two")))
     assert summary(tmp_path / "two")["clips_valid"] == summary(tmp_path / "run")["clips_valid"]
+
+
+def test_all_ranks_roll_back_together(folder, seen):
+    assert_same(seen[0]["surged"], seen[1]["surged"])
+    result = summary(folder / "surged")
+    assert (result["status"], result["rollbacks"]) == ("finished", 1)
+    assert result["valid"]["loss"] < 1
+
+
+MORTAL = """
+import os, signal
+from ampkit.recipes.minimal import Minimal
+
+
+class Mortal(Minimal):
+    def set_step(self, applied):
+        if applied == 7 and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
+def test_when_a_rank_is_killed_rank_0_saves_and_says_why(tmp_path):
+    (tmp_path / "mortal.py").write_text(MORTAL)
+    keys = [f"recipe={tmp_path / 'mortal.py'}:Mortal", "device=cpu", f"run={tmp_path / 'run'}"]
+    result = torchrun("ampkit", *keys)
+    assert "it was killed" in result.stderr
+    assert "The checkpoint of step 7 is whole" in result.stderr
+    assert last_checkpoint(tmp_path / "run")["progress"]["applied"] == 7
+    assert summary(tmp_path / "run")["cause"] == "Another rank was lost"
 
 
 def test_a_mistake_on_the_leading_rank_ends_both_with_its_message(tmp_path):

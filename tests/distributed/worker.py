@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
+from blow_up_check import surge
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -123,6 +124,9 @@ def main(folder):
         seen["vits"] = vits_shaped(DistributedDataParallel, ranks.rank)
         seen["plain"] = trainer(ranks, "plain", Toy, "train.max_steps=6", "optimizer=sgd")
         seen["sided"] = trainer(ranks, "sided", Sided, "precision=fp16")
+        with surge(start=40):
+            limits = ["train.max_steps=90", "train.checkpoint_every=10", "optimizer.lr=0.01"]
+            seen["surged"] = trainer(ranks, "surged", Toy, *limits)
         torch.save(seen, f"rank{ranks.rank}.pt")
 
 

@@ -69,9 +69,10 @@ def test_a_fault_that_comes_by_chance_quarantines_nothing(tmp_path):
 
 
 def test_a_last_checkpoint_that_holds_the_diverged_weights_gives_way(tmp_path):
+    """With no rollback to stand in its way."""
     run(tmp_path, "train.max_steps=3", "train.checkpoint_every=1")
     with pytest.raises(TrainingDiverged, match=r"optimizer\.lr=0\.001$"):
-        run(tmp_path, "train.checkpoint_every=1", "optimizer.lr=1e30")
+        run(tmp_path, "train.checkpoint_every=1", "optimizer.lr=1e30", "guard.max_rollbacks=null")
     assert run(tmp_path, "train.max_steps=8", "optimizer.lr=0.001")["steps_skipped"] == 0
 
 
@@ -105,13 +106,13 @@ def test_a_promotion_is_part_of_an_exact_resume(tmp_path):
 
 def test_the_remedy_for_a_divergence_is_not_that_of_a_fault_long_past(tmp_path):
     class Twice(Toy):
-        def tamper(self, x):
-            if self.applied == 40:
-                self.net[3].bias.register_post_accumulate_grad_hook(poison)
-            return x * 1e6 if self.applied == 2 else x
+        def set_step(self, applied):
+            super().set_step(applied)
+            if applied == 41:
+                self.net[3].bias.data.fill_(math.inf)
 
-    def poison(bias):
-        bias.data.fill_(math.inf)
+        def tamper(self, x):
+            return x * 1e6 if self.applied == 2 else x
 
     with pytest.raises(TrainingDiverged, match=r"last good checkpoint: .* optimizer\.lr="):
         run(tmp_path, "precision=fp16", "train.max_steps=41", kind=Twice)

@@ -50,7 +50,7 @@ def test_with_the_check_off_a_wild_batch_is_applied_and_does_harm():
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_healthy_steps_have_the_same_bits_with_the_check_on_or_off(precision):
-    states = [warmed_up(precision, spike_factor=factor).state() for factor in (20.0, None)]
+    states = [warmed_up(precision, spike_factor=factor).state() for factor in (50.0, None)]
     assert_same(*states)
 
 

@@ -112,7 +112,7 @@ def test_t9_a_five_minute_song_is_split_at_rests_within_the_budget(corpus, cache
     recipe = build_recipe(corpus, cache, "data.batch_frames=1000")
     clips = recipe.dataset("all")
     phrases = [phrase for phrase in clips.items.phrases if phrase.song == "long"]
-    assert (clips.recordings, len(phrases)) == (4, 75)
+    assert (len(clips.recordings), len(phrases)) == (4, 75)
     assert max(clips.lengths) <= 1000
     sung = sum(phrase.labels.in_note(phrase.frames).sum() for phrase in phrases)
     assert sung == phrases[0].labels.in_note(range(60_000)).sum()

@@ -181,7 +181,11 @@ def test_the_cache_goes_by_content_and_interrupted_work_resumes(corpus, tmp_path
         read(corpus, cache)
     read(corpus, cache)
     assert len(calls) == 4
-    table = read(corpus.rename(tmp_path / "moved"), cache).songs["a"].acoustics.table
+    table = (
+        read(corpus.rename(tmp_path / "moved"), cache)
+        .songs["a"]
+        .acoustics.entry.with_suffix(".npy")
+    )
     assert len(calls) == 4
     table.write_bytes(table.read_bytes()[:999])
     edit_audio(tmp_path / "moved" / "b.wav", lambda x: x / 2)
@@ -192,7 +196,7 @@ def test_the_cache_goes_by_content_and_interrupted_work_resumes(corpus, tmp_path
 def test_spawned_workers_extract_the_same_features(songs, cache, tmp_path):
     tables = [
         [
-            song.acoustics.table.read_bytes()
+            song.acoustics.entry.with_suffix(".npy").read_bytes()
             for song in read(songs, folder, workers=n).songs.values()
         ]
         for folder, n in ((cache, 1), (tmp_path, 2))

@@ -1,0 +1,219 @@
+"""Writing where users keep files: ampkit replaces or deletes only what it wrote, unedited.
+
+Every write and delete outside the cache goes through here. Before a file is written, its name and
+SHA-256 are appended to a record. A run or an export keeps the record in its own folder, so that it
+moves with it. For any other folder it is in the user's state folder, and nothing is left beside
+the output.
+"""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from ampkit.errors import BadFile, UsageError, some_of
+from ampkit.files import is_litter, unwritable, write_bytes
+from ampkit.formats import Format
+
+log = logging.getLogger(__name__)
+
+RECORD = ".ampkit-files"
+
+_FORMAT = Format("record of files")
+_overwrite = ContextVar("overwrite", default=False)
+# What has been read from each record: the digests that were written under each name.
+_known: dict[Path, dict[str, set[str]]] = {}
+
+
+class WouldOverwrite(UsageError):
+    """An output would replace a file that is the user's."""
+
+
+@contextmanager
+def overwriting(allowed: bool) -> Iterator[None]:
+    """Within the block, `allowed` lets any file be replaced. It never lets one be deleted."""
+    token = _overwrite.set(allowed)
+    try:
+        yield
+    finally:
+        _overwrite.reset(token)
+
+
+def may_overwrite() -> bool:
+    return _overwrite.get()
+
+
+def claim(paths: Iterable[Path]) -> None:
+    """Refuse, by name, if writing `paths` would lose anything. Call this before the work."""
+    theirs = [] if may_overwrite() else [str(path) for path in paths if is_theirs(path)]
+    if len(theirs) == 1:
+        raise WouldOverwrite(
+            f"{theirs[0]}: would be replaced, but ampkit did not write it, or it has been edited "
+            "since. Move it, write somewhere else, or set overwrite=true."
+        )
+    if theirs:
+        raise WouldOverwrite(
+            f"{some_of(theirs)}: would be replaced, but ampkit did not write them, or they have "
+            "been edited since. Move them, write somewhere else, or set overwrite=true."
+        )
+
+
+def claim_export(out: Path, manifest: str, names: Iterable[str]) -> None:
+    """Take `out`, a new folder or an earlier export with that `manifest`, for files of `names`."""
+    in_use = out.is_dir() and not all(is_litter(x.name) for x in out.iterdir())
+    if out.is_file() or (in_use and not (out / manifest).is_file() and not may_overwrite()):
+        raise BadFile(out, "exists, and is not an earlier export", "Set out to a new folder")
+    claim(out / name for name in names)
+    start_record(out)
+
+
+def start_record(folder: Path) -> None:
+    """From now on, record what is written under `folder` in the folder itself."""
+    try:
+        _append(folder / RECORD, "")
+    except OSError as error:
+        raise unwritable(folder, error) from error
+
+
+def is_theirs(path: Path) -> bool:
+    """Tell whether `path` holds anything but what ampkit wrote there."""
+    if not os.path.lexists(path):
+        return False
+    if not path.is_file():
+        return True
+    if path.stat().st_size == 0:  # Such as a temporary file, made to reserve the name.
+        return False
+    return not (was_written(path) and _is_recorded(path, _digest(path)))
+
+
+def was_written(path: Path) -> bool:
+    """Tell whether ampkit has ever written a file of this name, whatever it holds now."""
+    return _is_recorded(path, None)
+
+
+def write(path: Path, content: bytes | memoryview | str) -> None:
+    """Write a file whole or not at all. Text is saved as UTF-8."""
+    raw = content.encode() if isinstance(content, str) else content
+    claim([path])
+    # Recorded first: after a kill between the two, the old content is still on record too.
+    _record(path, hashlib.sha256(raw).hexdigest())
+    write_bytes(path, raw)
+
+
+def remove(path: Path) -> None:
+    """Delete `path` if it is as ampkit wrote it, and otherwise leave it."""
+    if was_written(path) and not is_theirs(path):
+        path.unlink(missing_ok=True)
+
+
+def adopt(path: Path) -> None:
+    """Record a file that is ampkit's although `write` did not make it, or that it appended to."""
+    if path.is_file() and not _is_recorded(path, digest := _digest(path)):
+        _record(path, digest)
+
+
+def set_aside(path: Path, label: str) -> Path:
+    """Free a name that ampkit cannot do without, by renaming the file. Return its new path."""
+    names = (f"{path.name}.{label}{n if n > 1 else ''}" for n in itertools.count(1))
+    kept = next(x for x in map(path.with_name, names) if not os.path.lexists(x))
+    try:
+        return path.rename(kept)
+    except OSError as error:
+        raise unwritable(kept, error) from error
+
+
+@contextmanager
+def delegating(paths: Iterable[Path]) -> Iterator[None]:
+    """Let a user's own code write to `paths`, each a file or a folder, and record what it wrote.
+
+    The names that it will choose in a folder are not known, so all files there are claimed.
+    """
+    roots = list(paths)
+    before = _times(roots)
+    claim(before)
+    try:
+        yield
+    finally:
+        for path, times in _times(roots).items():
+            if before.get(path) != times:
+                adopt(path)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A file's place in one record."""
+
+    record: Path
+    name: str
+
+    def holds(self, digest: str | None) -> bool:
+        digests = _known.get(self.record, {}).get(self.name, set())
+        return digest in digests if digest else bool(digests)
+
+
+def _entries(path: Path) -> list[_Entry]:
+    """Return where `path` may be on record. The first is where it is recorded now."""
+    folder = path.parent.resolve()
+    owners = (x for x in (folder, *folder.parents) if os.path.isfile(x / RECORD))  # noqa: PTH113
+    inside = [_Entry(x / RECORD, (folder / path.name).relative_to(x).as_posix()) for x in owners]
+    key = hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]
+    return [*inside, _Entry(platformdirs.user_state_path("ampkit") / "files" / key, path.name)]
+
+
+def _is_recorded(path: Path, digest: str | None) -> bool:
+    entries = _entries(path)
+    if not any(entry.holds(digest) for entry in entries):
+        for entry in entries:  # Another process may have written since it was last read.
+            _known[entry.record] = _read(entry.record)
+    return any(entry.holds(digest) for entry in entries)
+
+
+def _read(record: Path) -> dict[str, set[str]]:
+    """A record or a line that cannot be read vouches for nothing, which is the safe side."""
+    found: dict[str, set[str]] = {}
+    with suppress(OSError):
+        for line in record.read_bytes().splitlines():
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                row = _FORMAT.migrate(json.loads(line))
+                found.setdefault(row["file"], set()).add(row["sha256"])
+    return found
+
+
+def _record(path: Path, digest: str) -> None:
+    entry = _entries(path)[0]
+    row = json.dumps(_FORMAT.stamp({"file": entry.name, "sha256": digest}))
+    try:
+        _append(entry.record, f"\n{row}")  # On a line of its own, even after one that was cut.
+    except OSError as error:
+        if entry.record.name == RECORD:
+            raise unwritable(path, error) from error
+        message = "%s Replacing this command's outputs later will need overwrite=true."
+        log.warning(message, unwritable(entry.record.parent, error))
+    _known.setdefault(entry.record, {}).setdefault(entry.name, set()).add(digest)
+
+
+def _append(record: Path, text: str) -> None:
+    record.parent.mkdir(parents=True, exist_ok=True)
+    with record.open("a", encoding="ascii") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _times(roots: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    paths = (path for root in roots for path in (root, *root.rglob("*")))
+    files = (path for path in paths if path.is_file() and not is_litter(path.name))
+    return {path: (path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in files}
