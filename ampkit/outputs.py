@@ -75,12 +75,15 @@ def claim_export(out: Path, manifest: str, names: Iterable[str]) -> None:
     start_record(out)
 
 
-def start_record(folder: Path) -> None:
-    """From now on, record what is written under `folder` in the folder itself."""
-    try:
-        _append(folder / RECORD, "")
-    except OSError as error:
-        raise unwritable(folder, error) from error
+def start_record(folder: Path, ours: Iterable[Path] = ()) -> None:
+    """From now on, record what is written under `folder` in the folder itself.
+
+    If there is no record yet, it starts with the files that are known to be `ours`.
+    """
+    if not (folder / RECORD).exists():
+        files = filter(Path.is_file, ours)
+        rows = (_row(path.relative_to(folder).as_posix(), _digest(path)) for path in files)
+        write_bytes(folder / RECORD, "".join(rows).encode())
 
 
 def is_theirs(path: Path) -> bool:
@@ -120,10 +123,14 @@ def adopt(path: Path) -> None:
         _record(path, digest)
 
 
+def free_name(path: Path, label: str) -> Path:
+    names = (f"{path.name}.{label}{n if n > 1 else ''}" for n in itertools.count(1))
+    return next(x for x in map(path.with_name, names) if not os.path.lexists(x))
+
+
 def set_aside(path: Path, label: str) -> Path:
     """Free a name that ampkit cannot do without, by renaming the file. Return its new path."""
-    names = (f"{path.name}.{label}{n if n > 1 else ''}" for n in itertools.count(1))
-    kept = next(x for x in map(path.with_name, names) if not os.path.lexists(x))
+    kept = free_name(path, label)
     try:
         return path.rename(kept)
     except OSError as error:
@@ -189,15 +196,19 @@ def _read(record: Path) -> dict[str, set[str]]:
 
 def _record(path: Path, digest: str) -> None:
     entry = _entries(path)[0]
-    row = json.dumps(_FORMAT.stamp({"file": entry.name, "sha256": digest}))
     try:
-        _append(entry.record, f"\n{row}")  # On a line of its own, even after one that was cut.
+        _append(entry.record, _row(entry.name, digest))
     except OSError as error:
         if entry.record.name == RECORD:
             raise unwritable(path, error) from error
         message = "%s Replacing this command's outputs later will need overwrite=true."
         log.warning(message, unwritable(entry.record.parent, error))
     _known.setdefault(entry.record, {}).setdefault(entry.name, set()).add(digest)
+
+
+def _row(name: str, digest: str) -> str:
+    # The line end comes first, so that a row that a full disk has cut short spoils no other.
+    return "\n" + json.dumps(_FORMAT.stamp({"file": name, "sha256": digest}))
 
 
 def _append(record: Path, text: str) -> None:

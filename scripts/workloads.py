@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ampkit import Recipe
+from ampkit.audio.world import MGC_SIZE
 from ampkit.cli.composing import compose
 from ampkit.cli.resuming import typed
 from ampkit.data.batches import NamedBatch
@@ -121,7 +122,12 @@ def _unit(size: int) -> dict[str, list[float]]:
     return {"mean": [0.0] * size, "std": [1.0] * size}
 
 
-_SINGER = {"inputs": _unit(_INPUTS), "outputs": _unit(_OUTPUTS)}
+_SINGER = {
+    "inputs": _unit(_INPUTS),
+    "outputs": _unit(_OUTPUTS),
+    "layout": {"bands": _OUTPUTS - MGC_SIZE - 2},
+    "timing": {},
+}
 _SPEAKER = {
     "text_rules": dict.fromkeys(("lowercase", "english", "phonemes", "dotless_i"), False),
     "symbols": list(map(str, range(peers.SYMBOLS))),

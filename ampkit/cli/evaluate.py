@@ -46,6 +46,8 @@ def _evaluate(arguments: list[str]) -> None:
         from ampkit.engine.restoring import evaluate
 
         scores = to_json(evaluate(recipe, "all" if "data.root" in given else "valid"), indent=2)
-    print(scores, end="")
-    if out:
-        outputs.write(out, scores)
+    try:
+        print(scores, end="")
+    finally:  # A closed pipe must not cost the file.
+        if out:
+            outputs.write(out, scores)

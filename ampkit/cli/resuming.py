@@ -89,8 +89,10 @@ def check_same_job(
 ) -> None:
     """Refuse a sweep's job if its folder holds a run with other settings."""
     before, after = dict(flatten(stored)), dict(flatten(plain_values(typed(composed))))
-    if before["scheduler.steps"] == before["train.max_steps"] > after["scheduler.steps"]:
-        del before["scheduler.steps"]  # It was stretched.
+    steps = before["scheduler.steps"]
+    stretched = steps == before["train.max_steps"] or "scheduler.steps" not in overridden
+    if stretched and steps > after["scheduler.steps"]:
+        del before["scheduler.steps"]
     for key, value in after.items():
         # A job that fine-tunes takes its parent's settings wherever the sweep gives none.
         inherited = after["init_from"] and not _is_among(key, overridden)

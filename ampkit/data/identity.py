@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 Fingerprint = dict[str, tuple[str, list[float]]]
 
 _DIGITS = 16  # Of a digest. Two of a million recordings share them once in 40 million corpora.
+_SIGNAL = 8  # The fewest floats that are taken for sound or features, and not for a label.
 _SAMPLE = 16
 _SHARED = 0.25  # Of the smaller of two corpora, for them to count as one that has changed.
 _TOLERANCE = 0.04  # Of a trait: under a semitone, and a few frames of a short clip.
@@ -33,18 +35,30 @@ def voice_traits(f0: NDArray[np.floating]) -> list[float]:
 
 
 def item_digest(item: Mapping[str, Any]) -> str:
-    """Hash an item's tensors and arrays. With none, the digest is empty."""
+    """Hash all of an item but its id.
+
+    The digest is empty if the item holds no signal, as when `collate` loads the audio by the id.
+    """
     import torch  # Not at the top: feature workers import this file, and start without torch.
 
-    digest, found = hashlib.sha256(), False
-    for value in item.values():
-        if isinstance(value, torch.Tensor):
-            flat = value.detach().cpu().to_dense().resolve_conj().flatten().contiguous()
-            value = flat.view(torch.uint8).numpy() if flat.numel() else None
+    digest, has_signal = hashlib.sha256(), False
+    pending = [value for key, value in item.items() if key != "id"]
+    while pending:
+        value = pending.pop()
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            has_signal |= value.dtype.kind in "fc" and value.size >= _SIGNAL
             digest.update(value.tobytes())
-            found = True
-    return digest.hexdigest()[:_DIGITS] if found else ""
+        elif isinstance(value, torch.Tensor) and value.numel():
+            has_signal |= (value.is_floating_point() or value.is_complex()) and (
+                value.numel() >= _SIGNAL
+            )
+            flat = value.detach().cpu().to_dense().resolve_conj().flatten().contiguous()
+            digest.update(flat.view(torch.uint8).numpy().tobytes())
+        elif isinstance(value, str | int | float | PurePath):
+            digest.update(repr(value).encode())
+        elif isinstance(value, Mapping | list) or type(value) is tuple:
+            pending += value.values() if isinstance(value, Mapping) else value
+    return digest.hexdigest()[:_DIGITS] if has_signal else ""
 
 
 def fingerprint(recordings: Mapping[str, Recording], earlier: Fingerprint) -> Fingerprint:

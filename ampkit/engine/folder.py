@@ -81,7 +81,7 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Return those that exist, last.pt first."""
-        paths = (self.last, *sorted(self.last.parent.glob("step-*.pt")), self.best)
+        paths = (self.last, *sorted(_matching(self.last.parent, _NUMBERED)), self.best)
         return [path for path in paths if path.is_file()]
 
     def numbered(self, step: int) -> Path:
@@ -130,11 +130,11 @@ class RunFolder:
         `stored` holds the settings of the checkpoint that is resumed.
         """
         unrecorded = self._unrecorded()
-        outputs.start_record(self.path)
-        for path in unrecorded:
-            if path == self._config and path.read_bytes() != _config_text(stored or {}).encode():
-                outputs.set_aside(path, "kept")
-            outputs.adopt(path)
+        if self._config in unrecorded:
+            text = self._config.read_bytes()
+            if text not in (_config_text(x or {}).encode() for x in (stored, config)):
+                outputs.write(outputs.free_name(self._config, "kept"), text)
+        outputs.start_record(self.path, unrecorded)
         outputs.write(self._config, _config_text(config))
         outputs.adopt(self.metrics)
         lines = self.metrics.read_bytes().splitlines(True) if self.metrics.exists() else []

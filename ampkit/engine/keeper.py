@@ -101,10 +101,7 @@ class Keeper:
                 f"Training diverged: step {self._progress.attempted} was skipped, and the "
                 "validation loss is not finite either, so these weights are not saved."
             )
-        try:
-            self.save()
-        except UsageError as error:
-            raise UsageError(f"{error} {self.what_is_kept()}") from error
+        self.save()
 
     def save(self) -> None:
         """Write last.pt and its numbered copy, and prune the older copies."""
@@ -122,8 +119,10 @@ class Keeper:
     def what_is_kept(self) -> str:
         return f"The checkpoint of step {self._saved_step} is whole, and a resume starts there."
 
-    def close(self) -> None:
+    def log_last_steps(self) -> None:
         self._journal.write_steps(self._state)
+
+    def close(self) -> None:
         self._journal.write_faults(self._state, None)
         self._journal.close()
 

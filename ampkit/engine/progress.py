@@ -30,7 +30,7 @@ class Progress:
     rollbacks: int = 0
     tries: int = 0  # Rollbacks since the run last recovered.
     rolled_back_at: int = 0  # The steps applied by the latest one.
-    trained_rate: float | None = None  # The peak learning rate of the last applied step.
+    sound_rate: float | None = None  # The latest peak learning rate that is known to work.
     rate_factor: float = 1.0  # By which rollbacks have lowered the learning rate.
 
     @property

@@ -4,6 +4,7 @@ A high loss may come of the weights, or of a change in the objective or the data
 The two are told apart by running the present weights and the sound ones on the same batches.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +29,8 @@ _DOUBTFUL_STEPS = 2  # One high loss is only a hard batch.
 # The high steps, or the grossly high ones, after which the weights are put to the test. Waiting
 # longer is no use: the loss may come down by itself, but on a model that is all but dead.
 _HIGH_STEPS, _GROSS_STEPS = 10, 3
-_GROWTH = 2.0  # Of a weight matrix's norm, which is how a blow-up shows before the next loss does.
+_PLATEAU_STEPS = 200  # With no new top, after which a slow rise has ended.
+_GROWTH = 1.5  # Of a weight matrix's norm, which is how a blow-up shows before the next loss does.
 
 
 class BlewUp(TrainingDiverged):
@@ -42,7 +44,7 @@ class Rollback:
         self._state, self._progress, self._feed, self._ranks = state, state.progress, feed, ranks
         self._most_tries = state.config.guard.max_rollbacks
         # None while the checks are off.
-        self._sound = None if self._most_tries is None else state.save()
+        self._sound = None if self._most_tries is None else self._copy_known_state()
         self._candidate: SavedState | None = None  # Sound, if the next losses bear it out.
         # The applied step before which no candidate is taken.
         self._next_copy = self._progress.applied + _FEWEST_STEPS
@@ -50,6 +52,8 @@ class Rollback:
         self._latest: deque[Step] = deque(maxlen=2)  # Applied since the last rollback.
         self._skipping = False
         self._gross_steps = 0  # In a row.
+        # The level that a slow rise is measured from, the highest that it has reached, and when.
+        self._lowest, self._top, self._top_at = math.inf, -math.inf, 0
 
     def after_step(self, batches: Step, result: StepResult) -> bool:
         """Follow the loss, and roll back if it has stayed high. Return whether it did."""
@@ -58,25 +62,33 @@ class Rollback:
             return False
         progress = self._progress
         self._latest.append(batches)
-        progress.losses = progress.losses.add(result.terms)
+        loss = progress.losses.total(result.terms)
+        progress.losses = progress.losses.add(loss)
+        if (
+            not self._sound.losses.recent
+        ):  # This loss is that of the weights that the run began with.
+            self._sound = replace(self._sound, losses=progress.losses)
         if progress.applied - progress.rolled_back_at > _RECOVERED_STEPS:
             progress.tries = 0
-        loss, high_steps = progress.losses.total(result.terms), progress.losses.high_steps
+        # Against the sound state's level, since the present one follows a slow rise.
+        self._gross_steps = self._gross_steps + 1 if self._sound.losses.is_gross(loss) else 0
+        high_steps = len(progress.losses.high)
         lasting = high_steps >= WINDOW
-        self._gross_steps = self._gross_steps + 1 if progress.losses.is_gross(loss) else 0
         if not (lasting or high_steps == _HIGH_STEPS or self._gross_steps == _GROSS_STEPS):
-            self._renew_sound_state()
+            self._renew_sound_state(self._sound)
         elif self._are_weights_worse(self._latest, share=0.25):
             self._roll_back(f"the loss has blown up, to {loss:.3g}")
             return True
         elif lasting:
-            progress.losses = progress.losses.restarted()
-            self._sound, self._candidate = self._state.save(), None
+            progress.losses = progress.losses.at_new_level()
+            self._sound, self._candidate = self._copy_known_state(), None
+            self._lowest = math.inf
         return False
 
     def after_skips(self, batches: Step, error: TrainingDiverged) -> None:
         """The skip budget is spent. Roll back if the weights are at fault, and else raise."""
-        if self._sound is None or not self._are_weights_worse([batches], share=1.0):
+        # With no step applied, the sound state is the present one.
+        if not (self._latest and self._are_weights_worse([batches], share=1.0)):
             raise error
         self._roll_back("the weights have blown up, so that step after step fails")
 
@@ -107,37 +119,49 @@ class Rollback:
             worse = self._compare(self._latest[-1], share=1.0)
         except BaseException:  # Whatever ended the run may well come again.
             worse = None
-        if worse or (worse is None and self._progress.losses.high_steps >= _DOUBTFUL_STEPS):
+        if worse or (worse is None and self._gross_steps):
             step = self._restore(going_on=False).attempted
             self._state.notify(
                 [f"The loss was blowing up, so the weights of step {step} are kept."]
             )
 
-    def _renew_sound_state(self) -> None:
-        applied, losses = self._progress.applied, self._progress.losses
-        self._disturbed |= losses.high_steps > _DOUBTFUL_STEPS
-        if losses.high_steps:
+    def _copy_known_state(self) -> SavedState:
+        return self._state.save(self._progress.sound_rate or self._state.peak_rate)
+
+    def _renew_sound_state(self, sound: SavedState) -> None:
+        progress = self._progress
+        self._disturbed |= len(progress.losses.high) > _DOUBTFUL_STEPS
+        if progress.losses.high:
             return
-        if self._candidate and applied - self._candidate.applied >= _CONFIRMING_STEPS:
-            candidate, self._candidate = self._candidate, None
-            # Without the second test, the sound state would follow a slow divergence all the way.
-            if self._disturbed or (
-                losses.has_drifted and self._are_weights_worse(self._latest, share=0.0)
-            ):
-                self._next_copy = applied + WINDOW
-                return
-            self._sound = candidate
-            if losses.has_drifted:
-                self._progress.losses = losses.restarted()
-        if not self._candidate and applied >= self._next_copy:
-            self._candidate, self._disturbed = self._state.save(), False
-            interval = min(max(applied // _SHARE_OF_RUN, _FEWEST_STEPS), _MOST_STEPS)
-            self._next_copy = applied + interval
+        rising = self._is_rising(sound)
+        if self._candidate and progress.applied - self._candidate.applied >= _CONFIRMING_STEPS:
+            if self._disturbed:
+                self._candidate = None
+            elif not rising:
+                self._sound, self._candidate = self._candidate, None
+                progress.sound_rate = self._sound.peak_rate
+        if (rising or not self._candidate) and progress.applied >= self._next_copy:
+            self._candidate, self._disturbed = self._state.save(self._state.peak_rate), False
+            interval = min(max(progress.applied // _SHARE_OF_RUN, _FEWEST_STEPS), _MOST_STEPS)
+            self._next_copy = progress.applied + interval
+
+    def _is_rising(self, sound: SavedState) -> bool:
+        """While the level climbs the sound state stays, or it would follow a slow divergence."""
+        level, applied = self._progress.losses.level, self._progress.applied
+        if level <= self._lowest + sound.losses.margin / 2:
+            self._lowest, self._top = min(self._lowest, level), -math.inf
+        elif level > self._top:
+            self._top, self._top_at = level, applied
+        elif applied - self._top_at > _PLATEAU_STEPS:
+            self._lowest, self._top = level, -math.inf
+        return self._top > -math.inf
 
     def _is_in_doubt(self) -> bool:
         if self._sound is None or not self._latest:
             return False
-        if self._skipping or self._progress.losses.high_steps >= _DOUBTFUL_STEPS:
+        if self._skipping or len(self._progress.losses.high) >= _DOUBTFUL_STEPS:
+            return True
+        if self._state.peak_rate > self._sound.peak_rate:  # A resume has raised it.
             return True
         norms, earlier = self._state.matrix_norms(), self._sound.matrix_norms
         return not all(x <= _GROWTH * y for x, y in zip(norms, earlier, strict=True))
@@ -155,7 +179,7 @@ class Rollback:
             before = self._probe(batches)
         if before is None:
             return None
-        return now is None or self._progress.losses.is_worse(now, before, share)
+        return now is None or self._sound.losses.is_worse(now, before, share)
 
     def _probe(self, batches: Step) -> dict[str, float] | None:
         while True:
@@ -172,7 +196,9 @@ class Rollback:
             return
         with self._state.trying_weights(self._candidate):
             worse = self._are_weights_worse(self._latest, share=0.0)
-        self._sound, self._candidate = self._sound if worse else self._candidate, None
+        if not worse:  # Its rate has not been borne out, though.
+            self._sound = replace(self._candidate, peak_rate=self._sound.peak_rate)
+        self._candidate = None
 
     def _roll_back(self, cause: str) -> None:
         self._prefer_candidate()
@@ -188,7 +214,7 @@ class Rollback:
         progress.rollbacks += 1
         progress.tries += 1
         progress.rolled_back_at = progress.applied
-        self._sound = replace(sound, peak_rate=rate)
+        self._sound, progress.sound_rate = replace(sound, peak_rate=rate), rate
         self._state.set_schedules()
         self._state.notify(
             [
@@ -209,6 +235,6 @@ class Rollback:
         assert self._sound
         self._state.restore(self._sound, going_on=going_on)
         self._candidate, self._gross_steps, self._skipping = None, 0, False
-        self._next_copy = self._progress.applied + WINDOW
+        self._next_copy, self._lowest = self._progress.applied + WINDOW, math.inf
         self._latest.clear()
         return self._sound

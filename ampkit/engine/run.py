@@ -13,7 +13,7 @@ from ampkit import outputs
 from ampkit.data.batches import by_budget, derive_seed
 from ampkit.data.cache import mark_cache
 from ampkit.data.clips import Clips
-from ampkit.data.identity import difference, fingerprint
+from ampkit.data.identity import Fingerprint, difference, fingerprint
 from ampkit.engine.checkpoint import (
     Checkpoint,
     check_plain,
@@ -34,7 +34,7 @@ from ampkit.engine.recipe import Ancestor, Recipe
 from ampkit.engine.remedies import Commands, lower_rate, out_of_memory
 from ampkit.engine.restoring import fitting, rebuild, splits_of
 from ampkit.engine.rollback import BlewUp
-from ampkit.engine.schema import plain_values
+from ampkit.engine.schema import build, plain_values
 from ampkit.engine.state import TrainingState
 from ampkit.engine.summary import print_summary, summarise
 from ampkit.engine.trainer import Trainer
@@ -115,7 +115,8 @@ def train(
             blew_up = isinstance(error, BlewUp)
             cure = None if blew_up else examiner.cure
             remedy = cure or lower_rate(state.peak_rate)
-            if blew_up or cure:  # A cure was tried on these very weights, so they are sound.
+            # A cure was tried on these very weights, and so was an earlier state in their place.
+            if cure or (trainer.has_trained and config.guard.max_rollbacks is not None):
                 trainer.save_last_applied()
             else:
                 step_back(folder, state.progress.applied)
@@ -223,9 +224,12 @@ def _identify_corpus(
 ) -> None:
     """Refuse a resume onto another corpus, which would train one voice over another."""
     old, root = state.corpus, state.config.data.root
+    checking = checkpoint and not outputs.may_overwrite()
+    if checkpoint and checking and not any(digest for digest, _ in old.values()):
+        old = _earlier_corpus(state, checkpoint) or old
     with fitting(type(state.recipe)):
         state.corpus = fingerprint({**train.recordings, **valid.recordings}, old)
-    if not checkpoint or outputs.may_overwrite():
+    if not (checkpoint and checking):
         return
     if state.recipe._origin and root == checkpoint["config"]["data"]["root"]:
         # Its items may have other lengths because its author has changed how they are made.
@@ -236,6 +240,20 @@ def _identify_corpus(
             f"To start a new voice from this one, give init_from={folder.path} and another run. "
             "To train over this one all the same, set overwrite=true."
         )
+
+
+def _earlier_corpus(state: TrainingState, checkpoint: Checkpoint) -> Fingerprint:
+    """Format 1 has no fingerprint, so take one of the run's last corpus, if that is still there."""
+    stored = build(type(state.config), checkpoint["config"]).data
+    if not stored.root or stored.root == state.config.data.root or not Path(stored.root).exists():
+        return {}
+    config = replace(state.config, data=replace(stored, cache=state.config.data.cache))
+    log.info("Reading %s, to compare it with the new data.root.", stored.root)
+    try:
+        train, valid = splits_of(rebuild(type(state.recipe), config, checkpoint))
+    except UsageError:  # It has been emptied, as by a move.
+        return {}
+    return fingerprint({**train.recordings, **valid.recordings}, {})
 
 
 def _cause(error: BaseException) -> str:

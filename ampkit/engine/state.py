@@ -140,7 +140,6 @@ class TrainingState:
             progress.applied += 1
             if self._average:
                 self._average.update(progress.applied)
-            progress.trained_rate = self.peak_rate
             self._mark_applied()
             self.set_schedules()
         return result
@@ -174,10 +173,9 @@ class TrainingState:
         parameters = (x.detach() for x in self.recipe.parameters() if x.is_floating_point())
         return [float(x.float().norm()) for x in parameters if x.dim() > 1]
 
-    def save(self) -> SavedState:
-        progress = self.progress
-        rate, parts = progress.trained_rate or self.peak_rate, _copied(self._parts())
-        return SavedState(self._counters(), rate, progress.losses, self.matrix_norms(), parts)
+    def save(self, rate: float) -> SavedState:
+        losses, parts = self.progress.losses, _copied(self._parts())
+        return SavedState(self._counters(), rate, losses, self.matrix_norms(), parts)
 
     def restore(self, saved: SavedState, *, going_on: bool) -> None:
         """Go back to `saved`.
@@ -189,19 +187,20 @@ class TrainingState:
         for turn, guard in self.guards.items():
             state = parts["guard"] if turn == MAIN else parts["turn_guards"][turn]
             state["doctor"] = guard.state_dict()["doctor"]  # Promoted layers stay so.
-        self.recipe.load_state_dict(parts["model"])
+        self._put_weights(parts["model"])
         self._load(parts)
-        self.progress.losses, self.progress.trained_rate = saved.losses, saved.peak_rate
+        self.progress.losses = saved.losses
         self._mark_applied(None if going_on else saved.counters)
 
     @contextmanager
     def trying_weights(self, saved: SavedState) -> Iterator[None]:
         present = _copied(self.recipe.state_dict())
         try:
-            self.recipe.load_state_dict(saved.parts["model"])
+            self._put_weights(saved.parts["model"])
+            self.recipe.set_step(self.progress.applied)  # It may keep its schedule in a buffer.
             yield
         finally:
-            self.recipe.load_state_dict(present)
+            self._put_weights(present)
 
     def rewind(self) -> None:
         """Forget the steps since the last applied one, so that a resume takes them again."""
@@ -275,6 +274,13 @@ class TrainingState:
             "turn_guards": {t: x.state_dict() for t, x in self.guards.items() if t != MAIN},
         }
 
+    def _put_weights(self, weights: dict[str, Any]) -> None:
+        """Unlike `load_state_dict`, pass over a buffer that has since appeared or been resized."""
+        for name, tensor in self.recipe.state_dict().items():
+            saved = weights.get(name)
+            if torch.is_tensor(saved) and saved.shape == tensor.shape:
+                tensor.copy_(saved)
+
     def _counters(self) -> dict[str, Any]:
         names = ("attempted", "applied", "retried", "position", "frames")
         counters = {name: getattr(self.progress, name) for name in names}
@@ -289,8 +295,8 @@ class TrainingState:
     def _follow_new_rate(self, stored: float) -> None:
         """A rate that the user gives on a resume takes the place of a rollback's lower one."""
         progress = self.progress
-        if progress.applied and progress.trained_rate is None:  # Format 1 has none.
-            progress.trained_rate = stored
+        if progress.applied and progress.sound_rate is None:
+            progress.sound_rate = stored
         if stored != self.config.optimizer.lr:
             progress.rate_factor, progress.tries = 1.0, 0
 

@@ -53,6 +53,8 @@ class Trainer:
                 if self._keeper:
                     self._keeper.finish()
             except BaseException as error:
+                if self._keeper:
+                    self._keeper.log_last_steps()
                 if not isinstance(error, TrainingDiverged):
                     error.add_note(self.save_last_applied())
                 raise
@@ -61,12 +63,17 @@ class Trainer:
                 self._feed.close()
         return signal or stop.signal
 
+    @property
+    def has_trained(self) -> bool:
+        """Whether a step has been applied since this process started."""
+        return self._progress.applied > self._first_applied
+
     def save_last_applied(self) -> str:
         """Save what can be saved of a run that has failed, with no other rank. Say what is kept."""
         if not self._keeper:
             return "Rank 0 saves the run."
         try:
-            if self._progress.applied > self._first_applied and not self._state.mid_update:
+            if self.has_trained and not self._state.mid_update:
                 self._rollback.salvage()
                 self._state.rewind()
                 self._keeper.save()

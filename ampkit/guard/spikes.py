@@ -11,6 +11,9 @@ _WARM_UP = 10  # Applied steps that are only observed.
 _DECAY = 0.98  # A peak halves in 34 steps, and falls to a tenth in 114.
 # Three spikes within ten steps are a lasting change, and their size becomes the new normal.
 _LASTING_SPIKES, _LASTING_STEPS = 3, 10
+# A size that the run has lived through is no spike, however far the loss has fallen since. This
+# memory lasts about as long as Adam's second moment.
+_LONG_DECAY, _LONG_FACTOR = 0.999, 3.0
 _LOSS = "the loss"
 
 
@@ -24,6 +27,7 @@ class SpikeDetector:
     def __init__(self, factor: float | None, ranks: int) -> None:
         self._factor, self._ranks = factor, tuple(range(ranks))
         self._peaks: dict[str, float] = {}
+        self._long_peaks: dict[str, float] = {}
         self._applied = 0
         self._recent: list[dict[str, float] | None] = []  # The sizes of spikes; else None.
 
@@ -34,7 +38,8 @@ class SpikeDetector:
         for name, size in _sizes(attempt).items():
             # A peak of 0 belongs to an objective that has not started yet.
             peak = self._peaks.get(name, 0.0)
-            if peak and size > self._factor * peak:
+            familiar = _LONG_FACTOR * self._long_peaks.get(name, 0.0)
+            if peak and size > max(self._factor * peak, familiar):
                 value = attempt.loss if name == _LOSS else size
                 reason = f"{name} is {value:.3g}, {size / peak:.3g} times its recent peak"
                 return replace(attempt, fault=Fault.SPIKE, reason=reason, ranks=self._ranks)
@@ -46,6 +51,7 @@ class SpikeDetector:
             self._applied += 1
             for name, size in _sizes(attempt).items():
                 self._peaks[name] = max(size, _DECAY * self._peaks.get(name, 0.0))
+                self._long_peaks[name] = max(size, _LONG_DECAY * self._long_peaks.get(name, 0.0))
         latest = _sizes(attempt) if attempt.fault is Fault.SPIKE else None
         self._recent = [*self._recent, latest][-_LASTING_STEPS:]
         spikes = [sizes for sizes in self._recent if sizes]
@@ -56,11 +62,12 @@ class SpikeDetector:
             self._recent = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"peaks": dict(self._peaks), "applied": self._applied, "recent": list(self._recent)}
+        peaks = {"peaks": dict(self._peaks), "long_peaks": dict(self._long_peaks)}
+        return peaks | {"applied": self._applied, "recent": list(self._recent)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._peaks, self._applied = dict(state["peaks"]), state["applied"]
-        self._recent = list(state["recent"])
+        self._long_peaks, self._recent = dict(state["long_peaks"]), list(state["recent"])
 
 
 def no_history() -> dict[str, Any]:

@@ -286,6 +286,13 @@ class TestResumingOnACorpus:
 
         assert "0 of its 2 recordings" in self.refused(resume, other, tmp_path / "run")
 
+    def test_a_format_1_run_is_compared_with_its_last_corpus(self, train_speech, tmp_path):
+        train_speech()
+        stored = last_checkpoint(run := tmp_path / "run")
+        torch.save(stored | {"format_version": 1}, run / "checkpoints" / "last.pt")
+        other = write_speech(tmp_path / "ben", SENTENCES, pitch=120.0)
+        assert "differ in pitch or length" in self.refused(train_speech, other, run)
+
     def test_another_singer_is_refused(self, train, tmp_path):
         train("train.max_steps=1")
         for seed, name in enumerate("abc", start=7):

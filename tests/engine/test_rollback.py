@@ -142,19 +142,59 @@ def test_a_run_that_blew_up_from_its_first_step_to_its_last_has_not_finished(tmp
     assert last_checkpoint(tmp_path)["steps_attempted"] == 0
 
 
-def test_a_slow_divergence_is_caught_too(tmp_path):
-    class Sinking(Smooth):
-        def __init__(self, config, prepared):
-            super().__init__(config, prepared)
-            self.register_buffer("decay", torch.zeros(()))
+class Creeping(Smooth):
+    """Its state makes its loss grow by 2% a step, between two steps."""
 
-        def loss(self, batch):
-            self.decay += 1e-4 * (self.training and self.applied > 100)
-            loss = super().loss(batch)
-            return replace(loss, terms={"error": loss.terms["error"] + self.decay})
+    span = range(60, 1000)
 
+    def __init__(self, config, prepared):
+        super().__init__(config, prepared)
+        self.register_buffer("gain", torch.ones(()))
+
+    def loss(self, batch):
+        self.gain *= 1.02 if self.training and self.applied in self.span else 1
+        loss = super().loss(batch)
+        return replace(loss, terms={"error": loss.terms["error"] * self.gain.clone()})
+
+
+def test_a_slow_divergence_goes_back_to_before_it_began(tmp_path):
     with pytest.raises(TrainingDiverged, match="has blown up"):
-        run(tmp_path, *USUAL, "guard.max_rollbacks=0", "train.max_steps=2000", kind=Sinking)
+        run(tmp_path, *USUAL, "guard.max_rollbacks=0", "train.max_steps=600", kind=Creeping)
+    assert last_checkpoint(tmp_path)["model"]["gain"] < 1.5
+
+
+def test_a_slow_rise_that_levels_off_is_no_divergence(tmp_path):
+    class Levelling(Creeping):
+        span = range(40, 140)
+
+    assert run(tmp_path, *USUAL, "train.max_steps=170", kind=Levelling)["rollbacks"] == 0
+
+
+def test_a_schedule_that_is_kept_in_a_buffer_is_no_divergence(tmp_path):
+    class Scheduled(Creeping):
+        span = ()
+
+        def set_step(self, applied):
+            super().set_step(applied)
+            self.gain.fill_(10 if applied > 50 else 1)
+
+    assert run(tmp_path, *USUAL, "train.max_steps=100", kind=Scheduled)["rollbacks"] == 0
+
+
+def test_a_mild_blow_up_is_caught_in_the_first_steps_of_a_format_1_resume(tmp_path):
+    run(tmp_path, *USUAL, "train.max_steps=60", kind=Smooth)
+    stored = last_checkpoint(tmp_path)
+    del stored["progress"]["losses"], stored["progress"]["sound_rate"]
+    torch.save(stored | {"format_version": 1}, RunFolder(tmp_path).last)
+    result = run(tmp_path, *USUAL, "train.max_steps=100", "optimizer.lr=0.7", kind=Smooth)
+    assert (result["rollbacks"], max(raw_scores(tmp_path)) < 0.11) == (1, True)
+
+
+def test_a_bug_just_after_the_objective_has_changed_costs_no_step(tmp_path):
+    kind = reweighted(lambda self, x: {"error": x + (self.applied >= 50) / (self.applied != 58)})
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, *USUAL, kind=kind)
+    assert last_checkpoint(tmp_path)["steps_attempted"] == 58
 
 
 def test_a_bug_amid_a_blow_up_saves_the_sound_state(tmp_path):
@@ -254,9 +294,22 @@ def test_a_gan_that_does_blow_up_is_rolled_back(tmp_path):
 def test_a_loss_is_high_by_its_own_scale(level):
     history = LossHistory()
     for step in range(100):
-        history = history.add({"x": level + 0.02 * abs(level) * math.sin(step)})
-    assert (history.high_steps, history.is_high(level + 0.2 * abs(level))) == (0, False)
+        history = history.add(level + 0.02 * abs(level) * math.sin(step))
+    assert (history.high, history.is_high(level + 0.2 * abs(level))) == ([], False)
     assert history.is_high(level + abs(level))
+
+
+@pytest.mark.parametrize(
+    ("now", "worse"),
+    [
+        ({"mel": 0.9, "codebook": 4.0, "commitment": 1.0}, False),
+        ({"mel": 1.5, "codebook": 4.0, "commitment": 0.0}, True),
+        ({"mel": 0.9, "codebook": 4e4, "commitment": 1.0}, True),
+    ],
+)
+def test_one_substantial_term_that_has_improved_clears_the_weights(now, worse):
+    before = {"mel": 1.0, "codebook": 0.2, "commitment": 0.05}
+    assert LossHistory().add(1.25).is_worse(now, before, share=1.0) == worse
 
 
 def test_a_wild_clip_is_named_quarantined_and_can_be_replayed(tmp_path, caplog):

@@ -11,6 +11,7 @@ from torch import nn
 
 from ampkit import Loss
 from ampkit.cli import train as command
+from ampkit.data.clips import Clips
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.folder import RunFolder
 from ampkit.engine.restoring import evaluate, restore
@@ -179,6 +180,19 @@ def test_a_users_dataset_does_not_train_on_a_copy_of_a_validation_clip(tmp_path,
 
     assert run(tmp_path, "train.max_steps=12", kind=Leaky)["clips_train"] == 10
     assert (len(drawn), "clip4" in drawn, "clip4 = clip4_take2" in caplog.text) == (11, False, True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"speaker": torch.tensor(n % 2)},
+        lambda n: {"style": torch.ones(16), "path": f"{n}.wav"},
+        lambda n: {"style": torch.ones(16), "more": {"mel": torch.full([3], n)}},
+    ],
+)
+def test_items_that_only_share_a_label_are_no_copies(make):
+    train, valid = (Clips.of([{"id": n, **make(n)} for n in x]) for x in (range(6), [6]))
+    assert len(train.without_copies_of(valid)) == 6
 
 
 @pytest.mark.usefixtures("no_previews")

@@ -49,7 +49,7 @@ def test_t4_a_run_that_turns_non_finite_stops_with_a_good_checkpoint(tmp_path, p
         run(tmp_path, f"precision={precision}", "train.checkpoint_every=5", kind=Doomed)
     assert (summary(tmp_path)["status"], summary(tmp_path)["steps_attempted"]) == ("diverged", 44)
     checkpoint = last_checkpoint(tmp_path)
-    assert checkpoint["steps_attempted"] == 15
+    assert checkpoint["steps_attempted"] == 19
     assert all(tensor.isfinite().all() for tensor in checkpoint["model"].values())
 
     time.sleep(1)  # Event files are read in the order of their names, which hold the second.

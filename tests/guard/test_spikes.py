@@ -91,6 +91,12 @@ def test_a_wild_batch_that_comes_every_epoch_is_never_accepted():
     assert [x.applied for x in results] == [gain == 1 for gain in gains]
 
 
+def test_a_size_that_the_run_has_lived_through_is_no_spike():
+    rig = warmed_up()
+    gains = [1e-4] * 250 + [1]
+    assert all(rig.guard.step(lambda gain=gain: gain * rig.loss()).applied for gain in gains)
+
+
 def test_a_loss_that_crosses_zero_or_rests_there_has_no_spike():
     rig = Rig("fp32")
     offsets = [*torch.linspace(2, -2, 80).tolist()]

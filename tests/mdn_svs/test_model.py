@@ -34,6 +34,7 @@ def recipe_and_batch(device, *overrides):
     prepared = {
         k: {"mean": [0.0] * n, "std": [1.0] * n} for k, n in (("inputs", 5), ("outputs", 67))
     }
+    prepared |= {"layout": {"bands": 5}, "timing": {}}
     batch = {
         "inputs": torch.randn(sum(LENGTHS), 5).to(device),
         "targets": torch.randn(sum(LENGTHS), 67).to(device),
