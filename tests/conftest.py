@@ -22,6 +22,7 @@ _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off.
 
 
 @pytest.fixture(autouse=True, scope="session")

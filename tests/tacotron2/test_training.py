@@ -11,6 +11,7 @@ from ampkit.engine.restoring import evaluate as score
 from ampkit.guard import trial
 from ampkit.recipes.tacotron2.model import Tacotron2
 from ampkit.report.board import SOUND
+from ampkit.speech.demo import write_sentence
 from tests.helpers import (
     PRECISIONS,
     SENTENCES,
@@ -113,6 +114,8 @@ class TestRuns:
     ):
         texts = dict.fromkeys("abcdef", "A sun.") | {"long": "A sun, a sun, a sun."}
         root = write_speech(tmp_path / "uneven", texts)
+        for pitch, name in enumerate("bcdef", start=200):  # Or they would be copies of one clip.
+            write_sentence(root / "wavs" / f"{name}.wav", "A sun.", pitch=pitch)
         usual = [*SCHEDULE, f"data.root={root}", "data.valid=a", "precision=bf16"]
         usual += ["train.max_steps=4", "data.batch_frames=240"]
         train_speech(*usual, "run=without")
