@@ -20,8 +20,8 @@ from pathlib import Path
 import platformdirs
 
 from ampkit.errors import BadFile, UsageError, some_of
-from ampkit.files import is_litter, unwritable, write_bytes
 from ampkit.formats import Format
+from ampkit.io import is_litter, unwritable, write_bytes
 
 log = logging.getLogger(__name__)
 

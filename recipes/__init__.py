@@ -4,8 +4,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ampkit.data.survey import Survey
-from ampkit.engine.config import OWN, OwnConfig, RunConfig
+from ampkit.config.sections import OWN, OwnConfig, RunConfig
+from ampkit.data.stats import Survey
 from ampkit.errors import UsageError, suggest
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ampkit.memory import scratch
+from ampkit.precision.memory import scratch
 
 TILE_OUTPUTS = {3: 6, 5: 4, 7: 4}  # By number of taps.
 ZEROS = -1  # In place of a frame that a tile reads.

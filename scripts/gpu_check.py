@@ -1,6 +1,6 @@
 """Check ampkit on a GPU in under ten minutes, with no network, and write one report.
 
-    python scripts/benchmark.py --fetch --peers DIR     # beforehand, where there is a network
+    python scripts/benchmarks/benchmark.py --fetch --peers DIR     # beforehand, with a network
     python scripts/gpu_check.py --peers DIR [--report gpu-report.md]
 
 It runs the CUDA tests, the kernel check, short trainings in each precision, and the benchmark.
@@ -20,12 +20,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import peers
-
 from ampkit.errors import UsageError
 from ampkit.precision.hardware import choose_device
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT / "scripts" / "benchmarks"))
+import peers  # noqa: E402
+
 _LAST_LINES = 60
 _METRICS = {"mdn_svs": "mcd_db", "tacotron2": "mel_l1"}
 _MOST_DRIFT = 0.05  # Of a half-precision run's metric, over fp32's.
@@ -51,7 +52,9 @@ def main() -> None:
     end += 60 * options.minutes
     choose_device(options.device)
     if not peers.are_fetched(options.peers):
-        raise UsageError(f"{options.peers}: holds no peers. Run scripts/benchmark.py --fetch.")
+        raise UsageError(
+            f"{options.peers}: holds no peers. Run scripts/benchmarks/benchmark.py --fetch."
+        )
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         for stage in _stages(options, Path(scratch)):
@@ -135,7 +138,7 @@ def _stages(options: argparse.Namespace, scratch: Path) -> Iterator[Stage]:
                 partial(judge_training, folder, folder.with_name("fp32"), metric),
             )
     results = scratch / "benchmark.json"
-    timed = ["scripts/benchmark.py", "--device", device, "--peers", str(options.peers)]
+    timed = ["scripts/benchmarks/benchmark.py", "--device", device, "--peers", str(options.peers)]
     timed += ["--seconds", "5", "--json", str(results), "--only", *_METRICS]
     yield Stage("Benchmark", timed, 240, partial(judge_benchmark, results))
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 from ampkit.cli import train as train_command
-from ampkit.singing.demo import write_song
+from ampkit.singing.corpus.demo import write_song
 from tests.helpers import PINNED, SENTENCES, TINY, TINY_SPEECH, write_speech
 
 settings.register_profile("ampkit", derandomize=True, deadline=None, max_examples=60, database=None)

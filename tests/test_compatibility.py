@@ -19,10 +19,10 @@ import ampkit
 from ampkit import numerics
 from ampkit.cli import audit, evaluate, export, replay, synthesise, train
 from ampkit.cli.overrides import GROUPS, choices, key_types
-from ampkit.engine.config import Synthesis
+from ampkit.config.sections import Synthesis
 from ampkit.formats import Format, UnknownVersion
 from ampkit.guard.step import StepResult
-from ampkit.numerics._mdn import Mixture
+from ampkit.numerics.mdn import Mixture
 from tests.guard.rig import Rig
 from tests.helpers import ROOT, last_checkpoint, summary
 

@@ -7,8 +7,8 @@ from oversized import CASES, set_up
 
 from ampkit.audio.io import probe
 from ampkit.errors import BadFile
-from ampkit.files import read_text
-from ampkit.singing.questions import parse_questions
+from ampkit.io import read_text
+from ampkit.singing.features.questions import parse_questions
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ampkit.errors import BadFile
+from ampkit.singing.features.questions import parse_questions
 from ampkit.singing.labels import read_labels
-from ampkit.singing.questions import parse_questions
 from ampkit.singing.score import read_score
-from ampkit.speech.transcripts import read_transcript
+from ampkit.speech.corpus.manifest import read_transcript
 from tests.singing.songs import ust
 from tests.test_variants import FORMATS
 

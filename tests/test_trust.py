@@ -10,8 +10,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from ampkit import TensorBoardLogger
 from ampkit.cli import audit, check, evaluate, export, replay, synthesise, train
-from ampkit.report.figures import render
-from ampkit.report.lettering import lettering
+from ampkit.report.figures import lettering, render
 from tests.helpers import ROOT, events
 
 STORED = ROOT / "tests" / "stored"

@@ -9,12 +9,12 @@ from dataclasses import replace
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.files import read_text
+from ampkit.io import read_text
+from ampkit.singing.features.questions import parse_questions
 from ampkit.singing.labels import read_labels
-from ampkit.singing.lyrics import read_table
-from ampkit.singing.questions import parse_questions
 from ampkit.singing.score import read_score
-from ampkit.speech.listing import list_corpus
+from ampkit.singing.score.lyrics import read_table
+from ampkit.speech.corpus.discovery import list_corpus
 from tests.helpers import summary
 from tests.singing.songs import musicxml, note, read, ust
 

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import torch
 
-from ampkit.data.batches import NamedBatch
-from ampkit.engine.config import RunConfig
-from ampkit.engine.incidents import Incident
+from ampkit.config.sections import RunConfig
+from ampkit.data.loader import NamedBatch
+from ampkit.engine.faults.incidents import Incident
+from ampkit.engine.faults.remedies import precision_cure
 from ampkit.engine.recipe import Recipe
-from ampkit.engine.remedies import precision_cure
 from ampkit.engine.restoring import fitting, rebuild
 from ampkit.engine.state import TrainingState, Work
 from ampkit.guard.doctor import Diagnosis
 from ampkit.guard.outcome import Outcome
 from ampkit.guard.step import StepResult
 from ampkit.guard.trial import Trial
-from ampkit.numerics._nested import map_tensors
 from ampkit.precision.hardware import allow_tf32, choose_device, choose_precision
+from ampkit.tensors import map_tensors
 
 log = logging.getLogger(__name__)
 

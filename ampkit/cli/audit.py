@@ -8,9 +8,9 @@ from ampkit import outputs
 from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import figure_path, run_command
-from ampkit.engine.folder import to_json
+from ampkit.engine.run_dir import to_json
 from ampkit.errors import UsageError
-from ampkit.files import full_path
+from ampkit.io import full_path
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,8 @@ def _audit(arguments: list[str]) -> None:
     out = figure_path(out, "audit")
     outputs.claim([out, out.with_suffix(".json")])
 
-    from ampkit.analysis.audit import audit
-    from ampkit.analysis.audit_report import figure, table
-    from ampkit.engine.remedies import listing
+    from ampkit.analysis.audit import audit, figure, table
+    from ampkit.engine.faults.remedies import listing
     from ampkit.engine.restoring import clips_of, make_islands
     from ampkit.engine.validation import batches_of
     from ampkit.report.figures import encode_figure

@@ -8,10 +8,10 @@ from ampkit.cli.composing import compose
 from ampkit.cli.overrides import for_hydra, given_value, key_of
 from ampkit.cli.resuming import typed
 from ampkit.cli.shell import figure_path, run_command
-from ampkit.data.survey import Survey
-from ampkit.engine.folder import to_json
+from ampkit.data.stats import Survey
+from ampkit.engine.run_dir import to_json
 from ampkit.errors import NothingUsable, UsageError
-from ampkit.files import full_path
+from ampkit.io import full_path
 from ampkit.recipes import SURVEYED, surveyor
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def _check(arguments: list[str]) -> None:
     outputs.claim([out, out.with_suffix(".json")])
     if not config.data.root:
         log.info("There is no data.root, so this is the demo corpus.")
-    from ampkit.analysis.checkup import listing, record
+    from ampkit.analysis.check import listing, record
 
     try:
         survey = surveyor(config.recipe)(config)
@@ -57,7 +57,7 @@ def _check(arguments: list[str]) -> None:
     if not survey.seconds:
         outputs.remove(out)  # An earlier corpus's figure would be taken for this one's.
         raise UsageError("Nothing here can be trained on. Mend what is listed above.")
-    from ampkit.analysis.checkup_figure import figure
+    from ampkit.analysis.check import figure
     from ampkit.report.figures import encode_figure
 
     outputs.write(out, encode_figure(figure(survey)))

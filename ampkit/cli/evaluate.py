@@ -8,8 +8,8 @@ from ampkit import outputs
 from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import json_path, run_command
-from ampkit.engine.folder import to_json
-from ampkit.files import full_path
+from ampkit.engine.run_dir import to_json
+from ampkit.io import full_path
 
 _HELP = """
 Score a trained run, and print its metrics as one JSON object.

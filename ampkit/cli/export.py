@@ -7,7 +7,7 @@ from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import run_command
 from ampkit.errors import UsageError, suggest
-from ampkit.files import full_path
+from ampkit.io import full_path
 
 _HELP = """
 Write what other tools need from a trained run.

@@ -8,9 +8,9 @@ from ampkit.cli.composing import Values, compose
 from ampkit.cli.opening import open_run
 from ampkit.cli.request import Request
 from ampkit.cli.resuming import assign
-from ampkit.engine.schema import flatten
+from ampkit.config.schema import flatten
 from ampkit.errors import UsageError
-from ampkit.files import full_path
+from ampkit.io import full_path
 
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Ancestor

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from ampkit.cli.overrides import parse_list
 from ampkit.cli.own_recipes import recipe_of
 from ampkit.cli.resuming import assign, stored_values, typed, vet_cache
-from ampkit.engine.folder import RunFolder
+from ampkit.engine.run_dir import RunFolder
 from ampkit.errors import UsageError, some_of
-from ampkit.files import full_path
+from ampkit.io import full_path
 
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe

@@ -11,7 +11,7 @@ from typing import Any, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from ampkit.engine.schema import leaf_types, unknown_key
+from ampkit.config.schema import leaf_types, unknown_key
 from ampkit.errors import UsageError, suggest
 from ampkit.recipes import SURVEYED, config_class
 

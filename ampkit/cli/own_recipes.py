@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ampkit.engine.config import OWN
+from ampkit.config.sections import OWN
 from ampkit.errors import BadFile, UsageError, suggest
-from ampkit.files import full_path, open_file
+from ampkit.io import full_path, open_file
 from ampkit.recipes import recipe_class
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from ampkit.cli.own_recipes import recipe_of
 from ampkit.cli.resuming import stored_values, typed
 from ampkit.cli.shell import run_command
 from ampkit.errors import UsageError
-from ampkit.files import full_path
+from ampkit.io import full_path
 
 _HELP = """
 Run a saved faulty step again, and explain it. It needs only the incident's file.
@@ -39,7 +39,7 @@ def replay(given: Mapping[str, str]) -> None:
         raise UsageError("debug=plain is the only kind that a replay takes.")
 
     from ampkit.analysis import replay as analysis
-    from ampkit.engine.incidents import load_incident
+    from ampkit.engine.faults.incidents import load_incident
 
     incident = load_incident(path := full_path(given["incident"]))
     values = stored_values(incident, path)

@@ -11,11 +11,11 @@ from typing import Any
 
 from ampkit.cli.composing import Values
 from ampkit.cli.overrides import choices
+from ampkit.config.schema import build, flatten, plain_values, unknown_key
+from ampkit.config.sections import OwnConfig, RunConfig
 from ampkit.data.cache import is_marked
-from ampkit.engine.config import OwnConfig, RunConfig
-from ampkit.engine.schema import build, flatten, plain_values, unknown_key
 from ampkit.errors import BadFile, UsageError
-from ampkit.files import full_path
+from ampkit.io import full_path
 from ampkit.recipes import config_class
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from ampkit.cli.composing import Values, compose, expand, launch
 from ampkit.cli.overrides import for_hydra, key_of
 from ampkit.cli.request import Request
 from ampkit.cli.resuming import typed
-from ampkit.engine.folder import new_run_path
+from ampkit.engine.run_dir import new_run_path
 from ampkit.errors import TrainingDiverged, UsageError
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from ampkit import outputs
 from ampkit.cli.opening import RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import run_command
-from ampkit.engine.config import Synthesis
-from ampkit.engine.schema import build
+from ampkit.config.schema import build
+from ampkit.config.sections import Synthesis
 from ampkit.errors import UsageError
 
 _HELP = """

@@ -17,14 +17,14 @@ from ampkit.cli.request import Request, read_request
 from ampkit.cli.resuming import check_same_job, resumed_config, stored_values, typed
 from ampkit.cli.shell import run_command
 from ampkit.cli.sweeping import sweep
-from ampkit.engine.folder import RunFolder, new_run_path
 from ampkit.engine.launcher import world_size
+from ampkit.engine.run_dir import RunFolder, new_run_path
 from ampkit.errors import UsageError
-from ampkit.files import full_path
+from ampkit.io import full_path
 from ampkit.report.console import console, surviving_the_console
 
 if TYPE_CHECKING:
-    from ampkit.engine.ranks import Ranks
+    from ampkit.engine.distributed import Ranks
     from ampkit.engine.recipe import Ancestor
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def _job(request: Request, sweeping: bool, values: Values, overrides: list[str])
         config = typed(values)  # Before a folder is made, and before the wait for torch.
         if config.run and config.run == config.data.root:
             raise UsageError("run and data.root are one folder. Set run=runs/my-voice.")
-    from ampkit.engine.ranks import joined
+    from ampkit.engine.distributed import joined
     from ampkit.engine.run import follow
 
     with joined() as ranks:
@@ -144,7 +144,7 @@ def _lead(
     sweeping: bool,
 ) -> dict[str, Any]:
     from ampkit.engine.checkpoint import newest_checkpoint
-    from ampkit.engine.remedies import out_of_memory
+    from ampkit.engine.faults.remedies import out_of_memory
     from ampkit.engine.run import train
     from ampkit.guard.exceptions import is_out_of_memory
 

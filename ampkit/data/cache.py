@@ -1,12 +1,17 @@
-"""A folder of results named by the content and settings that they were computed from."""
+"""The feature cache, named by content and settings, and the workers that fill it."""
 
 import functools
 import hashlib
 import json
 import logging
+import multiprocessing
 import os
+import signal
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -17,7 +22,7 @@ from numpy.typing import NDArray
 
 from ampkit import limits
 from ampkit.errors import BadFile, UsageError
-from ampkit.files import encode_array, open_file, write_bytes, write_text
+from ampkit.io import encode_array, open_file, write_bytes, write_text
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +31,9 @@ _MARK = ".ampkit-cache"
 C = TypeVar("C")
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+_MOST_WORKERS = 61  # Windows allows no more.
 
 
 def once_a_run(read: Callable[Concatenate[C, P], T]) -> Callable[Concatenate[C, P], T]:
@@ -120,3 +128,47 @@ def read_array(
 
 def _record_digest(record: Any) -> str:
     return hashlib.sha256(json.dumps(record).encode()).hexdigest()
+
+
+def usable_cores() -> int:
+    # Containers and Slurm jobs may use only some of the machine's cores.
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def run_jobs(jobs: Mapping[str, Callable[[], T]], workers: int) -> Iterator[tuple[str, T]]:
+    """Yield (name, result) as picklable jobs finish. One worker means this process."""
+    workers = min(workers, len(jobs), _MOST_WORKERS)
+    if workers <= 1:
+        yield from ((name, job()) for name, job in jobs.items())
+        return
+    others = set(multiprocessing.active_children())
+    # Windows and macOS must spawn, and forking a process that runs torch's threads is unsafe.
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, initializer=_start_worker) as pool:
+        waiting = {pool.submit(job): name for name, job in jobs.items()}
+        try:
+            for future in as_completed(list(waiting)):
+                yield waiting[future], future.result()
+                del waiting[future]
+        except BrokenProcessPool as error:
+            suspects = ", ".join(list(waiting.values())[:workers])
+            raise UsageError(
+                f"A worker process died while preparing {suspects}, probably out of memory. "
+                "Finished work is kept: repeat the command with data.prepare_workers=1."
+            ) from error
+        finally:
+            if waiting:  # Interrupted: do not sit out jobs that take minutes.
+                for process in set(multiprocessing.active_children()) - others:
+                    process.terminate()
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ampkit.data.identity import Recording
 from ampkit.errors import Problem, UsageError, some_of, suggest
-from ampkit.files import plain_name
+from ampkit.io import plain_name
 
 log = logging.getLogger(__name__)
 

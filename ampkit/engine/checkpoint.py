@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from ampkit import outputs
+from ampkit.config.schema import build
+from ampkit.config.sections import OWN
 from ampkit.data.identity import Fingerprint
-from ampkit.engine.config import OWN
-from ampkit.engine.folder import RunFolder
 from ampkit.engine.progress import Progress
-from ampkit.engine.schema import build
+from ampkit.engine.run_dir import RunFolder
 from ampkit.errors import BadFile, UsageError
-from ampkit.files import open_file
 from ampkit.formats import Format, UnknownVersion
-from ampkit.numerics._nested import map_tensors
+from ampkit.io import open_file
+from ampkit.tensors import map_tensors
 
 log = logging.getLogger(__name__)
 

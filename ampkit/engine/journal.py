@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import SupportsFloat
 
 from ampkit import outputs
-from ampkit.data.batches import load_batches
-from ampkit.data.clips import Clips
-from ampkit.engine.folder import RunFolder, to_json
+from ampkit.config.schema import flatten, plain_values
+from ampkit.data.dataset import Clips
+from ampkit.data.loader import load_batches
 from ampkit.engine.recipe import Recipe
-from ampkit.engine.schema import flatten, plain_values
+from ampkit.engine.run_dir import RunFolder, to_json
 from ampkit.engine.state import TrainingState
 from ampkit.engine.validation import Scores, evaluating
 from ampkit.errors import UsageError
-from ampkit.files import Appender, unwritable
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepResult
-from ampkit.report.board import Board
+from ampkit.io import Appender, unwritable
+from ampkit.report.tensorboard import Board
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from ampkit import outputs
-from ampkit.data.clips import Clips
+from ampkit.data.dataset import Clips
 from ampkit.engine.checkpoint import load_checkpoint, save_checkpoint, save_last
-from ampkit.engine.divergence import WINDOW
-from ampkit.engine.folder import RunFolder
+from ampkit.engine.faults.divergence import WINDOW
 from ampkit.engine.journal import Journal
 from ampkit.engine.restoring import restore
+from ampkit.engine.run_dir import RunFolder
 from ampkit.engine.state import TrainingState
 from ampkit.engine.validation import validate
 from ampkit.errors import BadFile, TrainingDiverged, UsageError

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ampkit.engine.config import AdamConfig, SchedulerConfig, SgdConfig
+from ampkit.config.sections import AdamConfig, SchedulerConfig, SgdConfig
 from ampkit.engine.recipe import Recipe
 from ampkit.guard.optimizers import MAIN
 

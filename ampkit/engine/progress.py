@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ampkit.engine.divergence import LossHistory
+from ampkit.engine.faults.divergence import LossHistory
 
 
 @dataclass

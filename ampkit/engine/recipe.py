@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from torch import Tensor, nn
 
-from ampkit.data.clips import Batch, Item, Items, pad_collate
-from ampkit.engine.config import Synthesis
+from ampkit.config.sections import Synthesis
+from ampkit.data.dataset import Batch, Item, Items, pad_collate
 from ampkit.errors import UsageError
 from ampkit.loss import Loss
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ampkit.data.batches import derive_seed
-from ampkit.data.clips import Clips
+from ampkit.config.sections import RunConfig
+from ampkit.data.dataset import Clips
+from ampkit.data.loader import derive_seed
 from ampkit.engine.checkpoint import Checkpoint
-from ampkit.engine.config import RunConfig
 from ampkit.engine.optim import put_average
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.validation import validate

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from ampkit import outputs
-from ampkit.data.batches import by_budget, derive_seed
+from ampkit.config.schema import build, plain_values
+from ampkit.config.sections import OWN, RunConfig
 from ampkit.data.cache import mark_cache
-from ampkit.data.clips import Clips
+from ampkit.data.dataset import Clips
 from ampkit.data.identity import Fingerprint, difference, fingerprint
+from ampkit.data.loader import by_budget, derive_seed
 from ampkit.engine.checkpoint import (
     Checkpoint,
     check_plain,
@@ -22,19 +24,17 @@ from ampkit.engine.checkpoint import (
     set_aside_damaged_best,
     step_back,
 )
-from ampkit.engine.config import OWN, RunConfig
-from ampkit.engine.drills import inject_nan
-from ampkit.engine.examiner import Examiner
-from ampkit.engine.feed import Feed
-from ampkit.engine.folder import RunFolder
+from ampkit.engine.distributed import ALONE, Ranks, is_lost_rank
+from ampkit.engine.faults.handler import Examiner
+from ampkit.engine.faults.inject import inject_nan
+from ampkit.engine.faults.remedies import Commands, lower_rate, out_of_memory
+from ampkit.engine.faults.rollback import BlewUp
 from ampkit.engine.keeper import Keeper
+from ampkit.engine.loader import Feed
 from ampkit.engine.progress import Progress
-from ampkit.engine.ranks import ALONE, Ranks, is_lost_rank
 from ampkit.engine.recipe import Ancestor, Recipe
-from ampkit.engine.remedies import Commands, lower_rate, out_of_memory
 from ampkit.engine.restoring import fitting, rebuild, splits_of
-from ampkit.engine.rollback import BlewUp
-from ampkit.engine.schema import build, plain_values
+from ampkit.engine.run_dir import RunFolder
 from ampkit.engine.state import TrainingState
 from ampkit.engine.summary import print_summary, summarise
 from ampkit.engine.trainer import Trainer

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from ampkit.data.batches import NamedBatch, derive_seed
+from ampkit.config.schema import build, plain_values
+from ampkit.config.sections import RunConfig
 from ampkit.data.identity import Fingerprint
+from ampkit.data.loader import NamedBatch, derive_seed
 from ampkit.engine.checkpoint import Checkpoint
-from ampkit.engine.config import RunConfig
-from ampkit.engine.divergence import LossHistory
-from ampkit.engine.drills import inject_overflow
+from ampkit.engine.faults.divergence import LossHistory
+from ampkit.engine.faults.inject import inject_overflow
 from ampkit.engine.optim import (
     WeightAverage,
     load_optimizer,
@@ -26,16 +27,14 @@ from ampkit.engine.optim import (
 from ampkit.engine.progress import Progress
 from ampkit.engine.recipe import Recipe, checked
 from ampkit.engine.restoring import fitting, last_step, make_islands
-from ampkit.engine.schema import build, plain_values
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.attempt import Closure
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepGuard, StepResult
 from ampkit.loss import Loss
-from ampkit.memory import keep_heap
-from ampkit.numerics._nested import map_tensors
-from ampkit.precision.compiling import compiled_path
-from ampkit.precision.path import plain_path
+from ampkit.precision.execution import compiled_path, plain_path
+from ampkit.precision.memory import keep_heap
+from ampkit.tensors import map_tensors
 
 log = logging.getLogger(__name__)
 

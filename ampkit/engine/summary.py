@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ampkit.data.clips import Clips
-from ampkit.engine.folder import RunFolder
-from ampkit.engine.remedies import command, short
+from ampkit.data.dataset import Clips
+from ampkit.engine.faults.remedies import command, short
+from ampkit.engine.run_dir import RunFolder
 from ampkit.engine.state import TrainingState
 from ampkit.report.console import clock
 

@@ -6,14 +6,14 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from ampkit.data.batches import derive_seed
-from ampkit.engine.examiner import Examiner
-from ampkit.engine.feed import Feed
+from ampkit.data.loader import derive_seed
+from ampkit.engine.distributed import Ranks
+from ampkit.engine.faults.handler import Examiner
+from ampkit.engine.faults.remedies import out_of_memory_cure
+from ampkit.engine.faults.rollback import Rollback
 from ampkit.engine.interrupts import StopRequest, stop_requests
 from ampkit.engine.keeper import Keeper
-from ampkit.engine.ranks import Ranks
-from ampkit.engine.remedies import out_of_memory_cure
-from ampkit.engine.rollback import Rollback
+from ampkit.engine.loader import Feed
 from ampkit.engine.state import TrainingState, Work
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.exceptions import is_out_of_memory, summarise

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ampkit.data.batches import by_budget, derive_seed, load_batches
-from ampkit.data.clips import Batch, Clips
-from ampkit.engine.config import RunConfig
+from ampkit.config.sections import RunConfig
+from ampkit.data.dataset import Batch, Clips
+from ampkit.data.loader import by_budget, derive_seed, load_batches
 from ampkit.engine.recipe import Recipe, checked
 from ampkit.errors import UsageError, some_of
 from ampkit.guard.exceptions import is_numerical, summarise
-from ampkit.guard.undo import Snapshot
+from ampkit.guard.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ampkit.guard.exceptions import is_numerical, is_out_of_memory, summarise
-from ampkit.guard.undo import Snapshot
+from ampkit.guard.snapshot import Snapshot
 from ampkit.guard.verdict import Fault
 from ampkit.loss import Loss
-from ampkit.numerics._islands import autocast_off, widen
-from ampkit.numerics._nested import map_tensors
+from ampkit.numerics.islands import autocast_off, widen
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES, Precision
+from ampkit.tensors import map_tensors
 
 Closure = Callable[[], Tensor | Loss]
 Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each.

@@ -13,8 +13,8 @@ from ampkit.guard.tracing import Origin, Place, Tracer
 from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault
 from ampkit.loss import Loss
+from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import DTYPES, Precision
-from ampkit.precision.path import plain_path
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LISTED_INPUTS = 4

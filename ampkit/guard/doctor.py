@@ -9,9 +9,9 @@ from torch import nn
 
 from ampkit.guard.attempt import Attempt
 from ampkit.guard.blame import Blame, blame, blame_spike
+from ampkit.guard.distributed import Peers
 from ampkit.guard.exceptions import summarise
-from ampkit.guard.healing import Promotions, find_islands
-from ampkit.guard.peers import Peers
+from ampkit.guard.promotion import Promotions, find_islands
 from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault
 from ampkit.precision.hardware import Precision, choose_precision, runs_bf16

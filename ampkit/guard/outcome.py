@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ampkit.guard.attempt import Attempt
-from ampkit.guard.peers import Peers
-from ampkit.guard.scale import FLOOR
+from ampkit.guard.distributed import Peers
+from ampkit.guard.scaler import FLOOR
 from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault, Verdict, decide
 from ampkit.precision.hardware import Precision

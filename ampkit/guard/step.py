@@ -13,14 +13,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
 from ampkit.formats import Format, UnknownVersion
-from ampkit.guard.alarms import Alarms
 from ampkit.guard.attempt import Closure
+from ampkit.guard.distributed import Peers
 from ampkit.guard.doctor import Diagnosis, Doctor, report
-from ampkit.guard.healing import STRIKES
+from ampkit.guard.monitors import Alarms
 from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.outcome import Outcome, settle
-from ampkit.guard.peers import Peers
-from ampkit.guard.scale import LossScale
+from ampkit.guard.promotion import STRIKES
+from ampkit.guard.scaler import LossScale
 from ampkit.guard.spikes import SpikeDetector, no_history
 from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault, SkipBudget

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ampkit.numerics._islands import widen
-from ampkit.numerics._nested import map_tensors
+from ampkit.numerics.islands import widen
+from ampkit.tensors import map_tensors
 
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
 _EARLIER = 2

@@ -7,8 +7,8 @@ from torch import nn
 
 from ampkit.guard.attempt import Attempt, Closure, run_attempt
 from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.snapshot import Snapshot
 from ampkit.guard.spikes import SpikeDetector
-from ampkit.guard.undo import Snapshot
 from ampkit.precision.hardware import Precision
 
 FP32 = Precision("fp32", "a retry")

@@ -3,12 +3,16 @@
 Each takes any float dtype, computes in fp32 (float64 stays float64) and does not reduce.
 """
 
-from ampkit.numerics._bernoulli import bernoulli_kl
-from ampkit.numerics._cholesky import stable_cholesky
-from ampkit.numerics._gaussian import full_gaussian_kl, gaussian_kl, lowrank_gaussian_kl
-from ampkit.numerics._islands import fp32_island
-from ampkit.numerics._mdn import MDNHead, mdn_nll
-from ampkit.numerics._norm import MaskedBatchNorm1d, StableLayerNorm, masked_moments
+from ampkit.numerics.islands import fp32_island
+from ampkit.numerics.kl import (
+    bernoulli_kl,
+    full_gaussian_kl,
+    gaussian_kl,
+    lowrank_gaussian_kl,
+    stable_cholesky,
+)
+from ampkit.numerics.mdn import MDNHead, mdn_nll
+from ampkit.numerics.norm import MaskedBatchNorm1d, StableLayerNorm, masked_moments
 
 __all__ = [
     "MDNHead",

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from typing import Any, TextIO, TypeVar
@@ -13,12 +13,19 @@ from typing import Any, TextIO, TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from ampkit.errors import Problem, some_of
+
 T = TypeVar("T")
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 # Control codes, marks that reverse the text, and the stray bytes of a name that is not Unicode.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET_SECONDS = 30  # Between lines of progress where no bar can be drawn, as in a log file.
+
+
+log = logging.getLogger(__name__)
+
+_LISTED = 50
 
 
 def printable(text: str) -> str:
@@ -143,3 +150,19 @@ def track(items: Iterable[T], title: str, total: int, *, warm_up: int = 0) -> It
             else:
                 left = (time.monotonic() - start) / (done - warm_up) * (total - done)
                 bar.update(done / total, left, f"{done} of {total}")
+
+
+def report_excluded(problems: Mapping[str, Problem]) -> None:
+    ordered = sorted(problems.items(), key=lambda item: item[1].place)
+    for name, problem in ordered[:_LISTED]:
+        log.warning("Excluded %s: %s", name, problem)
+    if rest := [name for name, _ in ordered[_LISTED:]]:
+        message = "Excluded %d more, for reasons that ampkit-check gives: %s."
+        log.warning(message, len(rest), some_of(rest, _LISTED * 10))
+
+
+def report_warnings(problems: Sequence[Problem]) -> None:
+    for problem in problems[:_LISTED]:
+        log.info("Warning: %s", problem)
+    if len(problems) > _LISTED:
+        log.info("ampkit-check lists %d more warnings.", len(problems) - _LISTED)

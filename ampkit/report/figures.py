@@ -1,19 +1,49 @@
 """Figures that take any dtype, and show NaN and inf where they are. pyplot is not used."""
 
+import functools
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.image import imread
 from numpy.typing import NDArray
+
+# matplotlib's own font, then those for Japanese, Chinese and Korean that systems come with.
+_FAMILIES = (
+    *("DejaVu Sans", "Noto Sans CJK JP", "Hiragino Sans", "Apple SD Gothic Neo"),
+    *("Yu Gothic", "Microsoft YaHei", "Malgun Gothic"),
+)
+_LONGEST = 40
+
 
 NAN_COLOUR = (1.0, 0.0, 0.0, 1.0)
 INF_COLOUR = (1.0, 0.0, 1.0, 1.0)
 _WIDTH = 9.0  # Inches.
 _MARKED_CELLS = 200  # Up to this many also get a marker: one cell can be less than a pixel wide.
+
+
+def lettering(text: str) -> dict[str, Any]:
+    """Return a matplotlib `Text`'s properties. What no font has is written as its code point."""
+    fonts = _fonts()
+    drawable = (x.isprintable() and any(ord(x) in has for has in fonts.values()) for x in text)
+    parts = (x if fits else f"U+{ord(x):04X}" for x, fits in zip(text, drawable, strict=True))
+    whole = "".join(parts)
+    shown = whole if len(whole) <= _LONGEST else f"{whole[: _LONGEST - 1]}…"
+    return {"text": shown, "fontfamily": list(fonts), "parse_math": False}
+
+
+@functools.cache
+def _fonts() -> dict[str, Set[int]]:
+    installed = set(font_manager.get_font_names())
+    return {
+        name: font_manager.get_font(font_manager.findfont(name)).get_charmap().keys()
+        for name in _FAMILIES
+        if name in installed
+    }
 
 
 def as_array(value: Any) -> NDArray[np.float64]:

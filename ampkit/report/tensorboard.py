@@ -1,23 +1,78 @@
-"""A TensorBoard writer that takes any dtype and never ends a run."""
+"""Logging to TensorBoard: the event file, a logger that never ends a run, and a run's dashboard.
 
+`SummaryWriter` writes from a thread that dies at its first error, after which nothing is logged.
+"""
+
+import io
+import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+import socket
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import summary_v2
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from ampkit.report.events import EventFile
+from ampkit.io import Appender
 from ampkit.report.figures import as_array, heatmaps, render
 
 log = logging.getLogger(__name__)
 
 _PROSE = re.compile(r"[^\W\d_]([^\W_]|[ ,.?!'])*")  # In which Markdown changes nothing.
+
+
+# TensorBoard sorts groups of tags by name, so these come first.
+LEARNING, PRECISION, SOUND = "1 Is it learning?", "2 Is precision healthy?", "3 How does it sound?"
+_HEALTH = {
+    "guard/loss_scale": "loss scale",
+    "guard/steps_retried": "steps retried in fp32",
+    "guard/steps_skipped": "steps skipped",
+    "guard/rollbacks": "rollbacks",
+    "train/grad_norm": "gradient norm",
+}
+
+
+class EventFile:
+    """Each method raises `OSError` if the file cannot be written, and the next call catches up."""
+
+    def __init__(self, folder: Path, purge_step: int | None) -> None:
+        self.folder = folder
+        self._opening = [Event(file_version="brain.Event:2")]
+        if purge_step is not None:
+            start = SessionLog(status=SessionLog.START)
+            self._opening.append(Event(step=purge_step, session_log=start))
+        self._file: Appender | None = None
+
+    def add(self, summary: Summary, step: int) -> None:
+        self._write([Event(summary=summary, step=int(step))])
+
+    def flush(self) -> None:
+        self._write([])
+
+    def _write(self, events: list[Event]) -> None:
+        if self._file is None or not self._file.path.exists():  # The folder may have been cleared.
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads a folder's files in the order of their names.
+            seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+            name = f"events.out.tfevents.{seconds}.{nanoseconds:09}"
+            path = self.folder / f"{name}.{socket.gethostname()}.{os.getpid()}"
+            path.touch()
+            self._file, events = Appender(path), [*self._opening, *events]
+        records = RecordWriter(buffer := io.BytesIO())
+        for event in events:
+            event.wall_time = time.time()
+            records.write(event.SerializeToString())
+        self._file.append(buffer.getvalue())
 
 
 class TensorBoardLogger:
@@ -125,3 +180,55 @@ class TensorBoardLogger:
         if (key := f"{kind} {tag}") not in self._warned:
             self._warned.add(key)
             log.warning("TensorBoard, %s: %s.", tag, message)
+
+
+class Board(TensorBoardLogger):
+    def __init__(
+        self, directory: Path, settings: Mapping[str, Any], monitor: str, *, purge_step: int
+    ) -> None:
+        """`settings` is flat, and `monitor` is the metric that picks best.pt."""
+        super().__init__(directory, purge_step=purge_step)
+        self._overview = {
+            "train/loss": f"{LEARNING}/training loss",
+            "valid/loss": f"{LEARNING}/validation loss",
+            f"valid/{monitor}": f"{LEARNING}/validation {monitor}",
+            **{tag: f"{PRECISION}/{title}" for tag, title in _HEALTH.items()},
+        }
+        with self._surviving("layout"):
+            self._events.add(summary.custom_scalars(_layout(monitor)), 0)
+        with self._surviving("hparams"):
+            self._describe(settings)
+
+    def curve(self, tag: str, value: float, step: int) -> None:
+        """Log a scalar, and again under its question if it answers one."""
+        for each in filter(None, (tag, self._overview.get(tag))):
+            self.scalar(each, value, step)
+
+    def _describe(self, settings: Mapping[str, Any]) -> None:
+        # `add_hparams` would start a run of its own, with a second copy of each metric. With no
+        # list of columns, TensorBoard takes those of all runs, and puts first the ones that differ.
+        values = {
+            key: x if isinstance(x, bool | int | float | str) else json.dumps(x, ensure_ascii=False)
+            for key, x in settings.items()
+        }
+        row = summary_v2.hparams_pb(values, trial_id="")  # Which names it after its run.
+        self._events.add(row, 0)
+
+
+def _layout(monitor: str) -> dict[str, Any]:
+    """The Custom Scalars tab, which can draw several curves in one chart."""
+
+    def chart(*tags: str) -> list[Any]:
+        return ["Multiline", [f"^{tag}$" for tag in tags]]
+
+    return {
+        LEARNING: {
+            "Loss": chart("train/loss", "valid/loss"),
+            "What picks best.pt": chart(f"valid/{monitor}"),
+        },
+        PRECISION: {
+            "Faulty steps": chart("guard/steps_.*", "guard/rollbacks"),
+            "Loss scale": chart("guard/loss_scale.*"),
+            "Gradient norms": chart("train/grad_norm.*"),
+        },
+    }

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ampkit.engine.config import RunConfig
-from ampkit.engine.schema import Count, NotNegative, PathText, Rule
+from ampkit.config.schema import Count, NotNegative, PathText, Rule
+from ampkit.config.sections import RunConfig
 from ampkit.errors import UsageError
 
 _SAMPLE_RATE = Rule(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ampkit.data.clips import Batch, Item
-from ampkit.recipes.mdn_svs.features import Coding, Phrase
+from ampkit.data.dataset import Batch, Item
+from ampkit.singing.features.phrases import Coding, Phrase
 
 _KEPT_BYTES = 2**27  # About 20 minutes of singing.
 

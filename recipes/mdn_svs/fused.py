@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from ampkit.numerics._mdn import HALF_LOG_2PI
-from ampkit.precision.compiling import Fusable
+from ampkit.numerics.mdn import HALF_LOG_2PI
+from ampkit.precision.execution import Fusable
 
 # Projected values in a chunk. A GPU gains nothing from its cache here, and pays for each launch.
 _CPU_CHUNK, _GPU_CHUNK = 1_200_000, 2**25

@@ -1,18 +1,142 @@
-"""nnsvs's Conv1dResnetMDN, on clips of any length. Without its ReLU, it is Conv1dResnet."""
+"""The networks: nnsvs's Conv1dResnetMDN on clips of any length, and two small timing models.
+
+Both take and return the clips' frames end to end, as (frames, channels).
+"""
 
 import math
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.functional import leaky_relu
 
-from ampkit.numerics import MDNHead
-from ampkit.precision.path import on_plain_path
+from ampkit.numerics import MDNHead, fp32_island, mdn_nll
+from ampkit.numerics.mdn import Mixture
+from ampkit.precision.execution import on_plain_path
 from ampkit.recipes.mdn_svs.config import ModelConfig
-from ampkit.recipes.mdn_svs.layouts import Layout, PackedLayout, PaddedLayout
+from ampkit.recipes.winograd import TILE_OUTPUTS, convolve_tiles, suits_tiles
+
+# A CPU generates half-precision kernels for each new shape, so frames come in multiples of this.
+_CPU_HALF_FRAMES = 128
+
 
 _SLOPE = 0.2
 _RECTIFIER_GAIN = math.sqrt(2)
+
+
+TIMING_WIDTH, TIMING_LAYERS, TIMING_COMPONENTS, TIMING_DROPOUT = 64, 2, 2, 0.1
+_LOG_SIGMA_MIN = -4.0  # Labels are often rounded to frames, on which a Gaussian would collapse.
+
+
+class Layout(Protocol):
+    def arrange(self, frames: Tensor) -> Tensor: ...
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor: ...
+
+    def collect(self, x: Tensor) -> Tensor: ...
+
+
+class PackedLayout:
+    """The fast path: the clips stay end to end, and only the last may be followed by zeros."""
+
+    def __init__(self, lengths: Tensor, frames: int) -> None:
+        self._frames, self._filler = frames, 0
+        if lengths.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
+            self._filler = -frames % _CPU_HALF_FRAMES
+            lengths = functional.pad(lengths, (0, 1), value=self._filler)
+            frames += self._filler
+        clip, self._position = _locate(lengths, frames)
+        self._length = lengths[clip]
+        self._index = torch.arange(frames, device=lengths.device)
+
+    def arrange(self, frames: Tensor) -> Tensor:
+        return functional.pad(frames, (0, 0, 0, self._filler)) if self._filler else frames
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
+        if weight.shape[2] == 1:
+            return functional.linear(x, weight[..., 0], bias)
+        if suits_tiles(x, weight):
+            return self._convolve_in_tiles(x, weight, dilation).add_(bias)
+        if x.device.type == "cpu":
+            return self._convolve_as_one_clip(x, weight, bias, dilation)
+        return _project(self._windows(x, self._index, weight.shape[2], dilation), weight, bias)
+
+    def collect(self, x: Tensor) -> Tensor:
+        return x[: self._frames] if self._filler else x
+
+    def _convolve_as_one_clip(
+        self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int
+    ) -> Tensor:
+        """Run across the clips' ends, which copies no windows, and do the frames there again."""
+        reach = weight.shape[2] // 2 * dilation
+        filters = weight[:, :, None].contiguous(memory_format=torch.channels_last)
+        image = x[None, None].movedim(3, 1)
+        image = functional.conv2d(image, filters, bias, padding=(0, reach), dilation=(1, dilation))
+        ends = self._index[torch.minimum(self._position, self._length - 1 - self._position) < reach]
+        # In fp32, since their number changes with every batch.
+        again = fp32_island(_project)(
+            self._windows(x, ends, weight.shape[2], dilation), weight, bias
+        )
+        image[..., ends] = again.T[None, :, None].to(image.dtype)
+        return image.movedim(1, 3).flatten(0, 2)
+
+    def _windows(self, x: Tensor, frames: Tensor, taps: int, dilation: int) -> Tensor:
+        rows = self._reads(frames, torch.arange(taps, device=x.device) - taps // 2, dilation)
+        return x.index_select(0, rows.flatten()).view(len(frames), -1)
+
+    def _convolve_in_tiles(self, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+        """A tile is a few output frames of one clip, `dilation` apart, which share their inputs."""
+        reach, outputs = weight.shape[2] // 2, TILE_OUTPUTS[weight.shape[2]]
+        place = self._position // dilation % outputs
+        starts = self._index[place == 0]
+        rows = self._reads(starts, torch.arange(-reach, outputs + reach), dilation).T
+        tile = torch.searchsorted(starts, self._index - place * dilation)
+        return convolve_tiles(x, weight, rows.contiguous(), place * len(starts) + tile)
+
+    def _reads(self, frames: Tensor, taps: Tensor, dilation: int) -> Tensor:
+        """Return (frames, taps): the frame that each tap reads."""
+        position, length = self._position[frames, None], self._length[frames, None]
+        return frames[:, None] - position + _reflect(position + taps * dilation, length)
+
+
+class PaddedLayout:
+    """The plain path: (clips, channels, time), and torch's own convolution."""
+
+    def __init__(self, lengths: Tensor, frames: int, longest: int) -> None:
+        self._clip, self._position = _locate(lengths, frames)
+        self._lengths, self._longest = lengths.unsqueeze(1), longest
+
+    def arrange(self, frames: Tensor) -> Tensor:
+        padded = frames.new_zeros(len(self._lengths), self._longest, frames.shape[1])
+        return padded.index_put((self._clip, self._position), frames).transpose(1, 2)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
+        if reach := weight.shape[2] // 2 * dilation:
+            times = torch.arange(-reach, self._longest + reach, device=x.device)
+            x = x.gather(2, _reflect(times, self._lengths).unsqueeze(1).expand(-1, x.shape[1], -1))
+        return functional.conv1d(x, weight, bias, dilation=dilation)
+
+    def collect(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2)[self._clip, self._position]
+
+
+def _project(windows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.linear(windows, weight.mT.flatten(1), bias)
+
+
+def _locate(lengths: Tensor, frames: int) -> tuple[Tensor, Tensor]:
+    """Return each frame's clip, and its position in that clip, without a host sync."""
+    index, ends = torch.arange(frames, device=lengths.device), lengths.cumsum(0)
+    clip = torch.bucketize(index, ends, right=True)
+    return clip, index - (ends - lengths)[clip]
+
+
+def _reflect(position: Tensor, length: Tensor) -> Tensor:
+    """Fold positions into [0, length), as often as a short clip needs."""
+    period = (2 * (length - 1)).clamp_min(1)
+    phase = position % period
+    return torch.minimum(phase, period - phase)
 
 
 class Convolution(nn.Module):
@@ -94,3 +218,26 @@ def nnsvs_keys(blocks: int, *, relu: bool) -> dict[str, str]:
 
 def _filter_norms(weight: Tensor) -> Tensor:
     return torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)
+
+
+@fp32_island  # Its matmuls are too small to gain from half precision.
+class TimingModel(nn.Module):
+    """Maps a note's or a phoneme's answers to a mixture over one number."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        sizes = [inputs, *[TIMING_WIDTH] * (TIMING_LAYERS - 1)]
+        layers = (
+            x
+            for n in sizes
+            for x in (nn.Linear(n, TIMING_WIDTH), nn.ReLU(), nn.Dropout(TIMING_DROPOUT))
+        )
+        head = MDNHead(TIMING_WIDTH, 1, TIMING_COMPONENTS, log_sigma_min=_LOG_SIGMA_MIN)
+        self.model = nn.Sequential(*layers, head)
+
+    def forward(self, x: Tensor) -> Mixture:
+        return self.model(x)
+
+
+def total_nll(mixture: Mixture, targets: Tensor) -> Tensor:
+    return mdn_nll(*mixture, targets, log_sigma_min=_LOG_SIGMA_MIN).sum()

@@ -12,15 +12,20 @@ import yaml
 from ampkit import outputs
 from ampkit.audio.world import FRAMES_PER_SECOND
 from ampkit.errors import some_of
-from ampkit.files import encode_array
-from ampkit.recipes.mdn_svs import timing
+from ampkit.io import encode_array
 from ampkit.recipes.mdn_svs.config import ModelConfig
-from ampkit.recipes.mdn_svs.model import nnsvs_keys
+from ampkit.recipes.mdn_svs.model import (
+    TIMING_COMPONENTS,
+    TIMING_DROPOUT,
+    TIMING_LAYERS,
+    TIMING_WIDTH,
+    nnsvs_keys,
+)
 from ampkit.recipes.mdn_svs.voice import Voice
-from ampkit.singing.lyrics import kana_table
+from ampkit.singing.features.questions import check_for_nnsvs, unanswered_in_enunu
+from ampkit.singing.labels.timing import MOST_LAG
 from ampkit.singing.phonemes import SILENCES
-from ampkit.singing.quirks import check_for_nnsvs, unanswered_in_enunu
-from ampkit.singing.timing import MOST_LAG
+from ampkit.singing.score.lyrics import kana_table
 
 log = logging.getLogger(__name__)
 
@@ -73,10 +78,10 @@ def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
     for name, network in voice.timing.items():
         described = {
             "_target_": "nnsvs.model.MDNv2",
-            "hidden_dim": timing.WIDTH,
-            "num_layers": timing.LAYERS,
-            "dropout": timing.DROPOUT,
-            "num_gaussians": timing.COMPONENTS,
+            "hidden_dim": TIMING_WIDTH,
+            "num_layers": TIMING_LAYERS,
+            "dropout": TIMING_DROPOUT,
+            "num_gaussians": TIMING_COMPONENTS,
         }
         streams = {"stream_sizes": [1], "has_dynamic_features": [False], "num_windows": 1}
         files |= _model_files(voice, name, streams, described, network.state_dict())

@@ -16,16 +16,15 @@ from ampkit import limits
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
 from ampkit.engine.checkpoint import check_archive
 from ampkit.errors import BadFile
-from ampkit.files import is_litter, open_file, read_text
+from ampkit.io import is_litter, open_file, read_text
 from ampkit.recipes.mdn_svs.config import SingingConfig
-from ampkit.recipes.mdn_svs.features import Scaler
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
-from ampkit.recipes.mdn_svs.outputs import Outputs
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 from ampkit.recipes.mdn_svs.transfer import Donor, State
-from ampkit.singing.lyrics import read_table
-from ampkit.singing.questions import parse_questions
-from ampkit.singing.quirks import check_for_nnsvs
+from ampkit.singing.features.outputs import Outputs
+from ampkit.singing.features.phrases import Scaler
+from ampkit.singing.features.questions import check_for_nnsvs, parse_questions
+from ampkit.singing.score.lyrics import read_table
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from ampkit.audio.world import FRAMES_PER_SECOND
-from ampkit.recipes.mdn_svs.features import Phrase
 from ampkit.recipes.mdn_svs.source import Source
 from ampkit.recipes.mdn_svs.voice import Voice
-from ampkit.report.problems import report_excluded, report_warnings
+from ampkit.report.console import report_excluded, report_warnings
+from ampkit.singing.features.phrases import Phrase
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from ampkit.audio.world import MGC_SIZE
 from ampkit.errors import UsageError
 from ampkit.recipes.mdn_svs.config import SingingConfig
-from ampkit.recipes.mdn_svs.features import TIMING_MODELS, Phrase
-from ampkit.recipes.mdn_svs.outputs import Array, Outputs
 from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, given_questions, load_source, split_songs
-from ampkit.singing.frames import POSITION_COLUMNS
-from ampkit.singing.lyrics import read_table
-from ampkit.singing.pitch import hz_to_midi
-from ampkit.singing.questions import Question, default_questions, parse_questions
+from ampkit.singing.features.frames import POSITION_COLUMNS
+from ampkit.singing.features.outputs import Array, Outputs
+from ampkit.singing.features.phrases import TIMING_MODELS, Phrase
+from ampkit.singing.features.questions import Question, default_questions, parse_questions
+from ampkit.singing.score.lyrics import read_table
+from ampkit.singing.score.melody import hz_to_midi
 
 log = logging.getLogger(__name__)
 

@@ -13,29 +13,27 @@ from torch import Tensor, nn
 
 from ampkit import outputs
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
-from ampkit.data.clips import Batch, Clips
-from ampkit.engine.config import Synthesis
+from ampkit.config.sections import Synthesis
+from ampkit.data.dataset import Batch, Clips
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
 from ampkit.loss import Loss
 from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.dataset import PhraseItems, pack
-from ampkit.recipes.mdn_svs.dumps import Dump
-from ampkit.recipes.mdn_svs.features import TIMING_MODELS, Coding
-from ampkit.recipes.mdn_svs.metrics import METRICS, Rendition, score
-from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN
+from ampkit.recipes.mdn_svs.evaluation import METRICS, Rendition, preview, score
+from ampkit.recipes.mdn_svs.losses import mixture_losses, tie_voicing
+from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, TimingModel, total_nll
 from ampkit.recipes.mdn_svs.nnsvs_export import export_nnsvs
 from ampkit.recipes.mdn_svs.notices import report_corpus, report_songs
-from ampkit.recipes.mdn_svs.objective import mixture_losses, tie_voicing
 from ampkit.recipes.mdn_svs.prepare import prepare
-from ampkit.recipes.mdn_svs.previews import preview
 from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, Source, load_source, split_songs
 from ampkit.recipes.mdn_svs.synthesis import synthesise
-from ampkit.recipes.mdn_svs.timing import TimingModel, total_nll
 from ampkit.recipes.mdn_svs.transfer import Donor, transfer
 from ampkit.recipes.mdn_svs.voice import Voice, moments
 from ampkit.report.tensorboard import TensorBoardLogger
-from ampkit.singing.demo import example_score
+from ampkit.singing.corpus.demo import example_score
+from ampkit.singing.corpus.nnsvs_dump import Dump
+from ampkit.singing.features.phrases import TIMING_MODELS, Coding
 
 _EXAMPLE = "try-me.musicxml"
 

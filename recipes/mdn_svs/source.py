@@ -7,23 +7,21 @@ from pathlib import Path
 from typing import Protocol
 
 from ampkit.audio.world import FRAMES_PER_SECOND, bands_at
-from ampkit.data.cache import cache_root, once_a_run
+from ampkit.data.cache import cache_root, once_a_run, usable_cores
 from ampkit.data.identity import Recording, voice_traits
-from ampkit.data.parallel import usable_cores
 from ampkit.data.split import Lottery
 from ampkit.errors import Problem, UsageError
-from ampkit.files import read_text
+from ampkit.io import read_text
 from ampkit.recipes.mdn_svs.config import SingingConfig
-from ampkit.recipes.mdn_svs.dumps import Dump, find_dump
-from ampkit.recipes.mdn_svs.features import Phrase, song_phrases
-from ampkit.recipes.mdn_svs.outputs import Outputs
-from ampkit.singing.acoustics import Acoustics
-from ampkit.singing.corpus import Corpus, CorpusSettings, read_corpus
-from ampkit.singing.demo import demo_corpus
-from ampkit.singing.lyrics import Table
+from ampkit.singing.corpus.acoustics import Acoustics
+from ampkit.singing.corpus.demo import demo_corpus
+from ampkit.singing.corpus.nnsvs_dump import Dump, find_dump
+from ampkit.singing.corpus.songs import Corpus, CorpusSettings, read_corpus
+from ampkit.singing.features.outputs import Outputs
+from ampkit.singing.features.phrases import Phrase, song_phrases
+from ampkit.singing.features.questions import Question, parse_questions, quirks
 from ampkit.singing.phonemes import UNDEFINED
-from ampkit.singing.questions import Question, parse_questions
-from ampkit.singing.quirks import quirks
+from ampkit.singing.score.lyrics import Table
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from ampkit.audio.world import FRAMES_PER_SECOND
-from ampkit.data.survey import Survey
+from ampkit.data.stats import Survey
 from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, given_questions, load_source, split_songs
-from ampkit.singing.lyrics import read_table
-from ampkit.singing.questions import default_questions, parse_questions
+from ampkit.singing.features.questions import default_questions, parse_questions
+from ampkit.singing.score.lyrics import read_table
 
 _EVERY = 4  # Frames, of which one is drawn.
 

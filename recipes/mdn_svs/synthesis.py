@@ -9,17 +9,17 @@ import numpy as np
 from ampkit import outputs
 from ampkit.audio import world
 from ampkit.audio.io import encode_wav
-from ampkit.engine.config import Synthesis
+from ampkit.config.sections import Synthesis
 from ampkit.errors import UsageError
-from ampkit.recipes.mdn_svs.outputs import Array
-from ampkit.recipes.mdn_svs.pitch_figure import pitch_figure
 from ampkit.recipes.mdn_svs.voice import Voice
 from ampkit.report.figures import encode_figure
-from ampkit.singing.arranging import arrange_labels, arrange_score
+from ampkit.singing.features.outputs import Array
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, label_text
-from ampkit.singing.lyrics import read_table
+from ampkit.singing.labels.from_score import arrange_labels, arrange_score
 from ampkit.singing.phonemes import SILENCES
 from ampkit.singing.score import read_score
+from ampkit.singing.score.lyrics import read_table
+from ampkit.singing.synthesis import pitch_figure
 
 log = logging.getLogger(__name__)
 

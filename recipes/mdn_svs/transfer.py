@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from ampkit.errors import UsageError, some_of
-from ampkit.recipes.mdn_svs.features import Coding, Scaler
-from ampkit.recipes.mdn_svs.outputs import Outputs
-from ampkit.recipes.mdn_svs.timing import LAYERS
-from ampkit.singing.frames import POSITION_COLUMNS
-from ampkit.singing.questions import Question
+from ampkit.recipes.mdn_svs.model import TIMING_LAYERS
+from ampkit.singing.features.frames import POSITION_COLUMNS
+from ampkit.singing.features.outputs import Outputs
+from ampkit.singing.features.phrases import Coding, Scaler
+from ampkit.singing.features.questions import Question
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def transfer(donor: Donor, state: State, coding: Coding) -> None:
         )
         names = (old_outputs, new_outputs) if main else (["frames"], ["frames"])
         pairs = _pair(*names, donor.outputs.get(model), ours[1])
-        head = "acoustic.head" if main else f"{model}.model.{3 * LAYERS}"
+        head = "acoustic.head" if main else f"{model}.model.{3 * TIMING_LAYERS}"
         made |= _head(old, state, head, pairs, (len(names[0]), len(names[1])))
     loaded = {name for name, x in state.items() if name in made and made[name].shape == x.shape}
     for name in loaded:

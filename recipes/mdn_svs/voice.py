@@ -10,17 +10,22 @@ from torch import Tensor, nn
 
 from ampkit.audio.world import MGC_SIZE, Streams
 from ampkit.errors import UsageError
-from ampkit.numerics._mdn import Mixture
-from ampkit.recipes.mdn_svs.features import Coding, timing_rows
+from ampkit.numerics.mdn import Mixture
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN
-from ampkit.recipes.mdn_svs.outputs import Array
-from ampkit.recipes.mdn_svs.postfilters import fade_rests, restore_variance, smooth_pitch, within
-from ampkit.singing.arranging import Repertoire
-from ampkit.singing.frames import POSITION_COLUMNS, LabelFrames, label_inputs
+from ampkit.singing.features.frames import POSITION_COLUMNS, LabelFrames, label_inputs
+from ampkit.singing.features.outputs import (
+    Array,
+    fade_rests,
+    restore_variance,
+    smooth_pitch,
+    within,
+)
+from ampkit.singing.features.phrases import Coding, timing_rows
+from ampkit.singing.features.questions import answer_all
 from ampkit.singing.labels import Label
+from ampkit.singing.labels.from_score import Repertoire
+from ampkit.singing.labels.timing import fit_times
 from ampkit.singing.phonemes import DEVOICED, SILENCES
-from ampkit.singing.questions import answer_all
-from ampkit.singing.timing import fit_times
 
 _BLOCK = 4000  # Frames that go through the acoustic model at once.
 _DOUBTFUL = 20  # Frames.

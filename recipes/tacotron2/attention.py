@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ampkit.numerics import fp32_island
-from ampkit.numerics._islands import autocast_off, matmul_dtype
-from ampkit.precision.path import on_plain_path
-from ampkit.recipes.tacotron2.attention_loop import AttentionLoop
+from ampkit.numerics.islands import autocast_off, matmul_dtype
+from ampkit.precision.execution import on_plain_path
 from ampkit.recipes.tacotron2.config import ModelConfig
-from ampkit.recipes.tacotron2.lstm import update_cell
+from ampkit.recipes.tacotron2.fused import AttentionLoop, update_cell
 
 _LOCATION_FILTERS = 32
 

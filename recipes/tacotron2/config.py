@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ampkit.audio.presets import PresetName
-from ampkit.engine.config import DataConfig, RunConfig
-from ampkit.engine.schema import Count, Fraction, NotNegative, PathText, Positive, Rule, Whole
+from ampkit.audio.mel import PresetName
+from ampkit.config.schema import Count, Fraction, NotNegative, PathText, Positive, Rule, Whole
+from ampkit.config.sections import DataConfig, RunConfig
 from ampkit.errors import UsageError
-from ampkit.speech.transcripts import Format
+from ampkit.speech.corpus.manifest import Format
 
 _ODD = Rule(lambda n: n > 0 and n % 2 == 1, "an odd number")
 _EVEN = Rule(lambda n: n > 0 and n % 2 == 0, "an even number")

@@ -10,10 +10,10 @@ from pathlib import Path
 from ampkit import outputs
 from ampkit.audio.io import encode_wav
 from ampkit.audio.mel import encode_mel
-from ampkit.data.clips import Batch
+from ampkit.data.dataset import Batch
 from ampkit.recipes.tacotron2.voice import Voice
 from ampkit.report.console import track
-from ampkit.speech.recordings import Analysis
+from ampkit.speech.corpus.clips import Analysis
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,25 @@
-"""Masks, dropout and the prenet."""
+"""Masks, dropout, the prenet, and the stacks of convolutions in the encoder and the postnet."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
-from ampkit.memory import scratch
+from ampkit.numerics import MaskedBatchNorm1d, fp32_island
+from ampkit.precision.execution import on_plain_path
+from ampkit.precision.memory import scratch, scratch_like
+from ampkit.recipes.winograd import TILE_OUTPUTS, ZEROS, convolve_tiles, suits_tiles
 
 _LEVELS = 2**16
+
+
+Activation = Callable[[Tensor], Tensor]
+
+_TAPS = 5
+_IN_PLACE: dict[Activation, Activation] = {torch.tanh: torch.tanh_, torch.relu: torch.relu_}
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
@@ -39,3 +53,112 @@ class Prenet(nn.Module):
         for layer in self.layers:
             frames = dropout(layer(frames).relu(), rate, active=True)
         return frames
+
+
+class Convolutions(nn.Module):
+    """Padding enters neither the convolutions' windows nor the statistics."""
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        activation: Activation,
+        rate: float,
+        *,
+        linear_end: bool = False,
+    ) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(
+            _Convolution(inputs, outputs, _TAPS, padding=_TAPS // 2, bias=False)
+            for inputs, outputs in itertools.pairwise(widths)
+        )
+        self.norms = nn.ModuleList(MaskedBatchNorm1d(width) for width in widths[1:])
+        self._activation, self._rate, self._linear_end = activation, rate, linear_end
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Map (B, T, inputs) to (B, T, outputs), given a (B, T) mask."""
+        x = x * mask[..., None]
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            linear = self._linear_end and conv is self.convs[-1]
+            activation, rate = (None, 0.0) if linear else (self._activation, self._rate)
+            x = conv(x.mT)
+            if norm.training and self.training and not (on_plain_path() or norm._forward_hooks):
+                x = _finish_layer(cast(MaskedBatchNorm1d, norm), x.mT, mask, activation, rate)
+            else:
+                x = norm(x, mask).mT
+                x = dropout(activation(x), rate, self.training) if activation else x
+        return x
+
+
+class _Convolution(nn.Conv1d):
+    def forward(self, input: Tensor) -> Tensor:
+        if on_plain_path() or not suits_tiles(input, self.weight):
+            return super().forward(input)
+        (batch, _, frames), hop = input.shape, TILE_OUTPUTS[_TAPS]
+        clips, times, tiles = torch.arange(batch)[:, None], torch.arange(frames), -(-frames // hop)
+        read = torch.arange(hop + _TAPS - 1)[:, None, None] - _TAPS // 2 + times[::hop]
+        reads = torch.where((read >= 0) & (read < frames), clips * frames + read, ZEROS)
+        rows = input.mT.flatten(0, 1)
+        writes = (times % hop * batch + clips) * tiles + times // hop
+        outputs = convolve_tiles(rows, self.weight, reads.flatten(1), writes.flatten())
+        return outputs.view(batch, frames, -1).mT
+
+
+@fp32_island
+def _finish_layer(
+    norm: MaskedBatchNorm1d, x: Tensor, mask: Tensor, activation: Activation | None, rate: float
+) -> Tensor:
+    """Normalise, activate and drop out (B, T, channels), which is overwritten."""
+    rows, real = x.contiguous().flatten(0, 1), mask.reshape(-1, 1)
+    settings = (real, norm.eps, activation, rate)
+    output, mean, var = _Finish.apply(rows, norm.weight, norm.bias, *settings)
+    norm._track(mean, var, real.sum())
+    return output.unflatten(0, mask.shape)
+
+
+class _Finish(torch.autograd.Function):
+    """Allocates one tensor each way, where autograd would allocate a dozen and keep six."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        real: Tensor,
+        eps: float,
+        activation: Activation | None,
+        rate: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        x, ones, mean = x.detach().masked_fill_(~real, 0), real.to(x.dtype), torch.zeros_like(bias)
+        count = ones.sum().clamp_min(1)
+        for _ in range(2):  # The first mean's rounding error can exceed a small spread.
+            remainder = x.sum(0) / count
+            x.addcmul_(ones, remainder, value=-1)
+            mean += remainder
+        var = (output := x.square()).sum(0) / count
+        factor = (var + eps).rsqrt()
+        torch.mul(x.mul_(factor), weight, out=output).addcmul_(ones, bias)
+        if activation:
+            _IN_PLACE[activation](output)
+        kept = draw_kept(x, rate) & real if rate else real
+        output.mul_(scratch_like(x).copy_(kept).div_(1 - rate))
+        ctx.save_for_backward(x, output, ones, kept, weight * factor, count)
+        ctx.activation, ctx.rate = activation, rate
+        ctx.mark_non_differentiable(mean, var)
+        return output, mean, var
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        normalised, output, ones, kept, factor, count = ctx.saved_tensors
+        spare = scratch_like(output)
+        gradient = d_output * spare.copy_(kept).div_(1 - ctx.rate)
+        if ctx.activation is torch.tanh:
+            slope = torch.mul(output, 1 - ctx.rate, out=spare).square_().neg_().add_(1)
+            gradient.mul_(slope)
+        elif ctx.activation is torch.relu:
+            gradient.mul_(torch.sign(output, out=spare))
+        d_weight, d_bias = torch.mul(gradient, normalised, out=spare).sum(0), gradient.sum(0)
+        gradient.addcmul_(ones, d_bias / count, value=-1)
+        gradient.addcmul_(normalised, d_weight / count, value=-1)
+        return gradient.mul_(factor), d_weight, d_bias, None, None, None, None

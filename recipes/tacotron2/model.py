@@ -1,22 +1,128 @@
-"""Tacotron 2, on normalised mels."""
+"""Tacotron 2 on normalised mels: its encoder, its decoder and the whole."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ampkit.data.clips import Batch
+from ampkit.data.dataset import Batch
+from ampkit.numerics import fp32_island, masked_moments
+from ampkit.recipes.tacotron2.attention import Aligner, AlignerState, Memory
 from ampkit.recipes.tacotron2.config import ModelConfig
-from ampkit.recipes.tacotron2.convolutions import Convolutions
-from ampkit.recipes.tacotron2.decoder import Decoded, Decoder
-from ampkit.recipes.tacotron2.encoder import Encoder, Posterior, Prosody
-from ampkit.recipes.tacotron2.layers import length_mask
+from ampkit.recipes.tacotron2.fused import Lstm
+from ampkit.recipes.tacotron2.layers import Convolutions, Prenet, dropout, length_mask
+
+_CONVOLUTIONS = 3
+_REFERENCE_WIDTH = 64
+_MOST_LOGVAR = 10.0
+
 
 # Decoding goes on for this many steps past a clip's end. The stop network is taught to fire there
 # too, so that in synthesis a missed end is not the last chance.
 OVERRUN = 1
 _STOP_WIDTH = 64
 _STEPS_BETWEEN_SYNCS = 8
+
+
+class Encoder(nn.Module):
+    def __init__(self, symbols: int, speakers: int, config: ModelConfig) -> None:
+        super().__init__()
+        width = config.encoder_width
+        self.symbols = nn.Embedding(symbols, width)
+        self.speakers = nn.Embedding(speakers, width)
+        widths = [width] * (_CONVOLUTIONS + 1)
+        self.convolutions = Convolutions(widths, torch.relu, config.encoder_dropout)
+        self.forwards, self.backwards = Lstm(width, width // 2), Lstm(width, width // 2)
+        for table in (self.symbols, self.speakers):
+            nn.init.normal_(table.weight, std=0.3)
+
+    def forward(self, text: Tensor, lengths: Tensor, speaker: Tensor) -> Tensor:
+        """Map symbol ids (B, L) to (B, L, width) in fp32."""
+        size = text.shape[1]
+        x = self.convolutions(self.symbols(text), length_mask(lengths, size)).transpose(0, 1)
+        # Each text is mirrored within its own length. Packing would need the lengths on the host.
+        mirror = ((lengths - 1 - torch.arange(size, device=text.device)[:, None]) % size)[..., None]
+        behind = self.backwards(x.gather(0, mirror.expand_as(x)))
+        both = torch.cat([self.forwards(x), behind.gather(0, mirror.expand_as(behind))], dim=-1)
+        return both.transpose(0, 1).contiguous() + self.speakers(speaker)[:, None]
+
+
+class Posterior(NamedTuple):
+    mean: Tensor  # (B, size)
+    logvar: Tensor
+
+
+class Prosody(nn.Module):
+    """A reference encoder with a Gaussian posterior. Synthesis takes the prior's mean, 0."""
+
+    def __init__(self, mels: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.convolutions = Convolutions([mels, _REFERENCE_WIDTH, _REFERENCE_WIDTH], torch.relu, 0)
+        self.posterior = fp32_island(nn.Linear(_REFERENCE_WIDTH, 2 * config.prosody_size))
+        self.projection = nn.Linear(config.prosody_size, config.encoder_width, bias=False)
+        with torch.no_grad():
+            # At first the latent is noise, and must not drown the text.
+            self.projection.weight /= 10
+
+    def forward(self, mel: Tensor, mask: Tensor) -> tuple[Tensor, Posterior]:
+        """Return what to add to the encoded text, (B, 1, width), and the posterior."""
+        pooled, _ = masked_moments(self.convolutions(mel, mask), mask[..., None], dim=1)
+        mean, logvar = self.posterior(pooled).chunk(2, dim=-1)
+        logvar = _MOST_LOGVAR - nn.functional.softplus(_MOST_LOGVAR - logvar)
+        latent = mean + torch.randn_like(mean) * (logvar / 2).exp() if self.training else mean
+        return self.projection(latent)[:, None], Posterior(mean, logvar)
+
+
+class Decoded(NamedTuple):
+    frames: Tensor  # (B, S × r, mels), fp32.
+    alignment: Tensor  # (B, S, L)
+    features: Tensor  # (B, S, encoder width + decoder width), which the stop network reads.
+
+
+class DecoderState(NamedTuple):
+    aligner: AlignerState
+    lstm: tuple[Tensor, Tensor]
+
+
+class Decoder(nn.Module):
+    """Emits r frames a step, for any r up to `most_r`, from the last frame of the step before."""
+
+    def __init__(self, mels: int, width: int, most_r: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.prenet = Prenet(mels, config.prenet_width)
+        self.aligner = Aligner(width, config)
+        self.lstm = Lstm(config.encoder_width + width, width)
+        self.projection = nn.Linear(config.encoder_width + width, mels * most_r)
+        self._mels, self._config = mels, config
+
+    def forward(self, previous: Tensor, encoded: Tensor, mask: Tensor, r: int) -> Decoded:
+        """Decode under teacher forcing. `previous` is (B, S, mels): the frame before each step."""
+        config = self._config
+        frames = self.prenet(previous.transpose(0, 1), config.prenet_dropout * self.training)
+        attended, weights = self.aligner(frames, encoded, mask)
+        output = self.lstm(dropout(attended, config.decoder_dropout, self.training))
+        output = dropout(output, config.decoder_dropout, self.training)
+        return self._emit(attended[..., : config.encoder_width], output, weights, r)
+
+    def start(self, memory: Memory) -> DecoderState:
+        return DecoderState(self.aligner.start(memory), self.lstm.start(len(memory.values)))
+
+    def step(
+        self, previous: Tensor, memory: Memory, state: DecoderState, r: int
+    ) -> tuple[Decoded, DecoderState]:
+        """Take one step from a (B, mels) frame."""
+        frame = self.prenet(previous, self._config.synthesis_dropout)
+        aligner = self.aligner.step(frame, memory, state.aligner)
+        lstm = self.lstm.step(torch.cat([aligner.context, aligner.output], dim=-1), *state.lstm)
+        decoded = self._emit(aligner.context[None], lstm[0][None], aligner.weights[None], r)
+        return decoded, DecoderState(aligner, lstm)
+
+    def _emit(self, context: Tensor, output: Tensor, weights: Tensor, r: int) -> Decoded:
+        features = torch.cat([context.transpose(0, 1), output.transpose(0, 1)], dim=-1)
+        frames = self.projection(features)[..., : r * self._mels].to(features.dtype)
+        return Decoded(
+            frames.reshape(len(frames), -1, self._mels), weights.transpose(0, 1), features
+        )
 
 
 class Prediction(NamedTuple):

@@ -7,12 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ampkit.recipes.tacotron2.config import SpeechConfig
-from ampkit.recipes.tacotron2.features import mel_statistics
 from ampkit.recipes.tacotron2.source import load_corpus, split_clips, symbol_counts, text_rules
-from ampkit.report.problems import report_warnings
-from ampkit.speech.corpus import Clip
-from ampkit.speech.english import pronounce
-from ampkit.speech.text import TextRules, all_symbols, show, unknown_symbols
+from ampkit.report.console import report_warnings
+from ampkit.speech.corpus.clips import Clip
+from ampkit.speech.dataset import mel_statistics
+from ampkit.speech.text.english import pronounce
+from ampkit.speech.text.symbols import TextRules, all_symbols, show, unknown_symbols
 
 log = logging.getLogger(__name__)
 

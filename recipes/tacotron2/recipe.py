@@ -10,28 +10,26 @@ from typing import Any, Self
 
 from torch import nn
 
-from ampkit.audio.presets import PRESETS
-from ampkit.data.clips import Batch, Clips
-from ampkit.engine.config import Synthesis
+from ampkit.audio.mel import PRESETS
+from ampkit.config.sections import Synthesis
+from ampkit.data.dataset import Batch, Clips
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.validation import batches_of
 from ampkit.errors import UsageError
 from ampkit.loss import Loss
 from ampkit.recipes.tacotron2.config import SpeechConfig
-from ampkit.recipes.tacotron2.dataset import ClipItems, Vocabulary, pad_to_buckets
+from ampkit.recipes.tacotron2.evaluation import METRICS, preview, score
 from ampkit.recipes.tacotron2.export import export_mels
-from ampkit.recipes.tacotron2.features import MelScaler
 from ampkit.recipes.tacotron2.losses import align_error, loss_terms
-from ampkit.recipes.tacotron2.metrics import METRICS, score
 from ampkit.recipes.tacotron2.model import Tacotron2, steps_for
 from ampkit.recipes.tacotron2.prepare import prepare
-from ampkit.recipes.tacotron2.previews import preview
 from ampkit.recipes.tacotron2.source import analysis_of, load_corpus, split_clips
 from ampkit.recipes.tacotron2.synthesis import read_lines, synthesise, texts_in
 from ampkit.recipes.tacotron2.transfer import transfer
 from ampkit.recipes.tacotron2.voice import Voice
 from ampkit.report.tensorboard import TensorBoardLogger
-from ampkit.speech.corpus import Corpus
+from ampkit.speech.corpus.clips import Corpus
+from ampkit.speech.dataset import ClipItems, MelScaler, Vocabulary, pad_to_buckets
 
 log = logging.getLogger(__name__)
 

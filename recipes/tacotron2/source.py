@@ -5,20 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ampkit.audio.presets import PRESETS
-from ampkit.data.cache import cache_root, once_a_run
-from ampkit.data.parallel import usable_cores
-from ampkit.data.rarity import count_symbols
+from ampkit.audio.mel import PRESETS
+from ampkit.data.cache import cache_root, once_a_run, usable_cores
 from ampkit.data.split import Lottery
+from ampkit.data.stats import count_symbols
 from ampkit.errors import Problem
 from ampkit.recipes.tacotron2.config import FeatureConfig, SpeechConfig
-from ampkit.report.problems import report_excluded
-from ampkit.speech.corpus import Corpus, read_corpus
-from ampkit.speech.demo import demo_corpus
-from ampkit.speech.english import looks_english
-from ampkit.speech.listing import list_corpus
-from ampkit.speech.recordings import Analysis
-from ampkit.speech.text import END, TextRules, show
+from ampkit.report.console import report_excluded
+from ampkit.speech.corpus.clips import Analysis, Corpus, read_corpus
+from ampkit.speech.corpus.demo import demo_corpus
+from ampkit.speech.corpus.discovery import list_corpus
+from ampkit.speech.text.english import looks_english
+from ampkit.speech.text.symbols import END, TextRules, show
 
 # By the name without its folder, so that a sentence is held out for all who read it, or for none.
 _LOTTERY = Lottery(0.04, ticket=lambda name: name.rpartition("/")[2])

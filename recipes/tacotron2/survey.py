@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ampkit.data.survey import Survey
+from ampkit.data.stats import Survey
 from ampkit.recipes.tacotron2.config import SpeechConfig
 from ampkit.recipes.tacotron2.source import (
     analysis_of,

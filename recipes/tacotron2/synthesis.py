@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from ampkit import outputs
 from ampkit.audio.io import encode_wav
 from ampkit.audio.mel import encode_mel, griffin_lim
-from ampkit.engine.config import Synthesis
+from ampkit.config.sections import Synthesis
 from ampkit.errors import BadFile, UsageError
-from ampkit.files import ALL_CODE_PAGES, numbered_lines, read_text
+from ampkit.io import ALL_CODE_PAGES, numbered_lines, read_text
 from ampkit.recipes.tacotron2.voice import Voice
 from ampkit.report.console import track
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ampkit.recipes.tacotron2.voice import Voice
-from ampkit.speech.text import show
+from ampkit.speech.text.symbols import show
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ampkit.audio.presets import MelPreset
-from ampkit.data.clips import Batch, pad_collate
+from ampkit.audio.mel import MelPreset
+from ampkit.data.dataset import Batch, pad_collate
 from ampkit.errors import UsageError, suggest
-from ampkit.recipes.tacotron2.dataset import Vocabulary
-from ampkit.recipes.tacotron2.features import MelScaler
 from ampkit.recipes.tacotron2.model import Prediction, Speech, Tacotron2
-from ampkit.speech.reading import read_aloud
+from ampkit.speech.dataset import MelScaler, Vocabulary
+from ampkit.speech.text.symbols import read_aloud
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""A cross-section of scripts/fault_table.py, whose whole table takes minutes."""
+"""A cross-section of scripts/checks/fault_table.py, whose whole table takes minutes."""
 
 import pytest
 from fault_table import FAULTS, try_fault

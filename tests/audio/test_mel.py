@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from ampkit.audio.io import read_audio
-from ampkit.audio.mel import griffin_lim, log_mel
-from ampkit.audio.presets import PRESETS, PresetName
+from ampkit.audio.mel import PRESETS, PresetName, griffin_lim, log_mel
 
 # Each vocoder's own settings: rate, mels, top, FFT, hop, and the family that sets the rest.
 PUBLISHED = {

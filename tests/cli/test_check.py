@@ -8,9 +8,9 @@ import pytest
 import soundfile
 from matplotlib.image import imread
 
-from ampkit.audio.levels import measure_levels
+from ampkit.audio.io import measure_levels
 from ampkit.cli import check as command
-from ampkit.speech.demo import write_sentence
+from ampkit.speech.corpus.demo import write_sentence
 from tests.helpers import summary
 
 pytestmark = pytest.mark.usefixtures("no_previews")

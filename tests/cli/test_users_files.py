@@ -10,7 +10,7 @@ import torch
 from ampkit import outputs
 from ampkit.cli import audit, check, evaluate, export, synthesise
 from ampkit.cli import train as train_command
-from ampkit.singing.demo import write_song
+from ampkit.singing.corpus.demo import write_song
 from tests.helpers import PINNED, ROOT, SENTENCES, last_checkpoint, summary, write_speech
 
 MINE = b"The user's own."
@@ -256,8 +256,8 @@ def test_only_the_cache_and_previews_write_without_asking():
         calls = (x.func for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.Call))
         if any(getattr(x, "id", getattr(x, "attr", "")) in writers for x in calls):
             found.add(path.stem)
-    # folder.py deletes its lock, and the demo corpora live in the cache.
-    assert found == {"files", "io", "outputs", "cache", "demo", "previews", "folder"}
+    # run_dir.py deletes its lock, and the demo corpora live in the cache.
+    assert found == {"io", "outputs", "cache", "demo", "evaluation", "run_dir"}
 
 
 @pytest.mark.usefixtures("no_previews")

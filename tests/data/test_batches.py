@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ampkit.data.batches import shuffled, training_plan
-from ampkit.data.clips import Clips, bucket, pad_collate
+from ampkit.data.dataset import Clips, bucket, pad_collate
+from ampkit.data.loader import shuffled, training_plan
 from ampkit.data.split import Lottery
 
 hold_out = Lottery(0.1).hold_out

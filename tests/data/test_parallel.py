@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ampkit.data.parallel import run_jobs
+from ampkit.data.cache import run_jobs
 from ampkit.errors import UsageError
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ampkit import StepGuard
-from ampkit.engine.incidents import load_incident
+from ampkit.engine.faults.incidents import load_incident
 from tests.distributed import worker
 from tests.engine.toy import run
 from tests.helpers import ROOT, TINY, TINY_SPEECH, assert_same, last_checkpoint, logged, summary
@@ -23,7 +23,7 @@ def torchrun(*arguments):
     return subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launch, "-m", *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | loopback | {"PYTHONPATH": str(ROOT / "scripts")},
+        env=os.environ | loopback | {"PYTHONPATH": str(ROOT / "scripts" / "checks")},
         capture_output=True,
         text=True,
         timeout=300,

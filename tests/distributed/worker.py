@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ampkit import Loss, StepGuard
 from ampkit.engine import run as engine
-from ampkit.engine.ranks import joined
+from ampkit.engine.distributed import joined
 from tests.engine.toy import Toy, run
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ampkit import Loss, TrainingDiverged
-from ampkit.engine.incidents import load_incident
+from ampkit.engine.faults.incidents import load_incident
 from tests.engine.toy import Toy, run, training_state
 from tests.helpers import PRECISIONS, assert_same, events, last_checkpoint, logged
 

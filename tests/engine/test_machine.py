@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from ampkit.engine.folder import RunFolder
+from ampkit.engine.run_dir import RunFolder
 from ampkit.errors import UsageError
 from tests.engine.toy import Toy, run, training_state
 from tests.helpers import ROOT, assert_same, last_checkpoint, summary
@@ -85,7 +85,7 @@ def test_sigterm_saves_and_stops_though_it_comes_twice_and_to_the_loaders_too(tm
 
 
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, sentences, cache):
-    check = runpy.run_path(str(ROOT / "scripts" / "kill_check.py"))["check"]
+    check = runpy.run_path(str(ROOT / "scripts" / "checks" / "kill_check.py"))["check"]
     overrides = [f"data.root={sentences}", f"data.cache={cache}", "data.batch_frames=200"]
     reached, same = check(tmp_path, 1, [*overrides, "train.max_steps=40"])
     assert (0 < reached[0] < 40, same) == (True, True)

@@ -12,10 +12,10 @@ from ampkit import Loss, TrainingDiverged
 from ampkit.analysis.replay import replay
 from ampkit.cli import train as command
 from ampkit.engine.checkpoint import load_checkpoint
-from ampkit.engine.divergence import LossHistory
-from ampkit.engine.folder import RunFolder
-from ampkit.engine.incidents import load_incident
+from ampkit.engine.faults.divergence import LossHistory
+from ampkit.engine.faults.incidents import load_incident
 from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.run_dir import RunFolder
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PINNED, assert_same, events, last_checkpoint, logged, summary
 

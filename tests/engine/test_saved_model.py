@@ -11,10 +11,10 @@ from torch import nn
 
 from ampkit import Loss
 from ampkit.cli import train as command
-from ampkit.data.clips import Clips
+from ampkit.data.dataset import Clips
 from ampkit.engine.checkpoint import load_checkpoint
-from ampkit.engine.folder import RunFolder
 from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.run_dir import RunFolder
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PRECISIONS, assert_same, last_checkpoint, logged, summary
 

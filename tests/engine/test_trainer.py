@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from ampkit import Loss, TrainingDiverged
+from ampkit.config.sections import SchedulerConfig
 from ampkit.engine import keeper, trainer
 from ampkit.engine.checkpoint import load_checkpoint
-from ampkit.engine.config import SchedulerConfig
-from ampkit.engine.folder import RunFolder
 from ampkit.engine.optim import rate_factor
 from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.run_dir import RunFolder
 from ampkit.errors import UsageError
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PRECISIONS, assert_same, events, last_checkpoint, logged, summary

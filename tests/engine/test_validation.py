@@ -7,8 +7,8 @@ import torch
 
 from ampkit import Loss
 from ampkit.engine.checkpoint import load_checkpoint
-from ampkit.engine.folder import RunFolder
 from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.run_dir import RunFolder
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import assert_same, events, logged
 

@@ -8,12 +8,12 @@ from torch import nn
 
 from ampkit import Loss, Recipe
 from ampkit.cli.composing import compose
+from ampkit.config.schema import build
+from ampkit.config.sections import RunConfig
 from ampkit.engine.checkpoint import newest_checkpoint
-from ampkit.engine.config import RunConfig
-from ampkit.engine.folder import RunFolder
-from ampkit.engine.ranks import ALONE
+from ampkit.engine.distributed import ALONE
 from ampkit.engine.run import train
-from ampkit.engine.schema import build
+from ampkit.engine.run_dir import RunFolder
 from tests.helpers import last_checkpoint
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ampkit import Loss, StepGuard, TrainingDiverged
-from ampkit.precision.path import on_plain_path
+from ampkit.precision.execution import on_plain_path
 from tests.guard.rig import Rig
 from tests.helpers import PRECISIONS, assert_same
 

@@ -8,13 +8,12 @@ from torch import nn
 from ampkit.cli.composing import compose
 from ampkit.cli.resuming import typed
 from ampkit.precision.emulation import emulated_half
+from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import allow_tf32, has_onednn
-from ampkit.precision.path import plain_path
 from ampkit.recipes.mdn_svs import fused
 from ampkit.recipes.mdn_svs.config import ModelConfig
-from ampkit.recipes.mdn_svs.layouts import PackedLayout, PaddedLayout
-from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, nnsvs_keys
-from ampkit.recipes.mdn_svs.objective import mixture_losses
+from ampkit.recipes.mdn_svs.losses import mixture_losses
+from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, PackedLayout, PaddedLayout, nnsvs_keys
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 from tests.helpers import DTYPES, autocast, relative_error
 

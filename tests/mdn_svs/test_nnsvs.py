@@ -1,4 +1,4 @@
-"""In and out of nnsvs's formats, and fine-tuning. scripts/nnsvs_check.py runs nnsvs itself."""
+"""In and out of nnsvs's formats, and fine-tuning. nnsvs_check.py runs nnsvs itself."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ import yaml
 from ampkit.cli import export, synthesise
 from ampkit.cli.opening import open_run
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
-from ampkit.recipes.mdn_svs.outputs import Outputs
+from ampkit.singing.features.outputs import Outputs
 from tests.helpers import last_checkpoint, summary
 from tests.mdn_svs.nnsvs_folders import write_dump, write_prepared
 

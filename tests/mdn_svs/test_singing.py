@@ -12,12 +12,11 @@ from ampkit.audio import world
 from ampkit.cli import synthesise
 from ampkit.cli.opening import open_run
 from ampkit.recipes.mdn_svs import voice
-from ampkit.recipes.mdn_svs.outputs import Outputs, mlpg
-from ampkit.recipes.mdn_svs.postfilters import restore_variance
-from ampkit.singing.arranging import arrange_score
+from ampkit.singing.features.outputs import Outputs, mlpg, restore_variance
 from ampkit.singing.labels import by_note, read_labels
-from ampkit.singing.pitch import hz_to_midi
+from ampkit.singing.labels.from_score import arrange_score
 from ampkit.singing.score import read_score
+from ampkit.singing.score.melody import hz_to_midi
 from tests.helpers import logged
 from tests.singing.songs import musicxml, note, tempo, ust
 

@@ -13,10 +13,10 @@ import torch
 from ampkit.cli import evaluate
 from ampkit.cli.composing import compose
 from ampkit.cli.resuming import typed
-from ampkit.recipes.mdn_svs.metrics import Rendition, score
+from ampkit.recipes.mdn_svs.evaluation import Rendition, score
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
-from ampkit.report.board import SOUND
-from ampkit.singing.demo import SAMPLE_RATE, write_song
+from ampkit.report.tensorboard import SOUND
+from ampkit.singing.corpus.demo import SAMPLE_RATE, write_song
 from tests.helpers import PRECISIONS, TINY, assert_same, events, last_checkpoint, logged, summary
 
 

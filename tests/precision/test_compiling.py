@@ -7,10 +7,9 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor
 
-from ampkit.precision.compiling import Fusable, compiled_path
+from ampkit.precision.execution import Fusable, compiled_path, plain_path
 from ampkit.precision.hardware import allow_tf32
-from ampkit.precision.path import plain_path
-from ampkit.recipes.mdn_svs.objective import mixture_losses
+from ampkit.recipes.mdn_svs.losses import mixture_losses
 from tests.helpers import relative_error, summary
 from tests.mdn_svs.test_model import model
 from tests.tacotron2.tiny import make_recipe

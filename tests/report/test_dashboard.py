@@ -9,7 +9,7 @@ import pytest
 from dashboard import browser, serving, wait_for
 
 from ampkit.cli import train
-from ampkit.report.board import LEARNING, PRECISION, SOUND
+from ampkit.report.tensorboard import LEARNING, PRECISION, SOUND
 from tests.helpers import PINNED, TINY, logged
 
 JOBS = ["0_optimizer.lr-0.001", "1_optimizer.lr-0.003"]

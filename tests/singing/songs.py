@@ -1,8 +1,8 @@
 """Writing small scores and labels, and reading corpora."""
 
-from ampkit.singing.annotation import annotate
-from ampkit.singing.corpus import CorpusSettings, read_corpus
-from ampkit.singing.pairing import SongFiles
+from ampkit.singing.align.annotation import annotate
+from ampkit.singing.corpus.discovery import SongFiles
+from ampkit.singing.corpus.songs import CorpusSettings, read_corpus
 
 
 def note(pitch, quarters=1, lyric="", extra=""):

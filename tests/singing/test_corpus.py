@@ -10,9 +10,9 @@ from scipy.signal import resample_poly
 
 from ampkit.audio.world import WorldSettings, analyse
 from ampkit.errors import UsageError
-from ampkit.singing import acoustics
-from ampkit.singing.demo import SAMPLE_RATE, write_song
-from ampkit.singing.pairing import find_songs
+from ampkit.singing.corpus import acoustics
+from ampkit.singing.corpus.demo import SAMPLE_RATE, write_song
+from ampkit.singing.corpus.discovery import find_songs
 from tests.singing.songs import label_text, musicxml, note, read
 
 

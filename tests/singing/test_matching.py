@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.singing.annotation import annotate
+from ampkit.singing.align.annotation import annotate
+from ampkit.singing.align.matching import match_labels
+from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import Label
-from ampkit.singing.matching import match_labels
-from ampkit.singing.melody import Bar, Note
-from ampkit.singing.pairing import find_songs
+from ampkit.singing.score.melody import Bar, Note
 from tests.singing.songs import match, note
 
 KA_MI_SO = [note(None) + note("C4", 1, "か") + note("D4", 1, "み") + note("E4", 1, "そ")]
@@ -144,7 +144,7 @@ def test_a_very_long_song_that_drifts_is_matched_across_its_stretches(monkeypatc
     for n in sung:
         start = round((3 + 0.51 * n) * 1e7)
         labels += [Label(start - 10**6, start, "k", n), Label(start, start + 10**6, vowels[n], n)]
-    monkeypatch.setattr("ampkit.singing.matching._STRETCH", 100)
+    monkeypatch.setattr("ampkit.singing.align.matching._STRETCH", 100)
     assert [x.note.beat for x in match_labels(labels, notes).notes] == sung
 
 

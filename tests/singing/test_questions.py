@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.files import read_text
-from ampkit.singing.frames import LabelFrames
+from ampkit.io import read_text
+from ampkit.singing.features.frames import LabelFrames
+from ampkit.singing.features.questions import answer_all, default_questions, parse_questions
 from ampkit.singing.labels import Label, read_labels
-from ampkit.singing.questions import answer_all, default_questions, parse_questions
 
 SOURCE = Path("q.hed")
 

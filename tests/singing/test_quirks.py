@@ -3,10 +3,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ampkit.files import read_text
+from ampkit.io import read_text
+from ampkit.singing.features.questions import (
+    answer_all,
+    default_questions,
+    parse_questions,
+    quirks,
+    unanswered_in_enunu,
+)
 from ampkit.singing.labels import read_labels
-from ampkit.singing.questions import answer_all, default_questions, parse_questions
-from ampkit.singing.quirks import quirks, unanswered_in_enunu
 
 CLEAN = """# 質問ファイル
 QS "rest" {*-sil+*,*-pau+*}

@@ -3,8 +3,8 @@ import zipfile
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.singing.lyrics import lyric_phonemes
 from ampkit.singing.score import read_score
+from ampkit.singing.score.lyrics import lyric_phonemes
 from tests.singing.songs import musicxml, note, tempo
 
 

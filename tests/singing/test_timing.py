@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ampkit.errors import UsageError
-from ampkit.singing.arranging import Repertoire, arrange_score
 from ampkit.singing.labels import TICKS_PER_FRAME, by_note
-from ampkit.singing.melody import Bar, Note
-from ampkit.singing.timing import fit_times, note_lags
+from ampkit.singing.labels.from_score import Repertoire, arrange_score
+from ampkit.singing.labels.timing import fit_times, note_lags
+from ampkit.singing.score.melody import Bar, Note
 from tests.singing.songs import match, note
 
 VOICE = Repertoire(["pau", "a", "i", "o", "k", "ky", "s", "t", "cl", "N"], 55, 70)

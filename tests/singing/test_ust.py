@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.singing.annotation import annotate
-from ampkit.singing.frames import LabelFrames
+from ampkit.singing.align.annotation import annotate
+from ampkit.singing.corpus.discovery import SongFiles
+from ampkit.singing.features.frames import LabelFrames
+from ampkit.singing.features.questions import default_questions, parse_questions
 from ampkit.singing.labels import TICKS_PER_SECOND, by_note, read_rows
-from ampkit.singing.lyrics import read_table, spell
-from ampkit.singing.pairing import SongFiles
-from ampkit.singing.questions import default_questions, parse_questions
 from ampkit.singing.score import read_score
+from ampkit.singing.score.lyrics import read_table, spell
 from tests.singing.songs import as_ust, ust
 
 SONG = [

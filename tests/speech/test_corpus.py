@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from ampkit.audio.presets import PRESETS
+from ampkit.audio.mel import PRESETS
 from ampkit.errors import UsageError
-from ampkit.speech import recordings
-from ampkit.speech.corpus import read_corpus
-from ampkit.speech.listing import list_corpus
-from ampkit.speech.recordings import Analysis
+from ampkit.speech.corpus import clips as recordings
+from ampkit.speech.corpus.clips import Analysis, read_corpus
+from ampkit.speech.corpus.discovery import list_corpus
 from tests.helpers import SENTENCES
 
 ANALYSIS = Analysis(PRESETS["hifigan"], 35.0)

@@ -4,7 +4,7 @@ import unicodedata
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.speech.listing import list_corpus
+from ampkit.speech.corpus.discovery import list_corpus
 
 TEXTS = {"a": 'He said "hi', "b": "In 1 day", "c": "Not now"}
 

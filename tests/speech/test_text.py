@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ampkit.errors import UsageError
-from ampkit.speech import english
-from ampkit.speech.reading import read_aloud
-from ampkit.speech.text import END, TextRules
+from ampkit.speech.text import english
+from ampkit.speech.text.symbols import END, TextRules, read_aloud
 
 PLAIN = TextRules(lowercase=True, english=False, phonemes=False, dotless_i=False)
 ENGLISH = TextRules(lowercase=True, english=True, phonemes=False, dotless_i=False)

@@ -9,8 +9,8 @@ from scipy.fft import idct
 from ampkit import StepGuard
 from ampkit.engine.optim import make_optimizers
 from ampkit.recipes.tacotron2 import losses
-from ampkit.recipes.tacotron2.metrics import mcd_dtw
-from ampkit.recipes.tacotron2.ssim import ssim_loss
+from ampkit.recipes.tacotron2.evaluation import mcd_dtw
+from ampkit.recipes.tacotron2.losses import ssim_loss
 from tests.helpers import DTYPES, PRECISIONS, assert_same, autocast, state_of
 from tests.tacotron2.tiny import make_batch, make_items, make_recipe
 

@@ -6,11 +6,11 @@ import torch
 
 from ampkit import fp32_island
 from ampkit.precision.emulation import emulated_half
+from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import allow_tf32, has_onednn
-from ampkit.precision.path import plain_path
-from ampkit.recipes.tacotron2 import recurrent
+from ampkit.recipes.tacotron2 import fused
+from ampkit.recipes.tacotron2.fused import Lstm, _Recurrence
 from ampkit.recipes.tacotron2.layers import dropout
-from ampkit.recipes.tacotron2.lstm import Lstm, _Recurrence
 from ampkit.recipes.tacotron2.model import steps_for
 from tests.helpers import DTYPES, autocast, relative_error
 from tests.tacotron2.tiny import SIZES, make_batch, make_items, make_recipe
@@ -60,8 +60,8 @@ def test_every_precision_follows_fp32_with_the_same_dropout(device, dtype, plain
 def test_packed_weights_change_nothing(monkeypatch, dtype):
     recipe, batch = make_recipe(), make_batch()
     want = terms_and_gradients(recipe, batch, dtype, plain=dtype == torch.float32)
-    monkeypatch.setattr(recurrent, "_WORTH_PACKING", 0)
-    assert recurrent.worth_packing(torch.ones(1))
+    monkeypatch.setattr(fused, "_WORTH_PACKING", 0)
+    assert fused.worth_packing(torch.ones(1))
     got = terms_and_gradients(recipe, batch, dtype)
     flat = [torch.cat([terms, *(x.flatten() for x in rest)]) for terms, rest in (got, want)]
     assert relative_error(*flat) < max(1e-4, 4 * torch.finfo(dtype).eps)

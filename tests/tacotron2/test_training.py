@@ -10,8 +10,8 @@ from ampkit.cli.opening import open_run
 from ampkit.engine.restoring import evaluate as score
 from ampkit.guard import trial
 from ampkit.recipes.tacotron2.model import Tacotron2
-from ampkit.report.board import SOUND
-from ampkit.speech.demo import write_sentence
+from ampkit.report.tensorboard import SOUND
+from ampkit.speech.corpus.demo import write_sentence
 from tests.helpers import (
     PRECISIONS,
     SENTENCES,

@@ -8,8 +8,7 @@ import pytest
 import soundfile
 import torch
 
-from ampkit.audio.mel import log_mel
-from ampkit.audio.presets import PRESETS
+from ampkit.audio.mel import PRESETS, log_mel
 from ampkit.cli import export, synthesise
 from ampkit.cli.opening import open_run
 from tests.helpers import SENTENCES, last_checkpoint, write_speech

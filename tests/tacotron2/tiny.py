@@ -4,7 +4,7 @@ import torch
 
 from ampkit.cli.composing import compose
 from ampkit.cli.resuming import typed
-from ampkit.data.clips import pad_collate
+from ampkit.data.dataset import pad_collate
 from ampkit.recipes.tacotron2.recipe import SpeechRecipe
 from tests.helpers import TINY_SPEECH
 

@@ -1,0 +1,1 @@
+"""A run's settings, typed and checked. Nothing here imports Hydra or torch."""

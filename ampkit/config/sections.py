@@ -1,0 +1,164 @@
+"""The typed form of a run's settings. Their defaults are in conf/, and nowhere else.
+
+A key that is added after a release needs a default here too, so that stored runs still load.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from ampkit.config.schema import (
+    Count,
+    Encoding,
+    Fraction,
+    NotNegative,
+    PathText,
+    Positive,
+    Rule,
+    Section,
+    Whole,
+)
+from ampkit.errors import UsageError
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    root: PathText | None
+    cache: PathText | None
+    encoding: Encoding | None
+    batch_frames: Count
+    exclude: list[str]
+    valid: list[str]
+    workers: Whole | None
+    prepare_workers: Count | None
+
+    def check_batch(self, least: int, unit: str) -> None:
+        """Catch a batch size that was meant as a number of clips."""
+        if self.batch_frames < least:
+            raise UsageError(
+                f"data.batch_frames counts {unit}, not clips, and must be at least {least}, "
+                f"not {self.batch_frames}."
+            )
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    max_steps: Count
+    max_minutes: Positive | None
+    checkpoint_every: Count
+    validate_every: Count
+    log_every: Count
+    keep: Whole
+    monitor: str
+    accumulate: Count
+    ema_decay: Fraction | None
+    tf32: bool
+    rehearse: bool
+    compile: bool = False
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    retry: bool
+    max_grad_norm: Positive | None
+    growth_interval: Count
+    islands: list[str]
+    max_skips_in_a_row: Count
+    max_recent_skips: Count
+    promote: bool = True
+    quarantine: Fraction = 0.02
+    incident_mb: NotNegative = 1000.0
+    spike_factor: Annotated[float, Rule(lambda x: x > 1, "above 1")] | None = 50.0
+    max_rollbacks: Whole | None = 3
+
+
+@dataclass(frozen=True)
+class AdamConfig:
+    name: Literal["adamw", "adam", "radam"]
+    lr: Positive
+    betas: Annotated[list[Fraction], Rule(lambda betas: len(betas) == 2, "two numbers")]
+    eps: Positive
+    weight_decay: NotNegative
+
+
+@dataclass(frozen=True)
+class SgdConfig:
+    name: Literal["sgd"]
+    lr: Positive
+    momentum: Fraction
+    weight_decay: NotNegative
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    name: Literal["cosine", "linear", "exponential", "constant"]
+    warmup: Whole
+    steps: Count
+    final_ratio: Annotated[float, Rule(lambda ratio: 0 <= ratio <= 1, "from 0 to 1")]
+
+
+@dataclass(frozen=True)
+class DebugConfig:
+    plain_path: bool
+    detect_anomaly: bool
+    faults: bool = False
+    fault_layer: str | None = None
+
+
+@dataclass(frozen=True)
+class Synthesis:
+    """What `ampkit-synth` is asked for."""
+
+    out: PathText
+    text: str | None = None
+    text_file: PathText | None = None
+    encoding: Encoding | None = None
+    speaker: str | None = None
+    seed: Annotated[int, Rule(lambda seed: 0 <= seed < 2**63, "from 0 to 2^63")] = 0
+    score: PathText | None = None
+    part: str | None = None
+    table: PathText | None = None
+    transpose: Annotated[int, Rule(lambda n: abs(n) <= 48, "from -48 to 48 semitones")] = 0
+    figure: PathText | None = None
+    labels: PathText | None = None
+
+    def files(self) -> list[Path]:
+        """Return the paths that are to be written."""
+        return [Path(name) for name in (self.out, self.labels, self.figure) if name]
+
+    def refuse(self, keys: Iterable[str], what: str) -> None:
+        """Raise if any of `keys` is set."""
+        if key := next((key for key in keys if getattr(self, key)), None):
+            raise UsageError(f"{key} is not for {what}. Leave it out.")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """What every run has. A recipe extends it with sections of its own."""
+
+    recipe: str
+    size: str
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    device: str
+    seed: Whole
+    run: PathText | None
+    init_from: PathText | None
+    data: DataConfig
+    train: TrainConfig
+    guard: GuardConfig
+    optimizer: AdamConfig | SgdConfig
+    scheduler: SchedulerConfig
+    debug: DebugConfig
+    init_unpickle: bool = field(default=False, kw_only=True)
+
+
+OWN = "own:"  # Before the class of a user's recipe, in `recipe`.
+
+
+@dataclass(frozen=True)
+class OwnConfig(RunConfig):
+    """The two sections hold what the recipe's `defaults` names."""
+
+    model: Section
+    loss: Section

@@ -1,0 +1,185 @@
+"""Loading batches: by frame budget, in a seeded order, and in worker processes that may die."""
+
+import functools
+import hashlib
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from ampkit.data.dataset import Batch, Clips, Item, bucket
+from ampkit.errors import UsageError
+from ampkit.tensors import map_tensors
+
+Collate = Callable[[Sequence[Item]], Batch]
+
+
+T = TypeVar("T")
+
+_GRACE_SECONDS = 10
+
+
+class NamedBatch(NamedTuple):
+    ids: list[str]
+    batch: Batch
+    indices: list[int]  # In the dataset.
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+def shuffled(count: int, seed: int, position: int) -> Iterator[int]:
+    """Yield indices for ever, shuffled anew each epoch, leaving out the first `position`."""
+    first_epoch, skip = divmod(position, count)
+    for epoch in itertools.count(first_epoch):
+        generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
+        yield from torch.randperm(count, generator=generator).tolist()[skip:]
+        skip = 0
+
+
+def training_plan(clips: Clips, frames: int, seed: int, position: int) -> Iterator[list[int]]:
+    """Yield batches for ever, leaving out the first `position` items."""
+    if not clips.padded:
+        return by_budget(shuffled(len(clips), seed, position), clips, frames)
+    return _by_length(clips, frames, seed, position)
+
+
+def by_budget(indices: Iterable[int], clips: Clips, frames: int) -> Iterator[list[int]]:
+    """Group indices into batches of at most `frames`, or of one item, with no item twice.
+
+    Batches run on across epochs, so there is no small one at each epoch's end.
+    """
+    batch: list[int] = []
+    for index in indices:
+        _, cost = clips.frames([*batch, index])
+        if batch and (cost > frames or index in batch):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def load_batches(
+    clips: Clips,
+    plan: Iterable[list[int]],
+    collate: Collate,
+    device: torch.device,
+    workers: int = 0,
+) -> Iterator[NamedBatch]:
+    dataset: Any = _Numbered(clips)
+    loader = DataLoader(
+        dataset,
+        batch_sampler=plan,
+        collate_fn=functools.partial(_collate_named, collate),
+        num_workers=workers,
+        multiprocessing_context="spawn" if workers else None,
+        worker_init_fn=outlast_signals,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # Otherwise the loader draws from the model's stream.
+    )
+    for named in watched(loader) if workers else loader:
+        yield map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), named)
+
+
+def _by_length(clips: Clips, frames: int, seed: int, position: int) -> Iterator[list[int]]:
+    """Batch items of one bucket, so that little is padding, and shuffle the batches."""
+    first_epoch, skip = divmod(position, len(clips))
+    buckets = list(map(bucket, clips.lengths))
+    for epoch in itertools.count(first_epoch):
+        generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
+        order = torch.randperm(len(clips), generator=generator).tolist()
+        order.sort(key=buckets.__getitem__, reverse=True)
+        batches = list(by_budget(order, clips, frames))
+        for index in torch.randperm(len(batches), generator=generator).tolist():
+            if batch := batches[index][skip:]:
+                yield batch
+            skip = max(skip - len(batches[index]), 0)
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    clips: Clips
+
+    def __getitem__(self, index: int) -> tuple[int, Item]:
+        return index, self.clips[index]
+
+
+def _collate_named(collate: Collate, numbered: Sequence[tuple[int, Item]]) -> NamedBatch:
+    items, indices = [item for _, item in numbered], [index for index, _ in numbered]
+    if not isinstance(batch := collate(items), Mapping):
+        raise UsageError(f"The recipe's collate returns a {type(batch).__name__}. Return a dict.")
+    return NamedBatch([str(item["id"]) for item in items], batch, indices)
+
+
+class WorkerDied(RuntimeError):
+    pass
+
+
+def watched(loader: Iterable[T]) -> Iterator[T]:
+    """Yield a `DataLoader`'s batches, and raise `WorkerDied` only while waiting for one.
+
+    torch raises from its SIGCHLD handler, wherever the main thread is, even amid an update. Some
+    handler is needed, since the rest of a batch that a dead worker had half sent never comes.
+    """
+    if not hasattr(signal, "SIGCHLD") or threading.current_thread() is not threading.main_thread():
+        yield from loader  # torch installs no handler here.
+        return
+    usual, others = signal.getsignal(signal.SIGCHLD), set(multiprocessing.active_children())
+    batches, waiting = iter(loader), False
+    workers = set(multiprocessing.active_children()) - others
+
+    def check(*_: object) -> None:
+        for worker in workers if waiting else ():
+            if worker.exitcode:
+                cause = _cause(worker.exitcode)
+                raise WorkerDied(f"A loader worker, process {worker.pid}, {cause}")
+
+    signal.signal(signal.SIGCHLD, check)
+    try:
+        while True:
+            waiting = True
+            check()
+            batch = next(batches, None)
+            waiting = False
+            if batch is None:
+                return
+            yield batch
+    except Exception:
+        waiting = False
+        for worker in workers:  # They may wait for ever on a lock that the dead one held.
+            worker.kill()
+        raise
+    finally:
+        del batches
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGCHLD, usual or signal.SIG_DFL)
+
+
+def outlast_signals(worker: int) -> None:
+    """Terminals, Slurm and torchrun signal every process, and the trainer must finish its step."""
+
+    def leave_soon(*_: object) -> None:
+        timer = threading.Timer(_GRACE_SECONDS, os._exit, [0])
+        timer.daemon = True
+        timer.start()
+
+    for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, leave_soon)  # Not ignored: it is also how a parent ends a worker.
+
+
+def _cause(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(-status).name}{hint}"

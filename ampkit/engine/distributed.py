@@ -1,0 +1,96 @@
+"""The processes of a `torchrun` launch. The first alone prepares, validates and writes."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from ampkit.engine.launcher import world_size
+from ampkit.errors import UsageError
+from ampkit.guard.distributed import RankFailed
+
+T = TypeVar("T")
+
+# Ranks wait for one another over gloo, since NCCL gives up after ten minutes and preparing a
+# corpus can take hours. A rank that dies closes its sockets, which ends the wait at once.
+_PATIENCE = timedelta(days=2)
+_LOST = "See its message. If it has none, it was killed, as happens when memory runs out."
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local: int = 0  # Among those on this machine.
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def share(self, value: Any = None) -> Any:
+        """Return the leader's `value`."""
+        box = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def gradient_group(self, device: torch.device) -> "distributed.ProcessGroup | None":
+        """Take this rank's GPU, and join the others for averaging gradients."""
+        if self.size == 1:
+            return None
+        if device.type == "cuda":
+            if device.index is not None or self.local >= torch.cuda.device_count():
+                raise UsageError(
+                    f"Each rank needs a GPU of its own, and this machine shows "
+                    f"{torch.cuda.device_count()}. Set device=cuda, and --nproc-per-node to at "
+                    "most that. CUDA_VISIBLE_DEVICES chooses which."
+                )
+            torch.cuda.set_device(self.local)
+        nccl = device.type == "cuda" and distributed.is_nccl_available()
+        return distributed.new_group(backend="nccl" if nccl else "gloo")
+
+
+ALONE = Ranks()
+
+
+def is_lost_rank(error: BaseException) -> bool:
+    """Tell whether a collective has failed, as it does when another rank's process is gone."""
+    by_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    return by_gloo or isinstance(error, distributed.DistError)
+
+
+@contextmanager
+def joined() -> Iterator[Ranks]:
+    """Join the other processes, if `torchrun` has started several."""
+    if (size := world_size()) == 1:
+        yield ALONE
+        return
+    distributed.init_process_group("gloo", timeout=_PATIENCE)
+    ranks = Ranks(distributed.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
+    try:
+        yield ranks
+        # If one left early, torchrun might stop the leader while it saves. Not a gather: gloo's
+        # thread frees its tensors afterwards, which aborts a Python that is by then exiting.
+        distributed.barrier()
+    except RuntimeError as error:
+        if isinstance(error, RankFailed):
+            raise UsageError.in_place_of(error, f"{error}") from None
+        if is_lost_rank(error):
+            message = f"Rank {ranks.rank} stops, since another has. {_LOST}"
+            raise UsageError.in_place_of(error, message) from None
+        raise
+    # Not after an error: the others would then stop first, and torchrun would cut the message off.
+    distributed.destroy_process_group()
+    gc.collect()  # The guard holds a group, whose threads end only when it is freed.

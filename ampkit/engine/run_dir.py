@@ -1,0 +1,203 @@
+"""A run's folder, and the files in it."""
+
+import itertools
+import json
+import math
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from ampkit import outputs
+from ampkit.config.sections import OWN
+from ampkit.errors import UsageError
+from ampkit.io import remove_partial_files, unwritable
+
+FORMAT_VERSION = 1
+_HEADER = "# A record of this run's settings. To change one, resume with an override.\n"
+_NUMBERED = re.compile(r"step-\d{8,}\.pt")
+_INCIDENT = re.compile(r"step-\d{8,}-\w+\.pt")
+
+
+def new_run_path(name: str) -> Path:
+    """Name a folder under runs/ that does not exist yet."""
+    stem = Path("runs", f"{name.removeprefix(OWN)}-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
+    candidates = itertools.chain([stem], (Path(f"{stem}-{n}") for n in itertools.count(2)))
+    return next(path for path in candidates if not path.exists())
+
+
+def to_json(values: Mapping[str, Any], indent: int | None = None) -> str:
+    """JSON has no NaN or inf, so they are written as null."""
+
+    def strict(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: strict(inner) for key, inner in value.items()}
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(strict(values), indent=indent) + "\n"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def last(self) -> Path:
+        return self.path / "checkpoints" / "last.pt"
+
+    @property
+    def best(self) -> Path:
+        return self.last.with_name("best.pt")
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def _config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def _summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def incidents(self) -> Path:
+        return self.path / "incidents"
+
+    def checkpoints(self) -> list[Path]:
+        """Return those that exist, last.pt first."""
+        paths = (self.last, *sorted(_matching(self.last.parent, _NUMBERED)), self.best)
+        return [path for path in paths if path.is_file()]
+
+    def numbered(self, step: int) -> Path:
+        return self.last.with_name(f"step-{step:08}.pt")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other processes. If nothing is written, nothing is left."""
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / ".ampkit-lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UsageError(
+                f"{self.path}: another process is training here. Stop it, or choose another run."
+            ) from None
+        except OSError as error:
+            raise unwritable(self.path, error) from error
+        try:
+            self._check_nothing_would_be_lost()
+            # A kill leaves these, and they are big.
+            for folder in (self.last.parent, self.incidents):
+                remove_partial_files(folder)
+            yield
+        finally:
+            lock.release()
+            if not self.checkpoints():
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    for path in created:
+                        path.rmdir()
+
+    def claim_files(self, sample_files: Sequence[str]) -> None:
+        """Refuse, before any work, if the run would replace a file of the user's."""
+        samples = (path for pattern in sample_files for path in self.samples.glob(pattern))
+        paths = [self._config, self._summary, self.best, *samples]
+        if not outputs.was_written(self.metrics):  # Else it has only grown, and no line is lost.
+            paths.append(self.metrics)
+        unrecorded = self._unrecorded()
+        outputs.claim(path for path in paths if path not in unrecorded)
+
+    def begin(self, config: Mapping[str, Any], stored: Mapping[str, Any] | None, step: int) -> None:
+        """Record the settings, and forget what was logged after `step`.
+
+        `stored` holds the settings of the checkpoint that is resumed.
+        """
+        unrecorded = self._unrecorded()
+        if self._config in unrecorded:
+            text = self._config.read_bytes()
+            if text not in (_config_text(x or {}).encode() for x in (stored, config)):
+                outputs.write(outputs.free_name(self._config, "kept"), text)
+        outputs.start_record(self.path, unrecorded)
+        outputs.write(self._config, _config_text(config))
+        outputs.adopt(self.metrics)
+        lines = self.metrics.read_bytes().splitlines(True) if self.metrics.exists() else []
+        outputs.write(self.metrics, b"".join(x for x in lines if not _is_stale(x, step)))
+        self.samples.mkdir(exist_ok=True)
+
+    def abandon(self) -> None:
+        """Remove the files of a run that applied no step, so that the next one starts afresh."""
+        outputs.adopt(self.metrics)
+        for path in (self.last, self._config, self.metrics):
+            outputs.remove(path)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        text = to_json({"format_version": FORMAT_VERSION, **summary}, indent=2)
+        outputs.write(self._summary, text)
+
+    def prune(self, keep: int) -> None:
+        """Delete all of ampkit's own numbered checkpoints but the newest `keep`."""
+        paths = filter(outputs.was_written, _matching(self.last.parent, _NUMBERED))
+        # By age, not by step: the user may have gone back to an earlier checkpoint.
+        for path in sorted(paths, key=lambda x: (x.stat().st_mtime_ns, x), reverse=True)[keep:]:
+            with suppress(PermissionError):  # On Windows, while it is open. It goes next time.
+                outputs.remove(path)
+
+    def _unrecorded(self) -> list[Path]:
+        """Return a run's own files, known by their names, if the folder has no record of them.
+
+        The first release kept none, and a copy of a run may have left its hidden files behind.
+        """
+        if (self.path / outputs.RECORD).exists() or not self.checkpoints():
+            return []
+        paths = [self.last, self.best]
+        if self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode()):
+            paths += [self._config, self.metrics, self._summary, *self.samples.glob("*")]
+            paths += [self.path / "audit.png", self.path / "audit.json"]
+            paths += _matching(self.last.parent, _NUMBERED) + _matching(self.incidents, _INCIDENT)
+        return paths
+
+    def _check_nothing_would_be_lost(self) -> None:
+        if self.checkpoints() or outputs.may_overwrite():
+            return
+        paths = [*self.last.parent.glob("*.pt"), self._config, self.metrics, self._summary]
+        if found := next(filter(Path.exists, paths), None):
+            raise UsageError(
+                f"{self.path}: holds {found.name}, but no checkpoints/last.pt to resume from. "
+                "Choose another run, copy a checkpoint to that name, or set overwrite=true."
+            )
+
+
+def _config_text(config: Mapping[str, Any]) -> str:
+    return _HEADER + yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+
+
+def _matching(folder: Path, name: re.Pattern[str]) -> list[Path]:
+    return [path for path in folder.glob("*") if name.fullmatch(path.name)]
+
+
+def _is_stale(line: bytes, step: int) -> bool:
+    """Tell whether a line of metrics is from after `step`, or was cut short by a kill."""
+    opening = b'{"step": '
+    if not opening.startswith(line[: len(opening)]):
+        return False  # The user's own.
+    try:
+        return not line.endswith(b"\n") or json.loads(line)["step"] > step
+    except (ValueError, TypeError):
+        return True

@@ -1,0 +1,173 @@
+"""Warnings of a run that is finite, and yet is not learning. Each is given once."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+from torch import Tensor, nn
+
+from ampkit.guard.attempt import Attempt
+from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.scaler import CAP
+from ampkit.guard.trial import FP32, Trial
+from ampkit.numerics import MDNHead
+from ampkit.numerics.mdn import Mixture
+from ampkit.precision.hardware import Precision, runs_bf16
+
+_EARLY_CHECKS, _CHECK_EVERY = (10, 40), 250  # In applied steps.
+_OVERFLOWS_AT_FLOOR = 10
+_MOSTLY_ZERO = 0.9  # Rectifiers and embeddings leave many gradients at 0, but not this many.
+_LOST = 0.25
+_ZERO_STEPS = 10
+_SAME_LOSS = 0.01
+_COLLAPSED = 0.5
+
+
+class Alarms:
+    def __init__(self, model: nn.Module, optimizers: Optimizers, precision: Precision) -> None:
+        self._model, self._optimizers, self._precision = model, optimizers, precision
+        self._safer = "precision=bf16" if runs_bf16(optimizers.device) else "precision=fp32"
+        self._applied = self._at_floor = 0
+        self._zeros: Counter[str] = Counter()  # Steps in a row with a norm of 0, by objective.
+        self._given: set[str] = set()
+        self._pending: list[str] = []
+        self._groups: dict[str, tuple[list[float], bool]] = {}
+
+    def take(self) -> tuple[str, ...]:
+        taken, self._pending = tuple(self._pending), []
+        return taken
+
+    def note_overflow_at_floor(self) -> None:
+        self._at_floor += 1
+        if self._at_floor == _OVERFLOWS_AT_FLOOR:
+            self._give(
+                "floor",
+                f"The loss scale is stuck at its floor of 1, where the gradients of "
+                f"{self._at_floor} steps have still overflowed. Use {self._safer}.",
+            )
+
+    @contextmanager
+    def watching_sigmas(self, *, always: bool = False) -> Iterator[None]:
+        """Watch each `MDNHead`'s next output, if this step is one of those that are checked."""
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules() if always or self._is_due() else ():
+                if isinstance(module, MDNHead):
+                    hook = functools.partial(self._check_sigmas, name or "the model")
+                    stack.enter_context(module.register_forward_hook(hook))
+            yield
+
+    def check(
+        self, trial: Trial, attempt: Attempt, scale: float | None, *, may_probe: bool
+    ) -> None:
+        """Look over a step that is about to be applied. `scale` is None unless it ran in fp16."""
+        due = self._is_due()
+        self._applied += 1
+        for name, parameters in trial.objectives.items():
+            # One batch may rightly give no gradient, as when a hinge loss is satisfied.
+            zero = not attempt.grad_norms[name] and any(x.grad is not None for x in parameters)
+            zeros = self._zeros[name] = self._zeros[name] + 1 if zero else 0
+            wanted = (due or zeros == _ZERO_STEPS) and f"underflow {name}" not in self._given
+            whose = f" of objective {name}" * (len(trial.objectives) > 1)
+            if scale and may_probe and wanted and _looks_lost(parameters):
+                self._check_underflow(trial, attempt, name, whose, scale)
+            if zeros == _ZERO_STEPS and f"underflow {name}" not in self._given:
+                cure = (
+                    f"Use {self._safer}" if scale and not may_probe else "Check the loss's weights"
+                )
+                self._give(
+                    f"zeros {name}",
+                    f"The gradient{whose} has been zero, or has underflowed to it, for {zeros} "
+                    f"steps, so nothing is learned. {cure}.",
+                )
+        if due:
+            self._check_groups()
+            self._check_buffers()
+
+    def _is_due(self) -> bool:
+        return self._applied + 1 in _EARLY_CHECKS or (self._applied + 1) % _CHECK_EVERY == 0
+
+    def _give(self, key: str, message: str) -> None:
+        if key not in self._given:
+            self._given.add(key)
+            self._pending.append(message)
+
+    def _check_underflow(
+        self, trial: Trial, attempt: Attempt, name: str, whose: str, scale: float
+    ) -> None:
+        zeros = {
+            x: torch.eq(x.grad, 0)
+            for x in trial.objectives[name]
+            if x.grad is not None and not x.grad.is_sparse
+        }
+        lost: dict[Tensor, float] = {}
+        # The step is sound, and must not be lost because fp32 does not fit in memory.
+        with trial.aside(), suppress(RuntimeError, MemoryError):
+            exact = trial.probe(FP32, 1.0)
+            # Another loss means another batch, from a closure that fetches its own.
+            if not exact.fault and math.isclose(exact.loss, attempt.loss, rel_tol=_SAME_LOSS):
+                needed = {x: x.grad != 0 for x in zeros if x.grad is not None}
+                lost = {
+                    x: float((zeros[x] & y).sum() / y.sum().clamp_min(1)) for x, y in needed.items()
+                }
+        if names := [n for n, x in self._model.named_parameters() if lost.get(x, 0) > _LOST]:
+            faster = " A lower growth_interval lets the scale rise sooner." * (scale < CAP)
+            self._give(
+                f"underflow {name}",
+                f"Gradients{whose} underflow to zero in fp16 at a loss scale of {scale:g}, in "
+                f"{len(names)} of {len(zeros)} parameters, such as {', '.join(names[:3])}."
+                f"{faster} Use {self._safer}.",
+            )
+
+    def _check_buffers(self) -> None:
+        buffers = {n: x for n, x in self._model.named_buffers() if x.layout == torch.strided}
+        if name := next((name for name, x in buffers.items() if x.isnan().any()), None):
+            self._give(
+                "buffers",
+                f"Buffer {name} holds NaN from outside a guarded step, which will spoil the model "
+                "in eval mode. Do the whole forward pass inside the closure.",
+            )
+
+    def _check_groups(self) -> None:
+        for label, group in self._optimizers.groups().items():
+            if not (parameters := [x for x in group["params"] if x.requires_grad]):
+                continue  # Frozen on purpose.
+            gradients = [x.grad for x in parameters if x.grad is not None]
+            sizes = torch.stack(torch._foreach_norm([x.detach() for x in parameters])).tolist()
+            unreached = not any(x.is_sparse or x.any() for x in gradients)
+            sizes_before, unreached_before = self._groups.get(label, (None, False))
+            self._groups[label] = sizes, unreached
+            if unreached and unreached_before:
+                cause = "it gets no gradient. Check for a detach, or a loss weight of 0"
+            elif sizes == sizes_before:
+                cause = f"its weights stay the same at a learning rate of {group.get('lr', 0):g}"
+            else:
+                continue
+            first = next((n for n, x in self._model.named_parameters() if x is parameters[0]), None)
+            holding = f", which holds {first}," if first else ""
+            self._give(label, f"Parameter group {label}{holding} never updates: {cause}.")
+
+    def _check_sigmas(self, name: str, head: MDNHead, _: object, mixture: Mixture) -> None:
+        floored = (mixture.log_sigma.detach() <= head.log_sigma_min).float()
+        weighted = mixture._replace(logit_pi=mixture.logit_pi.detach(), mu=floored).mean()
+        shares = weighted.reshape(-1, head.out_features).mean(dim=0)
+        if outputs := (shares > _COLLAPSED).nonzero()[:, 0].tolist():
+            self._give(
+                f"sigmas {name}",
+                f"The sigmas of {name} have collapsed to their floor for {len(outputs)} of "
+                f"{head.out_features} outputs, such as {', '.join(map(str, outputs[:5]))}. Their "
+                "targets are constant or discrete, or the floor is too high for them; such an "
+                "output can swamp the gradient of the others.",
+            )
+
+
+def _looks_lost(parameters: Sequence[Tensor]) -> bool:
+    gradients = [x.grad for x in parameters if x.grad is not None and not x.grad.is_sparse]
+    if not gradients:
+        return False
+    counts = torch.stack([gradient.count_nonzero() for gradient in gradients]).tolist()
+    # A bias before a normalization rightly has no gradient, so only matrices count one by one.
+    dead = any(x.dim() > 1 and not count for x, count in zip(gradients, counts, strict=True))
+    return dead or sum(counts) < (1 - _MOSTLY_ZERO) * sum(x.numel() for x in gradients)

@@ -1,0 +1,82 @@
+"""How a model's code is run: on its fast path or its plain one, and compiled or not."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import ClassVar, Generic, ParamSpec, TypeVar
+
+import torch
+
+_plain = ContextVar("plain_path", default=False)
+
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_compiling = ContextVar("compiling", default=False)
+
+
+@contextmanager
+def plain_path(enabled: bool = True) -> Iterator[None]:
+    """Make forward passes use torch's stock operations, where hooks see every tensor."""
+    token = _plain.set(enabled)
+    try:
+        yield
+    finally:
+        _plain.reset(token)
+
+
+def on_plain_path() -> bool:
+    return _plain.get()
+
+
+@contextmanager
+def compiled_path(enabled: bool = True) -> Iterator[None]:
+    token = _compiling.set(enabled)
+    try:
+        yield
+    finally:
+        _compiling.reset(token)
+
+
+class Fusable(Generic[P, T]):
+    """Decorates a function that runs outside autograd, and is also right and quick as it stands."""
+
+    failed: ClassVar[bool] = False
+
+    def __init__(self, function: Callable[P, T]) -> None:
+        self.function = function
+
+    def choose(self) -> Callable[P, T]:
+        """Call this in the forward pass: a GPU's backward pass has a thread of its own."""
+        return self._call_compiled if _compiling.get() else self.function
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[P, T]:
+        log.info("Compiling %s. The first time, this may take a minute.", self.function.__name__)
+        # One graph for every batch: a corpus has hundreds of shapes.
+        return torch.compile(self.function, fullgraph=True, dynamic=True)
+
+    def _call_compiled(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not Fusable.failed:
+            try:
+                return self._compiled(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                raise
+            except torch._dynamo.exc.FailOnRecompileLimitHit:
+                log.info("%s has all the graphs that torch allows.", self.function.__name__)
+                self._compiled = torch._dynamo.run(self.function)  # Other calls go uncompiled.
+            except Exception as error:  # Each missing tool has its own. No argument has changed.
+                Fusable.failed = True
+                log.warning(
+                    "torch.compile does not work here, so training goes on without it, a little "
+                    "slower. It needs a C++ compiler, and Triton for a GPU; train.compile=false "
+                    "turns it off. %s: %s",
+                    type(error).__name__,
+                    str(error).strip().partition("\n")[0][:200],
+                )
+        return self.function(*args, **kwargs)

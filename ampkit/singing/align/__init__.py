@@ -1,0 +1,1 @@
+"""Aligning a song's phoneme labels with the notes of its score."""

@@ -1,0 +1,69 @@
+"""Cached WORLD features of whole recordings. Worker processes import this, so it avoids torch."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ampkit.audio.io import Levels, measure_levels, read_audio
+from ampkit.audio.world import Streams, WorldSettings, analyse
+from ampkit.data.cache import entry_path, load_array_entry, read_array, store_array_entry
+from ampkit.errors import BadFile, Problem
+
+_KIND = "world-3"
+
+
+@dataclass(frozen=True)
+class Acoustics:
+    """A recording's features, which stay on disk until frames are asked for."""
+
+    entry: Path  # In the cache.
+    audio: Path
+    settings: WorldSettings
+    digest: str  # Of the features.
+    frames: int
+    repaired_frames: int
+    bandwidth: float
+    levels: Levels
+
+    def read(self, start: int, end: int) -> Streams:
+        """Return frames [start, end). Past the end of the audio, the last frame is repeated."""
+        rows = np.minimum(np.arange(start, end), self.frames - 1)
+        table = read_array(
+            self.entry,
+            self.audio,
+            lambda cache: acoustics_entry(cache, self.audio, self.settings),
+            lambda: extract_acoustics(self.entry, self.audio, self.settings),
+        )
+        return Streams.unpack(table.take(rows, axis=0))
+
+
+def acoustics_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:
+    return entry_path(cache, _KIND, asdict(settings), [audio])
+
+
+def load_acoustics(entry: Path, audio: Path, settings: WorldSettings) -> Acoustics | None:
+    """Return the features stored under `entry`, or None if they are absent or damaged."""
+    if (record := load_array_entry(entry)) is None:
+        return None
+    levels = Levels(**record.pop("levels"))
+    return Acoustics(entry, audio, settings, **record, levels=levels)
+
+
+def extract_acoustics(entry: Path, audio: Path, settings: WorldSettings) -> Problem | None:
+    """Analyse `audio` into the cache, or return what is wrong with it."""
+    try:
+        samples, levels = read_audio(audio, settings.sample_rate), measure_levels(audio)
+    except BadFile as error:
+        return error.problem
+    if not samples.any():
+        return Problem(audio, "is digital silence throughout", "Export the recording again")
+    analysis = analyse(samples, settings)
+    record = {
+        "frames": len(analysis.streams.f0),
+        "repaired_frames": analysis.repaired_frames,
+        "bandwidth": analysis.bandwidth,
+        "levels": asdict(levels),
+    }
+    store_array_entry(entry, analysis.streams.packed(), record)
+    return None

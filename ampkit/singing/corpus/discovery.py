@@ -1,0 +1,168 @@
+"""Finding a corpus's files and pairing them by name, also in an nnsvs recipe's data/."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ampkit.audio.io import SUFFIXES as AUDIO_SUFFIXES
+from ampkit.errors import BadFile, Problem
+from ampkit.io import content_lines, is_litter, plain_name, read_text, unquote
+from ampkit.singing.score import SUFFIXES as SCORE_SUFFIXES
+
+_LAST_WORD = re.compile(r"[ _.\-][^ _.\-]*$")
+_SUNG_WORDS = ("song", "vocal", "vocals", "voice")
+
+
+TRAIN, HELD_OUT = "train_no_dev", ("dev", "eval")
+_ALIGNED, _WRITTEN = "label_phone_align", "label_phone_score"
+
+
+@dataclass(frozen=True)
+class SongFiles:
+    name: str
+    audio: Path
+    labels: Path
+    score: Path | None
+    other_labels: tuple[Path, ...] = ()  # As good a match, as from labels/full and labels/mono.
+    written: Path | None = None  # The same full contexts, with the score's times.
+
+
+@dataclass
+class Pairing:
+    songs: list[SongFiles] = field(default_factory=list)
+    incomplete: dict[str, Problem] = field(default_factory=dict)  # By name.
+    spare: list[Path] = field(default_factory=list)  # Further audio of songs that have theirs.
+    valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
+
+
+def find_songs(root: Path, passed_over: str | None = None) -> Pairing:
+    """Pair `x.lab` with `x.wav`, or else with audio of one more word, such as `x_song.wav`.
+
+    Where a name is used in several folders, the nearest files go together. Folders that are called
+    `passed_over` are not read.
+    """
+    if not root.is_dir():
+        cause = "is not a folder" if root.exists() else "does not exist"
+        raise BadFile(root, cause, "Set data.root to the folder that holds the recordings")
+    files = sorted(path for path in _walk(root) if path.parent.name != passed_over)
+    labels, audio = _by_name(files, [".lab"]), _by_name(files, AUDIO_SUFFIXES)
+    scores = _by_name(files, SCORE_SUFFIXES)
+    if not labels:
+        count = sum(map(len, audio.values()))
+        cause = f"holds {count} audio files and no .lab files" if count else "holds no songs"
+        remedy = "Each song needs audio, a .lab file and a score of one name"
+        raise BadFile(root, cause, remedy + ". For speech, set recipe=tacotron2" * bool(count))
+    worded: dict[str, list[Path]] = defaultdict(list)
+    for key in sorted(audio.keys() - labels.keys(), key=lambda k: (not k.endswith(_SUNG_WORDS), k)):
+        if (stem := _LAST_WORD.sub("", key)) in labels and stem not in audio:
+            worded[stem] += audio.pop(key)
+    pairing = Pairing()
+    for key, paths in labels.items():
+        _pair(pairing, root, paths, audio.pop(key, worded[key]), scores.get(key, []))
+    for paths in audio.values():
+        for path in paths:
+            problem = Problem(path, "has no labels", f"Add {path.stem}.lab to train on it")
+            pairing.incomplete[_name(path, root, unique=len(paths) == 1)] = problem
+    pairing.songs.sort(key=lambda song: song.name)
+    return pairing
+
+
+def _pair(
+    pairing: Pairing, root: Path, labels: list[Path], takes: list[Path], scores: list[Path]
+) -> None:
+    """Pair the files of one name."""
+    claims, failed = defaultdict(list), {}
+    label_near, take_near, score_near = (_Candidates(x).nearest for x in (labels, takes, scores))
+    for path in labels:
+        near = [take for take in take_near(path) if path in label_near(take)]
+        if len({take.parent for take in near}) > 1:
+            cause = f"could go with {near[0]} or with {near[1]}"
+            failed[path] = Problem(path, cause, "Move one of them out of data.root")
+        elif near:
+            claims[near[0]].append(path)
+        else:
+            failed[path] = Problem(path, "has no audio", f"Add {path.stem}.wav, or remove it")
+    unique = len(claims) + len(failed) == 1
+    for take, (first, *others) in claims.items():
+        score = next(iter(score_near(first)), None)
+        name = _name(first, root, unique=unique)
+        pairing.songs.append(SongFiles(name, take, first, score, tuple(others)))
+    for path, problem in failed.items():
+        pairing.incomplete[_name(path, root, unique=unique)] = problem
+    pairing.spare += [take for take in takes if claims and take not in claims]
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        visited.add(Path(folder).resolve())
+        subfolders[:] = [
+            name
+            for name in sorted(subfolders)
+            if not is_litter(name)
+            and Path(folder, name).resolve() not in visited
+            and not Path(folder, name, "checkpoints", "last.pt").exists()  # A run's samples.
+        ]
+        yield from (Path(folder, name) for name in names if not is_litter(name))
+
+
+def _by_name(files: list[Path], suffixes: Sequence[str]) -> dict[str, list[Path]]:
+    """Group the files with these suffixes by stem, the earlier suffixes first."""
+    found = defaultdict(list)
+    for suffix in suffixes:
+        for path in files:
+            if path.suffix.lower() == suffix:
+                found[plain_name(path.stem).casefold()].append(path)
+    return dict(found)
+
+
+def _name(path: Path, root: Path, *, unique: bool) -> str:
+    name = path.stem if unique else path.relative_to(root).with_suffix("").as_posix()
+    return plain_name(name)
+
+
+class _Candidates:
+    """Files of one name, indexed by every folder that they are in."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._under: dict[Path, list[tuple[Path, set[str]]]] = defaultdict(list)
+        for path in paths:
+            for folder in path.parents:
+                self._under[folder].append((path, set(path.parent.parts)))
+
+    def nearest(self, path: Path) -> list[Path]:
+        """Return those that share most folders with `path`: from the top, and then by name."""
+        near = next((self._under[x] for x in path.parents if x in self._under), [])
+        own = set(path.parent.parts)
+        best = max((len(own & names) for _, names in near), default=0)
+        return [other for other, names in near if len(own & names) == best]
+
+
+def find_prepared(root: Path, encoding: str | None) -> Pairing | None:
+    """Pair the files under acoustic/, from which timelag/ and duration/ are made, by the lists."""
+    candidates = (root / "data" / "acoustic", root / "acoustic", root)
+    folder = next((x for x in candidates if (x / _ALIGNED).is_dir() and (x / "wav").is_dir()), None)
+    if folder is None:
+        return None
+    pairing, lists = find_songs(folder, _WRITTEN), folder.parent / "list"
+    listed = {
+        name: {plain_name(unquote(line)) for _, line in content_lines(read_text(path, encoding))}
+        for name in (TRAIN, *HELD_OUT)
+        if (path := lists / f"{name}.list").is_file()
+    }
+    songs, pairing.songs = pairing.songs, []
+    for song in songs:
+        written = folder / _WRITTEN / song.labels.name
+        if TRAIN in listed and not any(song.name in names for names in listed.values()):
+            remedy = f"Add it to {TRAIN}.list to train on it"
+            pairing.incomplete[song.name] = Problem(
+                song.labels, f"is in no list in {lists}", remedy
+            )
+            continue
+        pairing.songs.append(replace(song, written=written if written.is_file() else None))
+        if any(song.name in listed.get(name, ()) for name in HELD_OUT):
+            pairing.valid.append(song.name)
+    return pairing

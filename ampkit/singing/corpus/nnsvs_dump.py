@@ -1,0 +1,216 @@
+"""The features that stage 1 of an nnsvs recipe dumps, in place of recordings."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampkit.audio.world import Streams, bands_at
+from ampkit.data.cache import file_digest
+from ampkit.data.identity import Recording, voice_traits
+from ampkit.data.split import check_names
+from ampkit.errors import BadFile, NothingUsable, Problem
+from ampkit.io import is_litter
+from ampkit.singing.corpus.checks import divide
+from ampkit.singing.corpus.discovery import HELD_OUT
+from ampkit.singing.features.frames import POSITION_COLUMNS
+from ampkit.singing.features.outputs import Array, Outputs
+from ampkit.singing.features.phrases import TIMING_MODELS, Phrase
+from ampkit.singing.features.questions import Question, check_for_nnsvs
+from ampkit.singing.labels.timing import MOST_LAG
+from ampkit.singing.phonemes import UNDEFINED
+
+_SUFFIX = "-feats.npy"
+_LEAST_LOG_HZ, _MOST_LOG_HZ = 3.0, 9.0
+
+
+def find_dump(root: Path) -> Path | None:
+    """Return the org/ folder, given it, norm/ beside it, or either of the two folders above."""
+    found = {x.parents[1] for up in ("", "*/", "*/*/") for x in root.glob(f"{up}*/out_acoustic")}
+    found = {x.with_name("org") if x.name == "norm" else x for x in found}
+    if len(found) > 1:
+        raise BadFile(root, f"holds {len(found)} dumps", f"Name one, such as {min(found)}")
+    if found and not min(found).is_dir():
+        cause = "holds only normalised features, from which no sound can be made"
+        raise BadFile(root, cause, "Put the dump's org folder beside norm")
+    return min(found, default=None)
+
+
+@dataclass(frozen=True)
+class _Utterance:
+    """Both sides of a `Phrase`, read from the files when asked for."""
+
+    folder: Path
+    name: str
+    questions: Sequence[Question]
+    layout: Outputs
+
+    def path(self, side: str) -> Path:
+        return self.folder / side / f"{self.name}{_SUFFIX}"
+
+    def inputs(self, frames: range) -> NDArray[np.float32]:
+        return _load(self.path("in_acoustic"))[frames.start : frames.stop].astype(np.float32)
+
+    def written_log_f0(self, frames: range) -> Array:
+        column = [question.is_own_pitch for question in self.questions].index(True)
+        return self.inputs(frames)[:, column].astype(np.float64)
+
+    def phonemes(self, frames: range) -> NDArray[np.str_]:
+        named = {i: q.phonemes[0] for i, q in enumerate(self.questions) if len(q.phonemes) == 1}
+        flags = np.pad(self.inputs(frames)[:, list(named)], ((0, 0), (1, 0)))
+        return np.array([UNDEFINED, *named.values()])[flags.argmax(1)]
+
+    def in_note(self, frames: range) -> NDArray[np.bool_]:
+        return ~self.in_rest(self.inputs(frames))
+
+    def in_rest(self, inputs: NDArray[np.floating]) -> NDArray[np.bool_]:
+        return inputs[:, [i for i, q in enumerate(self.questions) if q.is_rest]].sum(axis=1) > 0
+
+    def read(self, start: int, end: int) -> Streams:
+        values = _load(self.path("out_acoustic"))[start:end].astype(np.float64)
+        return self.layout.decode(values, self.written_log_f0(range(start, end)))
+
+    def traits(self) -> list[float]:
+        return voice_traits(self.read(0, len(_whole(self))).f0)
+
+    def timing(self, model: str) -> NDArray[np.float32]:
+        """nnsvs leaves some utterances out of the timing models' data."""
+        paths = (self.path(f"in_{model}"), self.path(f"out_{model}"))
+        if not all(path.is_file() for path in paths):
+            return np.empty((0, len(self.questions) + 1), np.float32)
+        rows = np.hstack(_read_pair(*paths, len(self.questions), ["its length"]), dtype=np.float32)
+        usual = np.abs(rows[:, -1]) <= MOST_LAG if model == "timelag" else ~self.in_rest(rows)
+        return rows[usual]
+
+
+class Dump:
+    """A `Source`. Its files do not say what they hold, so the settings must."""
+
+    def __init__(
+        self, folder: Path, questions: Sequence[Question], rate: int, exclude: Sequence[str]
+    ) -> None:
+        check_for_nnsvs(questions)
+        self.sample_rate = rate
+        self.excluded: dict[str, Problem] = {}
+        self.warnings: list[Problem] = []
+        paths = sorted(
+            folder.glob(f"*/*_acoustic/*{_SUFFIX}"), key=lambda x: x.parts[-3] in HELD_OUT
+        )
+        sets = {x.name.removesuffix(_SUFFIX): x.parents[1] for x in paths if not is_litter(x.name)}
+        unwanted = check_names("data.exclude", exclude, sets)
+        found = {
+            name: _Utterance(x, name, questions, Outputs(0)) for name, x in sorted(sets.items())
+        }
+        self.layout = _find_layout(folder, list(found.values()), rate)
+        self._utterances: dict[str, _Utterance] = {}
+        for name, utterance in found.items():
+            try:
+                if name in unwanted:
+                    remedy = "Unlist it to use it"
+                    raise BadFile(
+                        utterance.path("out_acoustic"), "is listed in data.exclude", remedy
+                    )
+                self._utterances[name] = _checked(replace(utterance, layout=self.layout))
+            except BadFile as error:
+                self.excluded[name] = error.problem
+        if not self._utterances:
+            problem = next(iter(self.excluded.values()))
+            raise NothingUsable(f"{problem} No other is usable.", self.excluded)
+        self.names = list(self._utterances)
+        self.recordings = {
+            name: Recording(file_digest(x.path("out_acoustic")), x.traits)
+            for name, x in self._utterances.items()
+        }
+        self.valid = [name for name in self.names if sets[name].name in HELD_OUT]
+
+    @property
+    def phoneme_counts(self) -> Mapping[str, int]:
+        sung = (x.phonemes(_whole(x)).tolist() for x in self._utterances.values())
+        return Counter(name for frames in sung for name, _ in itertools.groupby(frames))
+
+    def phonemes(self, name: str) -> Collection[str]:
+        utterance = self._utterances[name]
+        return set(utterance.phonemes(_whole(utterance)).tolist()) - {UNDEFINED}
+
+    def phrases(self, name: str, questions: Sequence[Question], most_frames: int) -> list[Phrase]:
+        utterance = self._utterances[name]
+        parts = divide(_whole(utterance), most_frames)
+        rows = {x: np.array_split(utterance.timing(x), len(parts)) for x in TIMING_MODELS}
+        return [
+            Phrase(name, None, utterance, utterance, part, {x: rows[x][k] for x in rows})
+            for k, part in enumerate(parts)
+        ]
+
+
+def _whole(utterance: _Utterance) -> range:
+    return range(len(_load(utterance.path("in_acoustic"))))
+
+
+def _load(path: Path) -> NDArray[np.floating]:
+    try:
+        table = np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        cause = "is not an array of numbers" if path.exists() else "is missing"
+        raise BadFile(path, cause, "Run nnsvs's stage 1 again") from error
+    if table.ndim != 2 or table.dtype.kind != "f":
+        raise BadFile(path, "is not a table of frames", "Run nnsvs's stage 1 again")
+    return table
+
+
+def _find_layout(folder: Path, utterances: Sequence[_Utterance], rate: int) -> Outputs:
+    """Tell deltas by the usual width, and relative F0 by the size of its values."""
+    tables = []
+    for utterance in utterances[:25]:
+        try:
+            tables.append(np.array(_load(utterance.path("out_acoustic"))[::50]))
+        except BadFile:
+            continue  # It is excluded by name later.
+    if not tables:
+        raise BadFile(folder, f"has no readable *{_SUFFIX} files", "Run nnsvs's stage 1 again")
+    width = Counter(table.shape[1] for table in tables).most_common(1)[0][0]
+    layouts = {sum(x.sizes): x for x in (Outputs(bands_at(rate), n) for n in (1, 2, 3))}
+    if width not in layouts:
+        cause = f"has {width} outputs, where WORLD at {rate} Hz gives one of {list(layouts)}"
+        remedy = "Check features.sample_rate. Mel and vibrato streams cannot be used"
+        raise BadFile(folder, cause, remedy)
+    lf0 = np.concatenate([x[:, layouts[width].lf0] for x in tables if x.shape[1] == width])
+    return replace(layouts[width], relative_f0=bool(np.nanmedian(lf0) < _LEAST_LOG_HZ))
+
+
+def _checked(utterance: _Utterance) -> _Utterance:
+    paths = (utterance.path("in_acoustic"), utterance.path("out_acoustic"))
+    columns = len(utterance.questions) + POSITION_COLUMNS
+    _read_pair(*paths, columns, [name.replace("world ", "") for name in utterance.layout.names])
+    if not utterance.in_note(frames := _whole(utterance)).any():
+        raise BadFile(paths[0], "has nothing but rests", "Check features.questions")
+    if not _LEAST_LOG_HZ < np.median(utterance.written_log_f0(frames)) < _MOST_LOG_HZ:
+        remedy = "Check features.questions, and dump with log_f0_conditioning"
+        raise BadFile(paths[0], "has no log F0 in the column of the note's pitch", remedy)
+    for model in TIMING_MODELS:
+        utterance.timing(model)
+    return utterance
+
+
+def _read_pair(
+    first: Path, second: Path, columns: int, names: Sequence[str]
+) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
+    inputs, outputs = _load(first), _load(second)
+    if inputs.shape[1] != columns:
+        cause = f"has {inputs.shape[1]} columns, but the questions give {columns}"
+        raise BadFile(
+            first, cause, "Set features.questions to the file that the dump was made with"
+        )
+    if outputs.shape != (len(inputs), len(names)):
+        cause = f"has the shape {outputs.shape}, but its inputs need {(len(inputs), len(names))}"
+        raise BadFile(second, cause, "Run nnsvs's stage 1 again")
+    for path, table in ((first, inputs), (second, outputs)):
+        if len(bad := np.argwhere(~np.isfinite(table))):
+            frame, column = bad[0]
+            stream = names[column] if table is outputs else f"column {column}"
+            cause = f"has {table[frame, column]} at frame {frame}, in {stream}"
+            raise BadFile(path, cause, "Check its recording, and dump it again")
+    return inputs, outputs

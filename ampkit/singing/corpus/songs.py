@@ -1,0 +1,215 @@
+"""Reading, analysing and checking every song of a corpus."""
+
+import functools
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ampkit import limits
+from ampkit.audio.io import AudioInfo, measure_levels, probe
+from ampkit.audio.world import MIN_SAMPLE_RATE, WorldSettings
+from ampkit.data.cache import run_jobs
+from ampkit.data.split import check_names
+from ampkit.data.stats import Use, count_symbols
+from ampkit.errors import BadFile, NothingUsable, Problem
+from ampkit.io import plain_name
+from ampkit.report.console import track
+from ampkit.singing.align.annotation import annotate
+from ampkit.singing.corpus.acoustics import (
+    Acoustics,
+    acoustics_entry,
+    extract_acoustics,
+    load_acoustics,
+)
+from ampkit.singing.corpus.checks import (
+    NARROW,
+    check_recording,
+    fit_length,
+    fit_pitch,
+    fit_start,
+    usable_phrases,
+)
+from ampkit.singing.corpus.discovery import SongFiles, find_prepared, find_songs
+from ampkit.singing.labels import Label, read_labels
+from ampkit.singing.phonemes import SILENCES, UNDEFINED
+from ampkit.singing.score import read_score
+from ampkit.singing.score.lyrics import Table
+
+_HIGHEST_DEFAULT_RATE = 48_000
+
+
+@dataclass(frozen=True)
+class CorpusSettings:
+    root: Path
+    cache: Path
+    encoding: str | None
+    exclude: tuple[str, ...]
+    sample_rate: int | None  # None: the corpus's commonest.
+    f0_floor: float
+    f0_ceil: float
+    workers: int
+    table: Table = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Song:
+    files: SongFiles
+    labels: list[Label]  # Full contexts, with sung times and the sung octave.
+    acoustics: Acoustics
+    phrases: list[range]  # The frames to train on.
+
+
+class _Draft(NamedTuple):
+    """A song whose labels are sound, before its audio is analysed."""
+
+    info: AudioInfo
+    files: SongFiles
+    labels: list[Label]
+    repairs: list[Problem]
+
+
+@dataclass
+class Corpus:
+    songs: dict[str, Song] = field(default_factory=dict)
+    excluded: dict[str, Problem] = field(default_factory=dict)
+    warnings: list[Problem] = field(default_factory=list)  # Repairs and doubts.
+    phonemes: Counter[str] = field(default_factory=Counter)
+    sample_rate: int = 0
+    valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
+
+
+def read_corpus(settings: CorpusSettings) -> Corpus:
+    """Read, analyse and check the songs. One that cannot be repaired is excluded by name."""
+    pairing = find_prepared(settings.root, settings.encoding) or find_songs(settings.root)
+    found, corpus = pairing.songs, Corpus(excluded=pairing.incomplete, valid=pairing.valid)
+    names = [*(files.name for files in found), *pairing.incomplete]
+    unwanted = check_names("data.exclude", settings.exclude, names)
+    if pairing.spare:
+        cause = f"is one of {len(pairing.spare)} spare audio files of songs that have another"
+        corpus.warnings.append(Problem(pairing.spare[0], cause, "They are not used"))
+    if renamed := [x for x in found if plain_name(x.audio.stem) != plain_name(x.labels.stem)]:
+        cause = f"is one of {len(renamed)} audio files that are named otherwise than their labels"
+        remedy = f"It is paired with {renamed[0].labels.name}, and the others likewise"
+        corpus.warnings.append(Problem(renamed[0].audio, cause, remedy))
+    drafts = []
+    # The first song waits for music21 and librosa, which compiles itself once after an install.
+    for files in track(found, "Reading labels", len(found), warm_up=1):
+        with _excluding(corpus, files.name):
+            if files.name in unwanted:
+                raise BadFile(files.audio, "is listed in data.exclude", "Unlist it to use it")
+            drafts.append(_draft(files, settings))
+    if drafts:
+        corpus.sample_rate = settings.sample_rate or _commonest_rate(drafts, settings.root)
+        _finish_songs(corpus, drafts, _analyse(corpus, drafts, settings), settings.root)
+    if not corpus.songs:
+        reasons = [f"  {problem}" for problem in corpus.excluded.values()]
+        more = [f"  And {len(reasons) - 10} more."] if len(reasons) > 10 else []
+        head = f"{settings.root}: holds no song that can be used."
+        raise NothingUsable("\n".join([head, *reasons[:10], *more]), corpus.excluded)
+    corpus.phonemes, rare = count_symbols(_phoneme_uses(corpus), _show)
+    corpus.warnings += rare
+    return corpus
+
+
+@contextmanager
+def _excluding(corpus: Corpus, name: str, lesser: Sequence[Problem] = ()) -> Iterator[None]:
+    try:
+        yield
+    except BadFile as error:
+        moot = (replace(x, remedy="Mend this too") for problem in lesser for x in problem.each())
+        corpus.excluded[name] = Problem.joined(error.problem, *moot)
+
+
+def _draft(files: SongFiles, settings: CorpusSettings) -> _Draft:
+    """If the song is flawed, read each of its files alone, so that one pass finds every flaw."""
+    encoding = settings.encoding
+    try:
+        info = probe(files.audio)
+        limits.check_seconds(files.audio, info.seconds, "Split it into songs")
+        return _Draft(
+            info, *annotate(files, info.seconds, settings.cache, encoding, settings.table)
+        )
+    except BadFile as error:
+        flaws = [error.problem]
+    for path in (files.audio, files.labels, files.score):
+        if path and path != flaws[0].file:
+            flaws += _flaws_of(path, files, settings)
+    raise BadFile.of(*flaws)
+
+
+def _flaws_of(path: Path, files: SongFiles, settings: CorpusSettings) -> list[Problem]:
+    try:
+        if path == files.audio:
+            return measure_levels(path).flaws(path)
+        if path == files.score:
+            return read_score(path, settings.encoding, settings.table)[1]
+        read_labels(path, settings.encoding)
+    except BadFile as error:
+        return [error.problem]
+    return []
+
+
+def _phoneme_uses(corpus: Corpus) -> Iterator[Use]:
+    for song in corpus.songs.values():
+        # A vowel that is divided between notes is still one line.
+        for line, phoneme in {label.line: label.phoneme for label in song.labels}.items():
+            if phoneme not in (UNDEFINED, *SILENCES):
+                yield song.files.labels, line, [phoneme]
+
+
+def _show(phonemes: list[str]) -> str:
+    return f"phoneme `{phonemes[0]}`"
+
+
+def _commonest_rate(drafts: list[_Draft], root: Path) -> int:
+    rate = max(statistics.multimode(draft.info.sample_rate for draft in drafts))
+    if rate < MIN_SAMPLE_RATE:
+        cause = f"is recorded at {rate} Hz, and WORLD needs {MIN_SAMPLE_RATE} Hz to judge voicing"
+        raise BadFile(root, cause, f"To upsample it, set features.sample_rate={MIN_SAMPLE_RATE}")
+    return min(rate, _HIGHEST_DEFAULT_RATE)
+
+
+def _analyse(
+    corpus: Corpus, drafts: list[_Draft], settings: CorpusSettings
+) -> dict[str, Acoustics]:
+    world = WorldSettings(corpus.sample_rate, settings.f0_floor, settings.f0_ceil)
+    loaders, jobs = {}, {}
+    # Longest first, so that no core is left with a long song at the end.
+    for draft in sorted(drafts, key=lambda draft: -draft.info.seconds):
+        name, audio = draft.files.name, draft.files.audio
+        entry = acoustics_entry(settings.cache, audio, world)
+        loaders[name] = functools.partial(load_acoustics, entry, audio, world)
+        if loaders[name]() is None:
+            jobs[name] = functools.partial(extract_acoustics, entry, audio, world)
+    for name, problem in track(run_jobs(jobs, settings.workers), "Analysing audio", len(jobs)):
+        if problem:
+            corpus.excluded[name] = problem
+    return {name: found for name, load in loaders.items() if (found := load())}
+
+
+def _finish_songs(
+    corpus: Corpus, drafts: list[_Draft], analysed: dict[str, Acoustics], root: Path
+) -> None:
+    if not analysed:
+        return
+    bandwidth = statistics.median_high(acoustics.bandwidth for acoustics in analysed.values())
+    if bandwidth < NARROW * corpus.sample_rate / 2:
+        cause = f"has a bandwidth of {bandwidth / 1000:.1f} kHz, as if upsampled"
+        corpus.warnings.append(Problem(root, cause, "A lower features.sample_rate would do"))
+    for info, files, labels, repairs in drafts:
+        if (acoustics := analysed.get(files.name)) is None:
+            continue
+        with _excluding(corpus, files.name, repairs):
+            repairs += check_recording(files, info, acoustics, corpus.sample_rate, bandwidth)
+            f0 = acoustics.read(0, acoustics.frames).f0
+            labels, shifted = fit_start(files, labels, f0)
+            labels, trimmed = fit_length(files, labels, info.seconds)
+            labels, tuned = fit_pitch(files, labels, f0)
+            streams = acoustics.read(0, labels[-1].end_frame)
+            phrases, screened = usable_phrases(files, labels, streams)
+            corpus.songs[files.name] = Song(files, labels, acoustics, phrases)
+            corpus.warnings += repairs + shifted + trimmed + tuned + screened

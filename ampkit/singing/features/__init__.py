@@ -1,0 +1,1 @@
+"""What singing models take in and give out."""

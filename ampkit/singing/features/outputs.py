@@ -1,0 +1,140 @@
+"""An acoustic model's outputs in nnsvs's order (mgc, lf0, vuv, bap), and their post-filters.
+
+With deltas, each stream but vuv holds its values, then their slopes, then their curvatures.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampkit.audio.world import MGC_SIZE, Streams, interpolate
+from ampkit.singing.corpus.checks import KEPT_REST
+
+Array = NDArray[np.float64]
+
+_WINDOWS = np.array([[0.0, 1.0, 0.0], [-0.5, 0.0, 0.5], [1.0, -2.0, 1.0]])
+_OCTAVE = np.log(2)
+
+
+Mask = NDArray[np.bool_]
+
+_MOST_GAIN = 2.0  # A song of one vowel has little variance, and needs little.
+_PITCH_BLUR = np.hanning(9)  # It takes out what is faster than about 20 Hz.
+_FADE, _SILENT = 20, 40.0  # Frames over which a long rest fades, and by how much log power.
+
+
+@dataclass(frozen=True)
+class Outputs:
+    bands: int
+    windows: int = 1  # 3 with deltas.
+    relative_f0: bool = True  # Whether lf0 is given less the written pitch.
+    codec: str = "world"
+
+    @property
+    def sizes(self) -> list[int]:
+        return [MGC_SIZE * self.windows, self.windows, 1, self.bands * self.windows]
+
+    @property
+    def lf0(self) -> int:
+        return self.sizes[0]
+
+    @property
+    def vuv(self) -> int:
+        return self.lf0 + self.windows
+
+    @property
+    def names(self) -> list[str]:
+        """Columns of one name mean the same in every voice."""
+        pitch = "relative lf0" if self.relative_f0 else "lf0"
+        streams = {f"{self.codec} mgc": MGC_SIZE, pitch: 1, "vuv": 1, "bap": self.bands}
+        return [
+            f"{'delta ' * window}{stream} {index}"
+            for stream, size in streams.items()
+            for window in range(1 if stream == "vuv" else self.windows)
+            for index in range(size)
+        ]
+
+    def encode(self, streams: Streams, written: Array, in_note: NDArray[np.bool_]) -> Array:
+        """Return (T, outputs), not normalised, given the written log F0."""
+        voiced = streams.f0 > 0
+        relative = np.clip(np.log(np.maximum(streams.f0, 1.0)) - written, -_OCTAVE, _OCTAVE)
+        # A pitch that is found in a rest is room noise, or the tail of a note that has ended.
+        lf0 = interpolate(relative[:, None], voiced & in_note)
+        lf0 = lf0 if self.relative_f0 else lf0 + written[:, None]
+        mgc, lf0, bap = map(self._with_deltas, (streams.mgc, lf0, streams.bap))
+        return np.column_stack([mgc, lf0, voiced, bap])
+
+    def decode(self, values: Array, written: Array, variances: Array | None = None) -> Streams:
+        """Undo `encode`. With `variances`, the deltas have their say."""
+        mgc, lf0, vuv, bap = parts = np.split(values, np.cumsum(self.sizes)[:-1], axis=1)
+        if variances is None or self.windows == 1 or not np.isfinite(values + variances).all():
+            mgc, lf0, bap = mgc[:, :MGC_SIZE], lf0[:, :1], bap[:, : self.bands]
+        else:
+            spreads = np.split(variances, np.cumsum(self.sizes)[:-1], axis=1)
+            mgc, lf0, bap = (mlpg(parts[i], spreads[i], self.windows) for i in (0, 1, 3))
+        relative = lf0[:, 0] if self.relative_f0 else lf0[:, 0] - written
+        f0 = np.exp(written + np.clip(relative, -_OCTAVE, _OCTAVE))
+        return Streams(mgc, np.where(vuv[:, 0] < 0.5, 0.0, f0), bap)
+
+    def _with_deltas(self, x: Array) -> Array:
+        if self.windows == 1:
+            return x
+        padded = np.pad(x, ((1, 1), (0, 0)), "edge")
+        taps = np.stack([padded[:-2], x, padded[2:]])
+        return np.hstack(list(np.tensordot(_WINDOWS[: self.windows], taps, 1)))
+
+
+def mlpg(means: Array, variances: Array, windows: int) -> Array:
+    """Return the likeliest (T, D) trajectory under (T, windows × D) Gaussians.
+
+    As in nnsvs, the deltas of the first and last frames do not count.
+    """
+    from scipy.linalg import solveh_banded
+
+    frames = len(means)
+    mean, precision = (x.T.reshape(windows, -1, frames) for x in (means, 1 / variances))
+    precision[1:, :, [0, -1]] = 0
+    result = np.empty(mean.shape[1:])
+    for column in range(len(result)):
+        # The normal equations, with one frame to spare at each end.
+        bands, right = np.zeros((3, frames + 2)), np.zeros(frames + 2)
+        for window, weight, wanted in zip(
+            _WINDOWS, precision[:, column], mean[:, column], strict=False
+        ):
+            for tap in range(3):
+                right[tap : tap + frames] += window[tap] * weight * wanted
+                bands[: 3 - tap, tap : tap + frames] += np.outer(window[tap] * window[tap:], weight)
+        result[column] = solveh_banded(bands[: min(3, frames), 1:-1], right[1:-1], lower=True)
+    return result.T
+
+
+def restore_variance(mgc: Array, real_std: Array, in_note: Mask) -> Array:
+    """A mean is smoother than any real spectrum. Sharpen all but its level and its tilt."""
+    if not in_note.any():
+        return mgc
+    detail, sharpened = mgc[in_note, 2:], mgc.copy()
+    gain = np.clip(real_std[2:] / np.maximum(detail.std(0), 1e-9), 1.0, _MOST_GAIN)
+    sharpened[in_note, 2:] += (gain - 1) * (detail - detail.mean(0))
+    return sharpened
+
+
+def fade_rests(mgc: Array, resting: Mask) -> Array:
+    """Only the ends of a rest are trained, so only they are heard."""
+    depth = _blur(within(resting, KEPT_REST - _FADE // 2), np.ones(_FADE + 1)) / (_FADE + 1)
+    return np.column_stack([mgc[:, 0] - _SILENT * depth, mgc[:, 1:]])
+
+
+def smooth_pitch(f0: Array) -> Array:
+    voiced = f0 > 0
+    total, share = (_blur(x, _PITCH_BLUR) for x in (np.log(np.where(voiced, f0, 1.0)), voiced))
+    return np.exp(total / np.where(voiced, share, np.inf)) * voiced
+
+
+def within(mask: Mask, frames: int) -> Mask:
+    """Keep what is more than `frames` from any frame outside the mask."""
+    return _blur(~mask, np.ones(2 * frames + 1)) == 0
+
+
+def _blur(x: NDArray[np.bool_ | np.float64], window: Array) -> Array:
+    return np.convolve(np.pad(x, len(window) // 2, "edge"), window, "valid")

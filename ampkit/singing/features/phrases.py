@@ -1,0 +1,121 @@
+"""What the models are trained on, and its normalization."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampkit.audio.world import FRAMES_PER_SECOND, Streams
+from ampkit.singing.corpus.checks import divide
+from ampkit.singing.corpus.songs import Song
+from ampkit.singing.features.frames import LabelFrames, label_inputs
+from ampkit.singing.features.outputs import Array, Outputs
+from ampkit.singing.features.questions import Question, parse_questions
+from ampkit.singing.labels import TICKS_PER_FRAME, Label, by_note
+from ampkit.singing.labels.timing import note_lags
+from ampkit.singing.phonemes import SILENCES
+
+TIMING_MODELS = ("timelag", "duration")
+
+
+class Frames(Protocol):
+    """The score's side of a recording, as `LabelFrames` gives it."""
+
+    def inputs(self, frames: range) -> NDArray[np.float32]: ...
+
+    def written_log_f0(self, frames: range) -> Array: ...
+
+    def phonemes(self, frames: range) -> NDArray[np.str_]: ...
+
+    def in_note(self, frames: range) -> NDArray[np.bool_]: ...
+
+
+class Sound(Protocol):
+    def read(self, start: int, end: int) -> Streams: ...
+
+
+@dataclass(frozen=True)
+class Phrase:
+    """Some frames of a song, computed when asked for so that memory stays flat."""
+
+    song: str
+    audio: Path | None
+    labels: Frames
+    acoustics: Sound
+    frames: range
+    # By timing model, a row for each note or phoneme: the inputs, and then the target in frames.
+    timing: Mapping[str, NDArray[np.float32]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.song}@{self.frames.start / FRAMES_PER_SECOND:.1f}s"
+
+    def streams(self) -> Streams:
+        return self.acoustics.read(self.frames.start, self.frames.stop)
+
+    def outputs(self, streams: Streams, layout: Outputs) -> Array:
+        written, in_note = self.labels.written_log_f0(self.frames), self.labels.in_note(self.frames)
+        return layout.encode(streams, written, in_note)
+
+
+def timing_rows(notes: Sequence[Sequence[Label]]) -> dict[str, NDArray[np.int_]]:
+    """Index the labels that each timing model reads: every note's first, and all."""
+    edges = np.cumsum([0, *map(len, notes)])
+    return {"timelag": edges[:-1], "duration": np.arange(edges[-1])}
+
+
+def song_phrases(song: Song, questions: Sequence[Question], most_frames: int) -> list[Phrase]:
+    labels, notes = LabelFrames(song.labels, questions), by_note(song.labels)
+    starts = np.array([label.start_frame for label in song.labels])
+    # A rest is as long as the notes around it leave it.
+    lengths = [np.nan if x.phoneme in SILENCES else x.end - x.start for x in song.labels]
+    targets = {"timelag": note_lags(notes), "duration": np.array(lengths) / TICKS_PER_FRAME}
+    tables = {}
+    for name, chosen in timing_rows(notes).items():
+        known = np.isfinite(targets[name])
+        rows = np.column_stack([label_inputs(labels.answers[chosen], questions), targets[name]])
+        tables[name] = rows[known], starts[chosen][known]
+
+    def phrase(part: range) -> Phrase:
+        timing = {
+            name: rows[(part.start <= times) & (times < part.stop)].astype(np.float32)
+            for name, (rows, times) in tables.items()
+        }
+        return Phrase(song.files.name, song.files.audio, labels, song.acoustics, part, timing)
+
+    return [phrase(part) for whole in song.phrases for part in divide(whole, most_frames)]
+
+
+class Scaler:
+    """Shifts and scales columns by stored statistics."""
+
+    def __init__(self, statistics: Mapping[str, Any]) -> None:
+        self.mean, self.std = np.array(statistics["mean"]), np.array(statistics["std"])
+        self.low, self.high = (np.array(statistics.get(end, np.nan)) for end in ("low", "high"))
+
+    def normalise(self, values: NDArray[np.floating]) -> NDArray[np.float32]:
+        # In float64, as nnsvs does it. In float32, long durations differ from its by 1e-4.
+        return ((values - self.mean) / self.std).astype(np.float32)
+
+    def restore(self, values: NDArray[np.floating]) -> Array:
+        return values * self.std + self.mean
+
+
+class Coding:
+    """What the columns of a voice's models mean, from a run's prepared data."""
+
+    def __init__(self, prepared: Mapping[str, Any]) -> None:
+        self._prepared, timing = prepared, prepared["timing"]
+        self.timing_models = list(timing)
+        models = {"acoustic": prepared, **timing}
+        self.inputs = {name: Scaler(x["inputs"]) for name, x in models.items()}
+        self.outputs = {name: Scaler(x["outputs"]) for name, x in models.items()}
+        self.layout = Outputs(**prepared["layout"])
+
+    @functools.cached_property
+    def questions(self) -> list[Question]:
+        return parse_questions(self._prepared["questions"], Path("features.questions"))

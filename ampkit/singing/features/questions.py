@@ -1,0 +1,232 @@
+"""HTS question files, which turn a full-context label into numbers as nnmnkwii does."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampkit import limits
+from ampkit.errors import BadFile, Problem
+from ampkit.io import TITLE_LINES, content_lines, read_bytes, unquote
+from ampkit.singing.labels import note_number
+from ampkit.singing.labels.contexts import fields_between
+from ampkit.singing.phonemes import BREAKS, REST, SILENCES, vowels_among
+
+_LINE = re.compile(r"(C?QS)\s+([^\s{]+|\"[^\"]*\")\s*\{([^}]*)\}")
+_QUESTION_LIKE = re.compile(r"[{}]|^C?QS\b", re.IGNORECASE)
+_OWN_PHONEME = re.compile(r"\*?-([^*+]+)\+\*?")
+_SIGNS = str.maketrans("pm", "+-")
+_NOTE = r"([A-Z][b]?[0-9]+)"
+_SIGNED = r"([-\d]+)"
+_CAPTURES = {
+    r"(\NOTE)": _NOTE,
+    **{capture: capture for capture in (_NOTE, _SIGNED, r"(\d+)", r"([\d\.]+)", r"([pm]\d+)")},
+}
+_TOKEN = re.compile(f"({'|'.join(map(re.escape, _CAPTURES))})")
+
+# Only fields that ENUNU's labels fill too: not b1, which they lack in a rest, and not d7, which
+# there is a rest's length where Sinsy looks past the rest. nnsvs expects the three pitches first.
+_DEFAULT_NUMBERS = {
+    "d1": r"/D:(\NOTE)!",
+    "e1": r"/E:(\NOTE)]",
+    "f1": r"/F:(\NOTE)#",
+    "p12": r"-(\d+)!",
+    "p13": r"!(\d+)[",
+    "e7": r"@(\d+)#",
+    "e57": r"~([pm]\d+)+",
+    "e58": r"+([pm]\d+)!",
+}
+
+
+# The fields that utaupy fills, by section. ENUNU's labels have `xx` in all others.
+_FILLED = {
+    "p": (*range(1, 7), *range(12, 16)),
+    **dict.fromkeys("abc", (1, 2, 3)),
+    **dict.fromkeys("df", (1, 5, 6, 7, 8)),
+    "e": (1, 5, 6, 7, 8, *range(18, 26), 57, 58),
+    "j": (3,),
+}
+_FIELD = re.compile(r"(/[A-J]:|\W|_)(?:\(.+\)|[^\W_]+(?:/\d+)?)(/[A-J]:|\W|_)")
+_TYPED_INDEX = re.compile(r"#\s*(in_rest_idx|in_lf0_idx)\s*:\s*(\d{1,9})")
+
+
+@dataclass(frozen=True)
+class Question:
+    name: str
+    patterns: tuple[str, ...]  # As written.
+    pattern: re.Pattern[str]
+    numeric: bool
+    source: Path
+    line: int
+
+    @property
+    def is_pitch(self) -> bool:
+        return _NOTE in self.pattern.pattern
+
+    @property
+    def key(self) -> str:
+        """Its name without what nnmnkwii trips on: it reads an LL- question otherwise in nnsvs."""
+        return re.sub(r"[\s{}'\"]|(?<=LL)-", "_", self.name)
+
+    @property
+    def phonemes(self) -> list[str]:
+        """The phonemes that it asks for, if it asks only which one is being sung."""
+        found = [_OWN_PHONEME.fullmatch(pattern) for pattern in self.patterns]
+        return [x[1] for x in found if x] if all(found) and not self.numeric else []
+
+    @property
+    def is_rest(self) -> bool:
+        asked = set(self.phonemes)
+        return bool(asked & SILENCES) and asked <= SILENCES | BREAKS
+
+    @property
+    def is_own_pitch(self) -> bool:
+        return self.is_pitch and "/E:" in self.patterns[0]
+
+    def __str__(self) -> str:
+        return f'{"CQS" if self.numeric else "QS"} "{self.key}" {{{",".join(self.patterns)}}}'
+
+    def answer(self, context: str) -> float:
+        match = self.pattern.search(context)
+        if not self.numeric:
+            return float(match is not None)
+        if match is None:
+            return -50.0 if _SIGNED in self.pattern.pattern else -1.0
+        try:
+            text = match[1]
+            return note_number(text) if self.is_pitch else float(text.translate(_SIGNS))
+        except ValueError:
+            cause = f"CQS {self.name} captures {text!r} from a label, which is no number"
+            raise BadFile(self.source, cause, "Narrow its pattern", self.line) from None
+
+
+def parse_questions(text: str, source: Path) -> list[Question]:
+    """Return the questions in column order: all QS, then all CQS."""
+    questions: list[Question] = []
+    for number, line in content_lines(text):
+        limits.check_count(source, len(questions) + 1, limits.QUESTIONS, "questions", number)
+        if not (match := _LINE.match(unquote(line))):
+            if not questions and number <= TITLE_LINES and not _QUESTION_LIKE.search(line):
+                continue
+            remedy = 'Write it like `QS "name" {*-a+*,*-i+*}`, or start it with #'
+            raise BadFile(source, f"{line[:40]!r} is not a question", remedy, number)
+        name, numeric = match[2].strip("\"'"), match[1] == "CQS"
+        patterns = [pattern.strip() for pattern in match[3].split(",")]
+        inner = patterns[0].strip("*").count("*") * numeric
+        limits.check_count(source, inner, limits.INNER_WILDCARDS, "inner wildcards", number)
+        regex = re.compile("|".join(_to_regex(pattern, numeric) for pattern in patterns))
+        if numeric and (len(patterns) != 1 or regex.groups == 0):
+            remedy = f"Give it one pattern that holds one of {' '.join(_CAPTURES)}"
+            raise BadFile(source, f"CQS {name} captures no single number", remedy, number)
+        questions.append(Question(name, tuple(patterns), regex, numeric, source, number))
+    if not questions:
+        raise BadFile(source, "holds no questions", "Name a .hed file, or unset features.questions")
+    return sorted(questions, key=lambda question: question.numeric)
+
+
+def default_questions(phonemes: Iterable[str]) -> str:
+    """Write a question file for a corpus's own phonemes. nnsvs expects the rest flag first."""
+    names = sorted({*phonemes, REST})
+    # Vowels are listed, since ENUNU's labels give their class only to Japanese ones.
+    kinds = {"Rest": SILENCES.intersection(names), "Vowel": vowels_among(set(names) - SILENCES)}
+    flags = {
+        f"{side}-{kind}": ",".join(map(pattern.format, sorted(members)))
+        for side, pattern in {"C": "*-{}+*", "L": "*^{}-*", "R": "*+{}=*"}.items()
+        for kind, members in kinds.items()
+        if members
+    }
+    flags |= {f"C-Phone_{name}": f"*-{name}+*" for name in names}
+    lines = [f'QS "{name}" {{{patterns}}}' for name, patterns in flags.items()]
+    lines += [f'CQS "{name}" {{{pattern}}}' for name, pattern in _DEFAULT_NUMBERS.items()]
+    return "\n".join(lines) + "\n"
+
+
+def answer_all(questions: Sequence[Question], contexts: Iterable[str]) -> NDArray[np.float32]:
+    """Return (labels, questions)."""
+    return np.array([[q.answer(text) for q in questions] for text in contexts], dtype=np.float32)
+
+
+def _to_regex(pattern: str, numeric: bool) -> str:
+    special = _CAPTURES if numeric else {}
+    first, *rest = (
+        "".join(special.get(token, re.escape(token)) for token in _TOKEN.split(piece))
+        for piece in pattern.strip("*").split("*")
+    )
+    # For a yes or no, the first place that fits is as good as any, so none is tried twice.
+    step = ".*{}" if numeric else "(?>.*?{})"
+    body = "".join([first, *map(step.format, rest[:-1]), *(f".*{last}" for last in rest[-1:])])
+    # With no wildcard at all, a pattern may match anywhere.
+    start = r"\A" if "*" in pattern and not pattern.startswith("*") else ""
+    end = r"\Z" if "*" in pattern and not pattern.endswith("*") else ""
+    return f"{start}{body}{end}"
+
+
+def quirks(path: Path, text: str, questions: Sequence[Question]) -> Iterator[Problem]:
+    """Describe each kind of quirk once, at its first line."""
+    lines = text.split("\n")
+
+    def first(pattern: str, cause: str, remedy: str) -> list[Problem]:
+        found = (n for n, line in enumerate(lines, start=1) if re.match(pattern, line))
+        return [Problem(path, cause, remedy, line)] if (line := next(found, None)) else []
+
+    mended = "It is read as meant, and mended in an export"
+    if read_bytes(path).replace(b"\r\n", b"\n") != text.encode():
+        yield Problem(path, "has a BOM or is not UTF-8, on which nnsvs crashes", mended)
+    yield from first(
+        r"\s+$|\s+\S|C?QS\t", "has a tab or stray space, on which nnsvs crashes", mended
+    )
+    cause = "has a space beside a comma, so nnsvs never matches that pattern"
+    yield from first(r"\s*QS.*\{[^}]*(,\s|\s,)", cause, mended)
+    cause = "names a question LL-, which nnsvs answers otherwise when it sings than in training"
+    yield from first(r"\s*QS\s+\S*LL-", cause, mended)
+    cause = "has a ? in a pattern, which is no wildcard"
+    yield from first(r"\s*QS.*\{[^}]*\?", cause, "As in nnsvs, it matches only a question mark")
+    cause = "asks for an interval, where -1 is both a semitone down and no note"
+    yield from first(r"\s*CQS.*\[pm\]", cause, "As in nnsvs, the two are not told apart")
+    cause = "has a C-VUV question, by whose name nnsvs can force voicing"
+    yield from first(r"\s*QS\s+.?C-VUV_", cause, "Here it is an input like any other")
+    if flaw := pitch_flaw(questions):
+        yield Problem(path, flaw.cause, "It trains, but cannot be exported", flaw.line)
+    if not questions[0].is_rest:
+        cause = "does not start with the question for a rest, as nnsvs assumes"
+        yield Problem(path, cause, "Here rests are found from the patterns", questions[0].line)
+    found = {
+        "in_rest_idx": [i for i, question in enumerate(questions) if question.is_rest],
+        "in_lf0_idx": [i for i, question in enumerate(questions) if question.is_own_pitch],
+    }
+    for number, line in enumerate(lines, start=1):
+        if (typed := _TYPED_INDEX.match(line)) and int(typed[2]) not in (true := found[typed[1]]):
+            cause = f"gives {typed[1]} as {typed[2]}, but the patterns say {true or 'none'}"
+            yield Problem(path, cause, "The patterns are followed", number)
+
+
+def pitch_flaw(questions: Sequence[Question]) -> Problem | None:
+    """nnsvs takes the first run of /D, /E and /F questions for pitches, and needs one after it."""
+    numeric = [question for question in questions if question.numeric]
+    leading = [q.patterns[0].startswith(("/D", "/E", "/F")) for q in numeric]
+    count = leading.index(False) if False in leading else len(numeric)
+    odd = next((q for i, q in enumerate(numeric) if q.is_pitch != (i < count)), None)
+    if odd is None and count < len(numeric) and any(q.is_own_pitch for q in numeric):
+        return None
+    cause = "lacks what nnsvs needs: the pitch questions as its first CQS lines, and then another"
+    remedy = r"Start them with {/D:(\NOTE)!}, {/E:(\NOTE)]} and {/F:(\NOTE)#}, and train again"
+    return Problem(questions[0].source, cause, remedy, odd.line if odd else None)
+
+
+def check_for_nnsvs(questions: Sequence[Question]) -> None:
+    if flaw := pitch_flaw(questions):
+        raise BadFile.of(flaw)
+
+
+def unanswered_in_enunu(questions: Sequence[Question]) -> list[str]:
+    """Name the questions that read a field which ENUNU's labels leave undefined."""
+
+    def is_empty(pattern: str) -> bool:
+        found = _FIELD.fullmatch(pattern.strip("*"))
+        fields = fields_between(found[1], found[2]) if found else []
+        return bool(fields) and not any(int(x[1:]) in _FILLED.get(x[0], ()) for x in fields)
+
+    return [question.name for question in questions if all(map(is_empty, question.patterns))]

@@ -1,0 +1,210 @@
+"""HTS label files, with one phoneme or one full context on each line."""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ampkit import limits
+from ampkit.audio.world import FRAMES_PER_SECOND
+from ampkit.errors import BadFile
+from ampkit.io import TITLE_LINES, content_lines, read_text, unquote
+from ampkit.singing.phonemes import REST
+
+TICKS_PER_SECOND = 10_000_000
+TICKS_PER_FRAME = TICKS_PER_SECOND // FRAMES_PER_SECOND
+UNITS = "Give times in units of 100 ns, or in seconds with a decimal point"
+
+_SLACK = 4 * TICKS_PER_FRAME  # Gaps and overlaps up to this are a labelling tool's rounding.
+_STEPS = ("C", "Db", "D", "Eb", "E", "F", "Gb", "G", "Ab", "A", "Bb", "B")
+_PHONEME = re.compile(r"[^-]*-([^+]+)\+")
+_PITCH_FIELD = re.compile(r"(?<=/[DEF]:)[A-G][#b]?\d{1,2}(?!\d)")
+_OWN_PITCH = re.compile(r"/E:([A-G][#b]?\d{1,2})(?!\d)")
+_LATER_IN_NOTE = re.compile(r"-(?!1!)\d+!\w+\[|/B:\w+_(?!1_)\d+_")  # p12 or b2 is past 1.
+_TICKS = re.compile(r"[1-9]\d{4}|.*e\+(0[4-9]|[1-9]\d)", re.IGNORECASE)
+_IN_QUOTES = re.compile(r"^'(.+)'$")
+_NUMBER = re.compile(r"[-+]?\.?\d[\d.e+-]*", re.IGNORECASE)
+_SURELY_A_TIME = re.compile(r"\d{5,}|\d*\.\d\d+")
+_COLUMNS = re.compile(
+    r'(?P<start>"[\d.,]+"|[\d.]+|[\d,]++(?=;))(?P<mark>[,;]) *'
+    r'(?P<end>"[\d.,]+"|[\d.]+|[\d,]++(?=;))(?P=mark)(?P<text>.*)'
+)
+_MOST_FLAWS = 50  # That are told of one file. Past this, it is of another kind altogether.
+_RESERVED = re.compile(r"[-+*,{}/\"]")
+
+
+@dataclass(frozen=True)
+class Label:
+    start: int  # In units of 100 ns.
+    end: int
+    text: str
+    line: int
+    written: int | None = None  # When its note starts in the score, where that is known.
+
+    @property
+    def is_full_context(self) -> bool:
+        return "/E:" in self.text
+
+    @functools.cached_property
+    def phoneme(self) -> str:
+        match = _PHONEME.match(self.text) if self.is_full_context else None
+        return match[1] if match else self.text
+
+    @functools.cached_property
+    def pitch(self) -> int | None:
+        """The MIDI number of the note on which this phoneme is sung."""
+        match = _OWN_PITCH.search(self.text)
+        return note_number(match[1]) if match else None
+
+    @property
+    def opens_note(self) -> bool:
+        """Whether this is the first phoneme of its note's first syllable."""
+        return _LATER_IN_NOTE.search(self.text) is None
+
+    @property
+    def start_frame(self) -> int:
+        return self.start // TICKS_PER_FRAME
+
+    @property
+    def end_frame(self) -> int:
+        return self.end // TICKS_PER_FRAME
+
+
+def label_text(labels: Sequence[Label], end: int) -> str:
+    """Write the phonemes from time 0 to `end`, as a corpus has them."""
+    rows = ((max(label.start, 0), min(label.end, end), label.phoneme) for label in labels)
+    return "".join(f"{start} {stop} {phoneme}\n" for start, stop, phoneme in rows if start < stop)
+
+
+def by_note(labels: Sequence[Label]) -> list[list[Label]]:
+    """Group full-context labels under their notes and rests."""
+    notes: list[list[Label]] = []
+    for label in labels:
+        if label.opens_note or not notes:
+            notes.append([])
+        notes[-1].append(label)
+    return notes
+
+
+@functools.cache
+def note_number(name: str) -> int:
+    step, accidental = _STEPS.index(name[0]), name.count("#") - name.count("b")
+    return 12 * (int(name[1:].lstrip("#b")) + 1) + step + accidental
+
+
+def note_name(number: int) -> str:
+    """Spell a pitch with flats, the only way that question files can read."""
+    return f"{_STEPS[number % 12]}{number // 12 - 1}"
+
+
+def transpose(label: Label, semitones: int) -> Label:
+    """Move the previous, current and next pitch of a full-context label."""
+    text = _PITCH_FIELD.sub(lambda m: note_name(note_number(m[0]) + semitones), label.text)
+    return replace(label, text=text)
+
+
+def read_labels(path: Path, encoding: str | None = None) -> list[Label]:
+    """Read sung times into labels that follow one another with no gap."""
+    return join_labels(path, read_rows(path, encoding))
+
+
+def read_rows(path: Path, encoding: str | None) -> list[Label]:
+    """Times are in units of 100 ns, or in seconds if they have a decimal point and are small."""
+    lines = list(itertools.islice(content_lines(read_text(path, encoding)), limits.LABELS + 1))
+    limits.check_count(path, len(lines), limits.LABELS, "labels")
+    # Under a label with a spectral selection, Audacity writes its frequencies after a backslash.
+    rows = [(number, _fields(line)) for number, line in lines if not line.startswith("\\")]
+    if not (rows := _without_title([row for row in rows if row[1]])):
+        raise BadFile(path, "holds no labels", "Label the recording, or remove the file")
+    times = [time for _, fields in rows for time in fields[:2]]
+    # Five digits of seconds would be hours: those are ticks that a script wrote as floats.
+    in_seconds = any("." in time for time in times) and not any(map(_TICKS.match, times))
+    labels, flaws = [], []
+    for line, fields in rows:
+        try:
+            labels.append(_parse_row(path, line, fields, TICKS_PER_SECOND if in_seconds else 1))
+        except BadFile as error:
+            flaws.append(error.problem)
+        if len(flaws) == _MOST_FLAWS:
+            break
+    if flaws:
+        raise BadFile.of(*flaws)
+    last = max(labels, key=lambda label: label.end)
+    limits.check_seconds(path, last.end / TICKS_PER_SECOND, UNITS, last.line)
+    return labels
+
+
+def join_labels(path: Path, rows: Sequence[Label]) -> list[Label]:
+    labels, flaws = list(rows[:1]), []
+    for label in rows[1:]:
+        try:
+            labels[-1:] = _join(path, labels[-1], label)
+        except BadFile as error:
+            labels.append(label)
+            flaws.append(error.problem)
+    if flaws:
+        raise BadFile.of(*flaws[:_MOST_FLAWS])
+    return labels
+
+
+def _fields(line: str) -> list[str]:
+    """Split at blanks, or at a spreadsheet's marks. A time may have a decimal comma."""
+    line = unquote(line)
+    if columns := _COLUMNS.fullmatch(line):
+        line = " ".join(columns.group("start", "end", "text"))
+    fields = [unquote(_IN_QUOTES.sub(r"\1", field)) for field in line.strip(",;").split()]
+    return [time.replace(",", ".") for time in fields[:2]] + fields[2:]
+
+
+def _without_title(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """Drop the lines at the top that hold no time. One with a mistyped time is kept, to fail."""
+    for index, (_, fields) in enumerate(rows[:TITLE_LINES]):
+        if _NUMBER.fullmatch(fields[0]) or any(map(_SURELY_A_TIME.fullmatch, fields[1:2])):
+            return rows[index:]
+    return rows
+
+
+def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
+    limits.check_count(path, sum(map(len, fields)), limits.LABEL_CHARACTERS, "characters", line)
+    try:
+        # Audacity gives a blank region no text, and HTK's aligner adds a score.
+        start, end = (float(time) * unit for time in fields[:2])
+        text, *scores = fields[2:] or [REST] * (unit != 1)
+        numbers = [start, end, *map(float, scores)]
+    except ValueError:
+        numbers = [math.nan]
+    if not (math.isfinite(sum(numbers)) and numbers[0] >= 0):
+        cause = f"{' '.join(fields)[:40]!r} is not a start time, an end time and a phoneme"
+        raise BadFile(path, cause, "Write each line like `0 4500000 pau`", line)
+    if end < start:
+        cause = f"ends at {end / TICKS_PER_SECOND:.3f} s, before it starts"
+        raise BadFile(path, cause, "Correct its times", line)
+    label = transpose(Label(round(start), round(end), text, line), 0)
+    if _RESERVED.search(label.phoneme) or not label.phoneme:
+        cause = f"{label.phoneme[:40]!r} is neither a phoneme nor a singing context"
+        raise BadFile(path, cause, 'Name phonemes without any of - + * , { } / "', line)
+    return label
+
+
+def _join(path: Path, previous: Label, label: Label) -> list[Label]:
+    """Return `previous` and `label` made to meet."""
+    gap = label.start - previous.end
+    if previous.is_full_context != label.is_full_context:
+        cause = "mixes plain phonemes with full contexts"
+        raise BadFile(path, cause, "Use one kind throughout", label.line)
+    if abs(gap) <= _SLACK and label.start >= previous.start:
+        return [replace(previous, end=label.start), label]
+    if gap > 0 and not label.is_full_context:
+        # Audacity's users leave rests unlabelled.
+        return [previous, Label(previous.end, label.start, REST, label.line), label]
+    if (label.start, label.end) == (previous.start, previous.end):
+        cause = "has the same times as the line before, as labels made from a score do"
+        raise BadFile(path, cause, "Use labels that are aligned to the recording", label.line)
+    cause = (
+        f"starts at {label.start / TICKS_PER_SECOND:.3f} s, but the line before ends at "
+        f"{previous.end / TICKS_PER_SECOND:.3f} s"
+    )
+    raise BadFile(path, cause, "Make each label start where the last one ends", label.line)

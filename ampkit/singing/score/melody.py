@@ -1,0 +1,50 @@
+"""A melody as it is written, whatever file it came from, and the units of pitch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+DEFAULT_TEMPO = 120.0
+TOO_LONG = "Check its tempo, or split it into songs"
+TEMPI = (1, 1000)  # The slowest and the fastest.
+
+
+_A4_HZ, _A4_MIDI = 440.0, 69
+
+
+@dataclass(frozen=True)
+class Bar:
+    number: int  # As printed.
+    start: float  # In quarter notes from the start of the piece, with repeats played out.
+    quarters: float
+    metre: str
+    fifths: int  # Sharps in the key signature; negative for flats.
+
+
+@dataclass(frozen=True)
+class Note:
+    """A note with its ties joined, or a rest if `pitch` is None."""
+
+    pitch: int | None
+    lyric: str
+    start: float  # Seconds.
+    seconds: float
+    beat: float  # Quarter notes, counted as `Bar.start` is.
+    quarters: float
+    tempo: float
+    bar: Bar
+    chord: bool = False  # Then `pitch` is its top note.
+    line: int | None = None  # In a format whose users read it as text.
+
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
+
+
+def hz_to_midi(hz: NDArray[np.float64]) -> NDArray[np.float64]:
+    return _A4_MIDI + 12 * np.log2(hz / _A4_HZ)
+
+
+def midi_to_log_hz(midi: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.log(_A4_HZ) + (midi - _A4_MIDI) * np.log(2) / 12

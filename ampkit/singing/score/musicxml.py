@@ -1,0 +1,354 @@
+"""Reading MusicXML. The tree is bounded and pruned first, so that music21 takes linear time."""
+
+import io
+import itertools
+import re
+import warnings
+import zipfile
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, TreeBuilder
+from xml.parsers import expat
+
+from ampkit import limits
+from ampkit.errors import BadFile, Problem
+from ampkit.io import decode, read_bytes
+from ampkit.singing.score.melody import DEFAULT_TEMPO, TEMPI, TOO_LONG, Bar, Note
+from ampkit.singing.score.repeats import playing_order
+
+REMEDY = "Export it again from your score editor"
+_LONGEST_BEAT = 6  # Quarters: a dotted whole note.
+# The code page that a declaration means. Unicode is told by the bytes, since a file that has been
+# saved again keeps its old declaration.
+_DECLARED = {
+    rb"1252|8859-1\b|latin-?1\b": "cp1252",
+    rb"gb": "gb18030",
+    rb"big5": "big5",
+    rb"euc-kr|949": "cp949",
+    rb"1251": "cp1251",
+    rb"1250": "cp1250",
+}
+_DECLARATION = re.compile(r"<\?xml\s[^<>]*>")
+# What bears on the melody. The rest is engraving, on whose slurs music21 takes quadratic time.
+_KEPT = {
+    "measure": {"note", "backup", "forward", "direction", "attributes", "sound", "barline"},
+    "note": {"pitch", "unpitched", "rest", "chord", "grace", "cue", "duration", "tie", "voice"}
+    | {"type", "dot", "time-modification", "staff", "notations", "lyric"},
+    "notations": {"tuplet", "tied"},
+    "direction-type": {"words", "metronome", "segno", "coda"},
+}
+# music21 builds something for every beat, staff and sharp, and folds a pitch into MIDI's range.
+_LARGEST = {"beats": 64, "beat-type": 256, "staves": 16, "staff": 16, "octave": 9, "fifths": 14}
+
+
+def read_tree(path: Path, encoding: str | None) -> Element:
+    raw = read_bytes(path)
+    raw = _unzip(raw, path) if path.suffix.lower() == ".mxl" else raw
+    pages = [
+        page
+        for names, page in _DECLARED.items()
+        if re.search(rb"""encoding=["'][\w-]*(%s)""" % names, raw[:200], re.IGNORECASE)
+    ]
+    root = _parse(decode(raw, path, encoding, pages or ["cp932"]), path)
+    if root.tag != "score-partwise":
+        raise BadFile(path, f"cannot be read as MusicXML (it is a <{root.tag[:40]}>)", REMEDY)
+    _prune(root)
+    _check_sizes(root, path)
+    return root
+
+
+def check_length(root: Element, order: Sequence[int], path: Path) -> None:
+    """Refuse a score that is too long even at its fastest tempo, before music21 takes seconds."""
+    tempi = [_total(sound.get("tempo", "")) for sound in root.iter("sound")]
+    tempi += [_LONGEST_BEAT * _total(mark.text or "") for mark in root.iter("per-minute")]
+    quarters, divisions = [], 1.0
+    for measure in root.iterfind("part[1]/measure"):
+        divisions = _total(measure.findtext("attributes/divisions") or "") or divisions
+        moves = (
+            _total(element.findtext("duration") or "") * (-1 if element.tag == "backup" else 1)
+            for element in measure
+            if element.find("chord") is None
+        )
+        quarters.append(sum(moves) / divisions)
+    played = sum(quarters[index] for index in order if index < len(quarters))
+    limits.check_seconds(path, played * 60 / max([DEFAULT_TEMPO, *tempi]), TOO_LONG)
+
+
+def _unzip(raw: bytes, path: Path) -> bytes:
+    def member(archive: zipfile.ZipFile, name: str) -> bytes:
+        info = archive.getinfo(name)
+        limits.check_bytes(path, info.file_size, limits.TEXT_BYTES, "unpacks to")
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise zipfile.BadZipFile("it is not deflated")  # Python unpacks others with no bound.
+        return archive.open(info).read(info.file_size + 1)  # Bounded, since the size may be a lie.
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            container = _parse(decode(member(archive, "META-INF/container.xml"), path, None), path)
+            names = (element.get("full-path") for element in container.iter())
+            return member(archive, next(filter(None, names), "the score"))
+    except BadFile:
+        raise
+    except Exception as error:  # zipfile lets many kinds out of a damaged archive.
+        raise BadFile(path, f"cannot be unpacked ({str(error)[:80]})", REMEDY) from error
+
+
+def _parse(text: str, path: Path) -> Element:
+    builder, parser = TreeBuilder(), expat.ParserCreate()
+    depth = elements = 0
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        nonlocal depth, elements
+        depth, elements = depth + 1, elements + 1
+        line = parser.CurrentLineNumber
+        limits.check_count(path, depth, limits.XML_DEPTH, "nested elements", line)
+        limits.check_count(path, elements, limits.XML_ELEMENTS, "elements", line)
+        builder.start(tag, attributes)
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        builder.end(tag)
+
+    def refuse(*_: object) -> None:
+        cause = "declares an XML entity or attribute, which could expand or read another file"
+        raise BadFile(path, cause, REMEDY, parser.CurrentLineNumber)
+
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler, parser.buffer_text = builder.data, True
+    parser.EntityDeclHandler = parser.AttlistDeclHandler = refuse
+    try:
+        # The declaration is only allowed first of all, and the text no longer has its encoding.
+        parser.Parse(_DECLARATION.sub("", text, count=1), True)
+    except expat.ExpatError as error:
+        cause = f"cannot be read as MusicXML ({expat.ErrorString(error.code)})"
+        raise BadFile(path, cause, REMEDY, error.lineno) from error
+    return builder.close()
+
+
+def _prune(root: Element) -> None:
+    for tag, kept in _KEPT.items():
+        for element in root.iter(tag):
+            element[:] = [child for child in element if child.tag in kept]
+    for direction in root.iter("direction"):
+        # music21 would prefer the printed mark, even one that it cannot read, such as "ca. 60".
+        sounding = direction.find("sound[@tempo]") is not None
+        for kind in direction.iter("direction-type"):
+            kind[:] = [child for child in kind if not (sounding and child.tag == "metronome")]
+            kind.extend([Element("words")] * (len(kind) == 0))
+    for transpose in root.iter("transpose"):
+        if transpose.find("diatonic") is None and transpose.findtext("chromatic") == "0":
+            SubElement(transpose, "diatonic").text = "0"  # music21 needs both intervals.
+
+
+def _check_sizes(root: Element, path: Path) -> None:
+    for tag in ("part", "score-part", "part-group", "credit"):
+        limits.check_count(path, sum(1 for _ in root.iter(tag)), limits.PARTS, f"<{tag}> elements")
+    symbols = sum(1 + len(measure) for measure in root.iter("measure"))
+    limits.check_count(path, symbols, limits.SCORE_SYMBOLS, "bars, notes and marks")
+    for measure in root.iter("measure"):
+        bar = f"bar {measure.get('number', '')[:20]}"
+        for element in measure.iter():
+            limit = limits.BAR_SYMBOLS if element is measure else limits.NOTE_DETAILS
+            limits.check_count(path, len(element), limit, f"elements in one place, in {bar}")
+            if (largest := _LARGEST.get(element.tag)) and _total(element.text or "") > largest:
+                text = (element.text or "")[:20]
+                cause = f"{bar} has <{element.tag}>{text}, and the limit is {largest}"
+                raise BadFile(path, cause, "Correct that bar")
+
+
+def _total(text: str) -> float:
+    """A metre may be a sum, such as 3+2."""
+    return sum(map(float, re.findall(r"\d+\.?\d*", text)))
+
+
+def read_musicxml(
+    path: Path, encoding: str | None = None, part: str | None = None
+) -> tuple[list[Note], list[Problem]]:
+    """Read `part`, or else the first that has lyrics, as one voice, and say what is odd."""
+    root = read_tree(path, encoding)
+    order, problems = playing_order(root, path)
+    check_length(root, order, path)
+    parts = list(_music21_score(root, path).parts)
+    chosen, others = _choose(parts, part, path)
+    measures = [] if chosen is None else _measures(chosen)
+    if not (order := [index for index in order if index < len(measures)]):
+        return [], []
+    bars = _bars(measures, order)
+    clock, passes = _Clock(parts, order, bars, path), Counter(order)
+    if unsung := [x.number for i, x in enumerate(measures) if len(_verses(x)) > max(passes[i], 1)]:
+        cause = f"has more verses than repeats from bar {unsung[0]}"
+        problems.append(Problem(path, cause, "The further verses are left out"))
+    notes: list[Note] = []
+    crowded: dict[int, None] = {}
+    for bar, beat, lyric, element in _events(measures, order, bars):
+        quarters = float(element.quarterLength)
+        start, seconds = clock.seconds(beat), clock.seconds(beat + quarters) - clock.seconds(beat)
+        pitch = max((p.midi for p in getattr(element, "pitches", ())), default=None)
+        chord = len({p.midi for p in getattr(element, "pitches", ())}) > 1
+        note = Note(pitch, lyric, start, seconds, beat, quarters, clock.tempo(beat), bar, chord)
+        last = notes[-1] if notes else None
+        overlaps = last is not None and beat < last.beat + last.quarters - 1e-6
+        if pitch is not None and (chord or overlaps):
+            crowded[bar.number] = None
+        tied = element.tie is not None and element.tie.type != "start" and not lyric
+        if overlaps:
+            continue
+        # music21's own stripTies takes time quadratic in the length of the song.
+        if last and last.pitch == pitch and (tied or pitch is None):
+            notes[-1] = replace(
+                last, seconds=last.seconds + seconds, quarters=last.quarters + quarters
+            )
+        else:
+            notes.append(note)
+    if overfull := sorted({note.bar.number for note in notes if _is_overfull(note.bar)}):
+        cause = f"bar {', '.join(map(str, overfull))} is longer than its metre"
+        problems.append(Problem(path, cause, "All its notes are kept, so what follows is later"))
+    if crowded:
+        cause = f"bar {', '.join(map(str, crowded))} has more than one note at a time"
+        problems.append(Problem(path, cause, "Only the first voice's top note is used"))
+    return notes, problems + others
+
+
+def _choose(parts: list[Any], wanted: str | None, path: Path) -> tuple[Any, list[Problem]]:
+    """Find a part by its name, or by its number from the top."""
+    names = {number: (part.partName or "").strip() for number, part in enumerate(parts, start=1)}
+    titles = {
+        number: f"{number} ({name})" if name else str(number) for number, name in names.items()
+    }
+    if wanted is not None:
+        for number, name in names.items():
+            if wanted.casefold() in (str(number), name.casefold()):
+                return parts[number - 1], []
+        raise BadFile(path, f"has no part {wanted}", f"Choose from {', '.join(titles.values())}")
+    sung = [n for n in names if any(note.lyrics for note in parts[n - 1].recurse().notes)]
+    cause = f"has lyrics in parts {', '.join(titles[number] for number in sung)}"
+    problems = [Problem(path, cause, "The first is used")] * (len(sung) > 1)
+    return parts[sung[0] - 1] if sung else next(iter(parts), None), problems
+
+
+def _is_overfull(bar: Bar) -> bool:
+    ratios = re.findall(r"(\d+)/(\d+)", bar.metre)  # There are several in 3/8+2/8.
+    return bar.quarters > sum(4 * int(beats) / int(unit) for beats, unit in ratios) + 1e-3
+
+
+def _music21_score(root: Element, path: Path) -> Any:
+    # It takes over a second to import, and is not needed with a warm cache.
+    from music21.musicxml.xmlToM21 import MusicXMLImporter, PartParser
+
+    class Importer(MusicXMLImporter):
+        def xmlPartToPart(self, mxPart: Element, mxScorePart: Element) -> Any:
+            parser = PartParser(mxPart, mxScorePart, self)
+            # A part that is known to be sorted looks at every bar for each one that is added.
+            parser.stream.isSorted = parser.stream.autoSort = False
+            parser.parse()
+            return parser.stream if parser.appendToScoreAfterParse else None
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about engraving.
+            # Not music21's `converter.parse`, which keeps pickles in the temporary folder.
+            importer = Importer()
+            importer.xmlRootToScore(root, importer.stream)
+            for part in importer.stream.parts:
+                if part.atSoundingPitch is False:
+                    part.toSoundingPitch(inPlace=True)
+            return importer.stream
+    except Exception as error:  # music21 lets every kind of exception out of a damaged file.
+        raise BadFile(path, f"cannot be read as MusicXML ({str(error)[:100]})", REMEDY) from error
+
+
+def _measures(part: Any) -> list[Any]:
+    return list(part.getElementsByClass("Measure"))
+
+
+def _bars(measures: list[Any], order: list[int]) -> list[Bar]:
+    """A bar has the metre and the key of its place on the page, wherever it is played."""
+    written, metre, fifths = [], "4/4", 0
+    for measure, following in itertools.zip_longest(measures, measures[1:]):
+        metre = measure.timeSignature.ratioString if measure.timeSignature else metre
+        fifths = (measure.keySignature.sharps or 0) if measure.keySignature else fifths
+        quarters = measure.quarterLength if following is None else following.offset - measure.offset
+        written.append(Bar(measure.number, 0.0, float(quarters), metre, fifths))
+    starts = itertools.accumulate((written[index].quarters for index in order), initial=0.0)
+    return [
+        replace(written[index], start=start) for index, start in zip(order, starts, strict=False)
+    ]
+
+
+def _events(
+    measures: list[Any], order: list[int], bars: list[Bar]
+) -> list[tuple[Bar, float, str, Any]]:
+    """List (bar, beat, lyric, note or rest) in time order; at one beat, lyrics come first."""
+    events = []
+    visits: Counter[int] = Counter()
+    for index, bar in zip(order, bars, strict=True):
+        visits[index] += 1
+        measure, waiting = measures[index], ""
+        lyrics = _lyrics(measures[index : index + 2], visits[index])
+        for rank, voice in enumerate(list(measure.voices) or [measure]):
+            for element in voice.notes if rank else voice.notesAndRests:
+                waiting = lyrics.get(id(element)) or waiting
+                if element.quarterLength > 0:  # A grace note leaves its syllable to the next.
+                    events.append((bar, bar.start + float(element.offset), waiting, element))
+                    waiting = ""
+    return sorted(events, key=lambda event: (event[1], not event[2]))
+
+
+def _lyrics(measures: list[Any], verse: int) -> dict[int, str]:
+    """Return the syllables of one pass over the first of two bars, by each note's `id`.
+
+    A note that its verse passes over is held. Past that verse's end, all share the first's words.
+    """
+    notes = [note for measure in measures for note in measure.recurse().notes]
+    verses = _verses(measures[0])
+    own = (i for i, note in enumerate(notes) if verse in verses and verse in _texts(note))
+    last, shared = max(own, default=-1), min(verses, default=1)
+    return {id(x): _texts(x).get(verse if i <= last else shared, "") for i, x in enumerate(notes)}
+
+
+def _texts(element: Any) -> dict[int, str]:
+    return {x.number: text for x in element.lyrics if (text := (x.text or "").strip())}
+
+
+def _verses(measure: Any) -> set[int]:
+    return {verse for note in measure.recurse().notes for verse in _texts(note)}
+
+
+class _Clock:
+    """Converts beats to seconds, by the tempi of all parts: editors write them in only one."""
+
+    def __init__(self, parts: list[Any], order: list[int], bars: list[Bar], path: Path) -> None:
+        changes: dict[int, dict[float, float]] = defaultdict(dict)  # By bar, and by beat in it.
+        for index, measure in (x for part in parts for x in enumerate(_measures(part))):
+            for mark in measure["MetronomeMark"]:
+                if (mark.number or mark.numberSounding) and (tempo := mark.getQuarterBPM()):
+                    if not TEMPI[0] <= tempo <= TEMPI[1]:
+                        cause = f"bar {measure.number} has the tempo {tempo:g}"
+                        raise BadFile(path, cause, f"Give it one from {TEMPI[0]} to {TEMPI[1]}")
+                    changes[index][float(mark.getOffsetInHierarchy(measure))] = float(tempo)
+        tempo = DEFAULT_TEMPO
+        for index in range(max(order) + 1):  # A jump lands in the tempo that is written there.
+            changes[index].setdefault(0.0, tempo)
+            tempo = changes[index][max(changes[index])]
+        tempi = {
+            bar.start + beat: tempo
+            for index, bar in zip(order, bars, strict=True)
+            for beat, tempo in changes[index].items()
+        }
+        self._beats = sorted(tempi)
+        self._tempi = [tempi[beat] for beat in self._beats]
+        self._starts = [0.0]
+        for beat, following, tempo in zip(self._beats, self._beats[1:], self._tempi, strict=False):
+            self._starts.append(self._starts[-1] + (following - beat) * 60 / tempo)
+
+    def tempo(self, beat: float) -> float:
+        return self._tempi[bisect_right(self._beats, beat) - 1]
+
+    def seconds(self, beat: float) -> float:
+        index = bisect_right(self._beats, beat) - 1
+        return self._starts[index] + (beat - self._beats[index]) * 60 / self._tempi[index]

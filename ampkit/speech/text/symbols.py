@@ -1,0 +1,137 @@
+"""From text in any script to the symbols that a model reads, in pieces that a voice can say."""
+
+import logging
+import re
+import unicodedata
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from ampkit.errors import UsageError
+from ampkit.speech.text.english import pronounce, spell_out
+
+END = "<end>"  # Closes every text, so that attention has somewhere to rest.
+
+# Marks that word processors put in place of the plain ones, and some that are not seen at all.
+_PLAIN = str.maketrans(
+    dict.fromkeys("‘’‚", "'")
+    | dict.fromkeys("“”„", '"')
+    | dict.fromkeys("‐‑", "-")
+    | dict.fromkeys("\0\u00ad\u200b\u200e\u200f\u2060\ufeff", "")
+    | {"…": "..."}
+)
+_WORD = re.compile(r"([a-zA-Z]+(?:'[a-zA-Z]+)*)")
+_PHONEME = "@"
+_SPELLED_ONE_IN = 8
+
+
+log = logging.getLogger(__name__)
+
+# A full stop after an initial or St ends no sentence.
+_SENTENCE_END = re.compile(
+    r"(?<!\b\w\.)(?<!\b[sS]t\.)(?<=[.!?])\s+|(?<=[.!?][\"')])\s+|(?<=[。！？।؟])\s*"
+)
+# Where to divide a long sentence, the best first.
+_BREAKS = (re.compile(r"[,;:—、，；،]\s*"), re.compile(r"\s+"), re.compile(r"\B|\b"))
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """How a voice reads. It is stored with the voice."""
+
+    lowercase: bool
+    english: bool
+    phonemes: bool
+    dotless_i: bool  # In Turkish and Azeri, the lower case of I is ı.
+
+    def normalise(self, text: str) -> str:
+        text = unicodedata.normalize("NFC", text).translate(_PLAIN)
+        if self.english:
+            text = spell_out(text)
+        if self.lowercase:
+            # str.lower makes two characters of İ.
+            text = text.replace("İ", "i").replace("I", "ı" if self.dotless_i else "i").lower()
+        return " ".join(unicodedata.normalize("NFC", text).split())
+
+    def symbols(self, text: str, *, training: bool = False) -> list[str]:
+        """Return characters, or phonemes for the words that the dictionary has."""
+        text = self.normalise(text)
+        symbols: list[str] = []
+        for index, part in enumerate(_WORD.split(text) if self.phonemes else [text]):
+            # Training leaves some words in letters, or the voice could read no unknown word.
+            spelled = training and zlib.crc32(f"{index} {text}".encode()) % _SPELLED_ONE_IN == 0
+            phonemes = pronounce(part.lower()) if index % 2 and not spelled else None
+            symbols += [_PHONEME + phoneme for phoneme in phonemes] if phonemes else part
+        return [*symbols, END]
+
+
+def all_symbols(text: str, rules: TextRules) -> list[str]:
+    """Return what a model must know to take `text` both in training and outside it."""
+    return rules.symbols(text) + rules.symbols(text, training=True) * rules.phonemes
+
+
+def is_spoken(symbol: str) -> bool:
+    """Tell a symbol that is pronounced from punctuation and spaces."""
+    return symbol != END and (len(symbol) > 1 or unicodedata.category(symbol)[0] not in "PZC")
+
+
+def unknown_symbols(symbols: Iterable[str], vocabulary: Collection[str]) -> list[str]:
+    return list(dict.fromkeys(symbol for symbol in symbols if symbol not in vocabulary))
+
+
+def show(symbols: Iterable[str]) -> str:
+    """List symbols so that look-alikes and invisible ones can be told apart."""
+    return ", ".join(
+        f"`{x}`" if x.isascii() and x.isprintable() else f"`{x}` (U+{ord(x):04X})" for x in symbols
+    )
+
+
+def read_aloud(
+    text: str, rules: TextRules, vocabulary: Collection[str], longest: int, place: str
+) -> list[list[str]]:
+    """Return the symbols of each sentence, or of each part of one that has over `longest`.
+
+    `place` says where the text is from, for messages.
+    """
+    text = _within(rules.normalise(text), rules, vocabulary, place)
+    parts = (part for one in _SENTENCE_END.split(text) for part in _divide(one, rules, longest))
+    pieces = [symbols for symbols in map(rules.symbols, parts) if any(map(is_spoken, symbols))]
+    if not pieces:
+        raise UsageError(f"{place}: has nothing to say. Write at least one word.")
+    return pieces
+
+
+def _within(text: str, rules: TextRules, vocabulary: Collection[str], place: str) -> str:
+    """Drop unknown punctuation and accents, and say so. Any other unknown symbol is refused."""
+    unknown = unknown_symbols(rules.symbols(text), vocabulary)
+    bare = {x: unicodedata.normalize("NFD", x)[0] for x in unknown if len(x) == 1}
+    swaps = {x: letter for x, letter in bare.items() if letter in vocabulary}
+    gap = " " if " " in vocabulary else ""
+    swaps |= {x: "" if x == "'" else gap for x in unknown if not is_spoken(x)}
+    swaps |= {x: "" for x in bare if unicodedata.category(x) == "Mn" and unicodedata.combining(x)}
+    if refused := [symbol for symbol in unknown if symbol not in swaps]:
+        known = "".join(x for x in vocabulary if len(x) == 1 and x != END)
+        listed = f" It knows: {known.strip()}" if len(known) <= 100 else ""
+        raise UsageError(
+            f"{place}: has {show(refused)}, which this voice never learned. Write that in other "
+            f"letters.{listed}"
+        )
+    for symbol, swap in swaps.items():
+        outcome = f"is read as `{swap}`" if swap.strip() else "is left out"
+        log.warning("%s: this voice never learned %s, so it %s.", place, show([symbol]), outcome)
+    return text.translate(str.maketrans(swaps))
+
+
+def _divide(sentence: str, rules: TextRules, longest: int) -> Iterator[str]:
+    """Attention loses its way in a text much longer than any that it was trained on."""
+    if len(sentence) < 2 or len(rules.symbols(sentence)) <= longest:
+        yield sentence
+        return
+    size = len(sentence)
+    cuts = (
+        [match.end() for match in kind.finditer(sentence) if size / 5 <= match.end() <= size * 0.8]
+        for kind in _BREAKS
+    )
+    cut = min(next(filter(None, cuts)), key=lambda cut: abs(cut - size / 2))
+    yield from _divide(sentence[:cut], rules, longest)
+    yield from _divide(sentence[cut:], rules, longest)

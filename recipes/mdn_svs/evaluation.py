@@ -1,0 +1,114 @@
+"""Validation: objective scores over the frames inside notes, and previews of one phrase."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ampkit.audio.io import read_audio, write_wav
+from ampkit.audio.world import FRAMES_PER_SECOND, Streams, spectral_envelope, synthesise
+from ampkit.report.figures import heatmaps, line_curves
+from ampkit.report.tensorboard import SOUND, TensorBoardLogger
+from ampkit.singing.features.outputs import Array
+from ampkit.singing.features.phrases import Phrase
+
+METRICS = (
+    "mcd_db",
+    "mcd_heaviest_db",
+    "mcd_baseline_db",
+    "f0_rmse_cents",
+    "f0_median_cents",
+    "f0_baseline_cents",
+    "vuv_error",
+)
+
+
+_TOP_HZ = 8000  # Of the pictures: the formants lie below.
+_RANGE_DB = 80
+
+
+class Rendition(NamedTuple):
+    phrase: Phrase
+    mean: Streams  # The mixture mean.
+    heaviest: Streams  # The heaviest component, which is what nnsvs sings.
+
+
+def distortion(predicted: Array, real: Array) -> Array:
+    """Return each frame's mel-cepstral distortion in dB, leaving out the loudness in c0."""
+    return 10 * math.sqrt(2) / math.log(10) * np.linalg.norm((predicted - real)[:, 1:], axis=1)
+
+
+def score(
+    renditions: Iterable[Rendition], phoneme_mgc: Mapping[str, Sequence[float]], overall_mgc: Array
+) -> dict[str, float]:
+    """The baselines are each phoneme's training mean, and the written pitch."""
+    parts = defaultdict(list)
+    for phrase, mean, heaviest in renditions:
+        real, labels, frames = phrase.streams(), phrase.labels, phrase.frames
+        sung = labels.in_note(frames)
+        baseline = np.array([phoneme_mgc.get(p, overall_mgc) for p in labels.phonemes(frames)])
+        for name, mgc in (("mean", mean.mgc), ("heaviest", heaviest.mgc), ("baseline", baseline)):
+            parts[name].append(distortion(mgc, real.mgc)[sung])
+        parts["vuv"].append(((mean.f0 != 0) != (real.f0 != 0))[sung])
+        both = sung & (mean.f0 != 0) & (real.f0 != 0)
+        parts["cents"].append(_cents(np.log(mean.f0[both]), real.f0[both]))
+        parts["written"].append(_cents(labels.written_log_f0(frames)[both], real.f0[both]))
+    # A model that voices nothing has no pitch error: that is NaN, and not a perfect 0.
+    every = {n: x if len(x := np.concatenate(p)) else np.array([np.nan]) for n, p in parts.items()}
+    values = (
+        every["mean"].mean(),
+        every["heaviest"].mean(),
+        every["baseline"].mean(),
+        np.sqrt(np.mean(every["cents"] ** 2)),
+        np.median(every["cents"]),
+        np.median(every["written"]),
+        every["vuv"].mean(),
+    )
+    return dict(zip(METRICS, map(float, values), strict=True))
+
+
+def _cents(log_f0: Array, real_f0: Array) -> Array:
+    return 1200 / math.log(2) * np.abs(log_f0 - np.log(real_f0))
+
+
+def preview(
+    rendition: Rendition, sample_rate: int | None, log: TensorBoardLogger, step: int, samples: Path
+) -> None:
+    """Without a `sample_rate`, the spectra are not WORLD's, and only the pitch is shown."""
+    phrase, sung = rendition.phrase, rendition.mean
+    real, frames = phrase.streams(), phrase.frames
+    seconds = len(frames) / FRAMES_PER_SECOND
+
+    written = np.exp(phrase.labels.written_log_f0(frames)) * phrase.labels.in_note(frames)
+    curves = {"Score": written, "Recording": real.f0, "Predicted": sung.f0}
+    log.figure(f"{SOUND}/f0", line_curves(curves, seconds, "F0, Hz", gap=0), step)
+    if sample_rate is None:
+        return
+
+    panels = {}
+    for title, streams in (("Recording", real), ("Predicted", sung)):
+        power = spectral_envelope(streams.mgc, sample_rate)
+        panels[f"{title}, dB"] = 10 * np.log10(
+            power[:, : power.shape[1] * 2 * _TOP_HZ // sample_rate].T
+        )
+    peak = panels["Recording, dB"].max()
+    panels = {title: np.maximum(db, peak - _RANGE_DB) for title, db in panels.items()}
+    extent = (0.0, seconds, 0.0, _TOP_HZ / 1000)
+    figure = heatmaps(panels, xlabel="Seconds", ylabel="kHz", extent=extent)
+    log.figure(f"{SOUND}/spectrogram", figure, step)
+
+    start, stop = (
+        frame * sample_rate // FRAMES_PER_SECOND for frame in (frames.start, frames.stop)
+    )
+    if phrase.audio:
+        waves = {"recording": read_audio(phrase.audio, sample_rate)[start:stop]}
+    else:
+        waves = {"recording": synthesise(real, sample_rate)}
+    if np.isfinite(sung.packed()).all():  # Otherwise the pictures show where it is not.
+        waves["predicted"] = synthesise(sung, sample_rate)
+    for name, wave in waves.items():
+        log.audio(f"{SOUND}/{name}", wave, step, sample_rate)
+        write_wav(samples / f"{name}.wav", wave, sample_rate)

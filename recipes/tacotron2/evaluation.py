@@ -1,0 +1,120 @@
+"""Validation: how near a voice comes to its recordings, and previews of one clip."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import librosa
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.fft import dct
+
+from ampkit.audio.io import write_wav
+from ampkit.audio.mel import griffin_lim
+from ampkit.data.dataset import Batch
+from ampkit.recipes.tacotron2.model import steps_for
+from ampkit.recipes.tacotron2.voice import Voice
+from ampkit.report.figures import heatmaps, line_curves
+from ampkit.report.tensorboard import SOUND, TensorBoardLogger
+
+METRICS = ("mel_l1", "align_error", "mcd_dtw_db", "speech_error")
+
+Array = NDArray[np.float32]
+
+_CEPSTRA = slice(1, 14)
+_LENGTH_TOLERANCE = 0.3
+
+
+_SEED = 0  # The same at every step, so that only the training is heard to change.
+
+
+def score(voice: Voice, batches: Iterable[Batch]) -> dict[str, float]:
+    rows = [row for batch in batches for row in _measure(voice, batch)]
+    frames, l1, steps, blur, mcd, stopped, in_time = np.array(rows, dtype=np.float64).T
+    return {
+        "mel_l1": np.average(l1, weights=frames),
+        "align_error": np.average(blur, weights=steps),
+        "mcd_dtw_db": np.average(mcd, weights=frames),
+        "stop_rate": (stopped * in_time).mean(),
+        # Warping hides a tail of silence or droning, so a sentence that never stops counts double.
+        "speech_error": np.average(mcd * (2 - stopped), weights=frames),
+    }
+
+
+def _measure(voice: Voice, batch: Batch) -> Iterator[tuple[float, ...]]:
+    out, lengths = voice.force(batch), batch["mel_lengths"]
+    tensors = (batch["mel"], out.postnet, out.alignment, lengths, steps_for(lengths, voice.model.r))
+    clips = zip(voice.speak(batch), *(tensor.cpu().numpy() for tensor in tensors), strict=True)
+    for free, real, forced, alignment, frames, steps in clips:
+        yield (
+            frames,
+            np.abs(forced - real)[:frames].mean(),
+            steps,
+            1 - alignment[:steps].max(axis=1).mean(),
+            mcd_dtw(free.mel.cpu().numpy(), real[:frames]),
+            free.stopped,
+            abs(len(free.mel) / frames - 1) <= _LENGTH_TOLERANCE,
+        )
+
+
+def mcd_dtw(one: Array, other: Array) -> float:
+    """Return the mel-cepstral distortion in dB, without c0, along the best warping path.
+
+    It is averaged over the frames of each mel in turn, and the worse mean counts.
+    """
+    if not np.isfinite(one).all():
+        return math.nan
+    # Scaled so that the log magnitude is c0 + Σ c cos, as the formula for MCD takes it to be.
+    x, y = (dct(mel.astype(np.float64))[:, _CEPSTRA].T / mel.shape[1] for mel in (one, other))
+    _, path = librosa.sequence.dtw(x, y)
+    distances = np.linalg.norm(x[:, path[:, 0]] - y[:, path[:, 1]], axis=0)
+    # A mean over the path would reward a voice that drones on, near some one real frame.
+    worse = max((np.bincount(side, distances) / np.bincount(side)).mean() for side in path.T)
+    return 10 / math.log(10) * math.sqrt(2) * worse
+
+
+def preview(
+    voice: Voice,
+    batch: Batch,
+    sentences: Sequence[tuple[list[str], str]],
+    log: TensorBoardLogger,
+    step: int,
+    samples: Path,
+) -> None:
+    """`sentences` holds the symbols and the speaker of each."""
+    torch.manual_seed(_SEED)
+    batch = batch | {key: batch[key][:, : batch[f"{key}_lengths"][0]] for key in ("mel", "text")}
+    preset, out, (free,) = voice.preset, voice.force(batch), voice.speak(batch)
+    real, steps = batch["mel"][0], int(steps_for(batch["mel_lengths"][0], voice.model.r))
+    seconds = len(real) / preset.frames_per_second
+
+    alignments = {f"Decoder, r = {voice.model.r}": out.alignment[0, :steps].T}
+    if out.coarse is not None:
+        alignments[f"Coarse decoder, r = {voice.model.coarse_r}"] = out.coarse.alignment[0].T
+    extent = (0.0, seconds, 0.0, float(batch["text"].shape[1]))
+    figure = heatmaps(alignments, xlabel="Seconds", ylabel="Symbol", extent=extent)
+    log.figure(f"{SOUND}/alignment", figure, step)
+    log.alignment(
+        f"{SOUND}/alignment_free", free.alignment.T.repeat_interleave(voice.model.r, 1), step
+    )
+
+    mels = {"Recording": real.T, "Teacher-forced": out.postnet[0].T, "Running free": free.mel.T}
+    log.figure(f"{SOUND}/mel", heatmaps(mels, xlabel="Frame", ylabel="Mel band"), step)
+
+    stop = out.stop[0].sigmoid()
+    curves = {"Target": torch.arange(len(stop)) >= steps - 1, "Predicted": stop}
+    span = len(stop) * voice.model.r / preset.frames_per_second
+    log.figure(f"{SOUND}/stop", line_curves(curves, span, "Probability of stopping"), step)
+
+    heard: dict[str, NDArray[np.float32]] = {
+        "recording": real.cpu().numpy(),  # Through Griffin-Lim too, so that the two compare.
+        "predicted": free.mel.cpu().numpy(),
+    }
+    for number, (symbols, speaker) in enumerate(sentences, start=1):
+        heard[f"sentence_{number}"] = voice.say(symbols, speaker, _SEED)[0]
+    for name, mel in heard.items():
+        if np.isfinite(mel).all():  # Otherwise the pictures show where it is not.
+            wave = griffin_lim(mel, preset, _SEED)
+            log.audio(f"{SOUND}/{name}", wave, step, preset.sample_rate)
+            write_wav(samples / f"{name}.wav", wave, preset.sample_rate)

@@ -1,0 +1,342 @@
+"""The recurrent layers' fast path: whole sequences, with hand-written backward passes.
+
+A cell adds small updates to a large sum, and in bf16, 8 + 0.02 is 8. Sequences are time-major,
+and gates are in torch's order: input, forget, candidate, output.
+
+Autograd would multiply out and add up each weight's gradient at every step, and keep
+(S, B, L, attention width) of activations. Here the LSTM's and the query's weight gradients are one
+matmul each, and those activations are computed again. Only the LSTM's matmuls are ever in half,
+and all the rest of a step is one function each way, which torch.compile can fuse.
+
+The energies' hidden layer is a sigmoid here, which a CPU computes several times as fast as tanh.
+The caller doubles the weights on both sides of it, since tanh(x) = 2 sigmoid(2x) - 1, and softmax
+ignores the constant.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from ampkit.numerics import fp32_island
+from ampkit.numerics.islands import autocast_off, matmul_dtype, widen
+from ampkit.precision.emulation import is_emulating
+from ampkit.precision.execution import Fusable, on_plain_path
+from ampkit.precision.hardware import has_onednn
+from ampkit.precision.memory import scratch_like
+
+# In elements. A smaller weight stays in a core's cache, and packing it gains nothing.
+_WORTH_PACKING = 400_000
+
+
+_CPU_STEPS = 8  # Whose slopes are taken at once, and stay in cache. A GPU takes them all.
+
+
+def worth_packing(weight: Tensor) -> bool:
+    large = weight.device.type == "cpu" and weight.numel() >= _WORTH_PACKING
+    return large and has_onednn(weight.dtype)
+
+
+class RecurrentWeight:
+    """Multiplies (rows, inputs) by an (outputs, inputs) weight, in the weight's dtype.
+
+    A CPU's matmul first copies the weight into the order that its kernel reads, and with so few
+    rows that is half of its time. Here the copy is made once for the whole loop.
+    """
+
+    def __init__(self, weight: Tensor, rows: int) -> None:
+        self._dtype = weight.dtype
+        if is_emulating() and weight.device.type == "cpu":
+            weight = widen(weight)  # Once, likewise.
+        self._transposed, self._packed = weight.T, None
+        if worth_packing(weight):
+            if not weight.is_contiguous():
+                weight = scratch_like(weight).copy_(weight)
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self._dtype).to(self._transposed.dtype)
+        if self._packed is None:
+            return (x @ self._transposed).to(self._dtype)
+        product = torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], "")
+        return product.to(self._dtype)
+
+
+def weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
+    """Sum a linear layer's weight gradient over all steps in one matmul."""
+    return outputs.flatten(0, 1).T @ inputs.flatten(0, 1).to(outputs.dtype)
+
+
+@fp32_island
+def update_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the next output and cell state, given the gates before their activations."""
+    admit, keep, candidate, show = gates.chunk(4, dim=-1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return show.sigmoid() * cell.tanh(), cell
+
+
+class Lstm(nn.LSTM):
+    """One layer in one direction, which starts from zeros."""
+
+    weight_ih_l0: Tensor
+    weight_hh_l0: Tensor
+    bias_ih_l0: Tensor
+    bias_hh_l0: Tensor
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__(inputs, width)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        """Map (S, B, inputs) to (S, B, width)."""
+        if on_plain_path():
+            state, outputs = self.start(x.shape[1]), []
+            for row in x:
+                state = self.step(row, *state)
+                outputs.append(state[0])
+            return torch.stack(outputs)
+        dtype, weight = matmul_dtype(self, x.device), self.weight_hh_l0
+        if x.device.type != "cpu" or (dtype == weight.dtype and not worth_packing(weight)):
+            # A GPU is bound by launches, so one fused call in fp32 beats a loop in half. Under
+            # autocast, cuDNN would keep the cell in fp16, even in a bf16 run.
+            return fp32_island(super().forward)(x)[0]
+        gates = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0 + self.bias_hh_l0)
+        with autocast_off():
+            return _Recurrence.apply(gates, weight.to(dtype))
+
+    def start(self, batch: int) -> tuple[Tensor, Tensor]:
+        zeros = self.weight_hh_l0.new_zeros(batch, self.hidden_size)
+        return zeros, zeros
+
+    def step(self, x: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        fed = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0)
+        fed_back = functional.linear(output, self.weight_hh_l0, self.bias_hh_l0)
+        return update_cell(fed + fed_back, cell)
+
+
+class CellSlopes(NamedTuple):
+    """All of a cell's backward pass that does not depend on a later step."""
+
+    gates: Tensor  # The cell's slope by three of them, and the output's by the fourth.
+    shown: Tensor  # The output's slope by the cell.
+    keep: Tensor
+
+    @classmethod
+    def of(cls, gates: Tensor, cells: Tensor) -> "CellSlopes":
+        """Use up (S, B, 4 × width) gates before their activations, given the S + 1 cell states."""
+        slopes = widen(gates)
+        admit, keep, candidate, show = slopes.chunk(4, dim=-1)
+        value, squashed = candidate.contiguous().tanh(), cells[1:].tanh()
+        slopes.sigmoid_()
+        result = cls(slopes, torch.ops.aten.tanh_backward(show, squashed), keep.clone())
+        torch.ops.aten.tanh_backward(admit, value, grad_input=candidate)
+        for gate, factor in ((admit, value), (keep, cells[:-1]), (show, squashed)):
+            torch.ops.aten.sigmoid_backward(factor, gate, grad_input=gate)
+        return result
+
+
+def slopes_backwards(gates: Tensor, cells: Tensor) -> Iterator[CellSlopes]:
+    """Yield each step's slopes, from the last. What the caller leaves in them replaces `gates`."""
+    size = _CPU_STEPS if gates.device.type == "cpu" else len(gates)
+    for start in reversed(range(0, len(gates), size)):
+        part = gates[start : start + size]
+        slopes = CellSlopes.of(part, cells[start : start + size + 1])
+        yield from reversed([CellSlopes(*row) for row in zip(*slopes, strict=True)])
+        part.copy_(slopes.gates)  # In fp32 they are one tensor, and this does nothing.
+
+
+@Fusable
+def cell_forward(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Do what `update_cell` does, in fewer operations."""
+    gates = widen(gates)
+    admit, keep, _, show = gates.sigmoid().chunk(4, dim=-1)
+    # A CPU's tanh is vectorised only on contiguous memory.
+    cell = (keep * cell).addcmul_(admit, gates.chunk(4, dim=-1)[2].contiguous().tanh())
+    return cell.tanh().mul_(show), cell
+
+
+@Fusable
+def cell_backward(d_output: Tensor, slopes: CellSlopes, d_cell: Tensor) -> None:
+    """Turn one step's `slopes.gates` into their gradient, and move `d_cell` a step back."""
+    d_cell.addcmul_(d_output, slopes.shown)
+    slopes.gates.mul_(torch.cat([d_cell, d_cell, d_cell, d_output], dim=1))
+    d_cell.mul_(slopes.keep)
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fed: Tensor, weight: Tensor) -> Tensor:
+        """Map the input's share of the gates, which is overwritten, to the outputs."""
+        output = cell = widen(weight.new_zeros(fed.shape[1], weight.shape[1]))
+        feed_back, step = RecurrentWeight(weight, len(cell)), cell_forward.choose()
+        gates, tape = fed.detach(), [(output, cell)]
+        for row in gates:
+            output, cell = step(row.add_(feed_back(output)), cell)
+            tape.append((output, cell))
+        outputs, cells = map(torch.stack, zip(*tape, strict=True))
+        ctx.save_for_backward(weight, outputs, gates, cells)
+        ctx.step = cell_backward.choose()
+        return outputs[1:]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
+        weight, outputs, gates, cells = ctx.saved_tensors
+        d_cell = torch.zeros_like(cells[0])
+        feed_back, later = RecurrentWeight(weight.T, len(d_cell)), torch.zeros_like(d_cell)
+        for cell, d_output in zip(
+            slopes_backwards(gates, cells), reversed(d_outputs.unbind()), strict=True
+        ):
+            ctx.step(d_output + later, cell, d_cell)
+            later = feed_back(cell.gates)
+        del feed_back
+        d_fed = gates.to(weight.dtype)
+        return d_fed, weight_gradient(d_fed, outputs[:-1])
+
+
+class _Layers(NamedTuple):
+    """What every step reads. A is the attention's width, and K its kernel."""
+
+    query: Tensor  # (A, decoder width)
+    location: Tensor  # (A, 2K)
+    energy: Tensor  # (A,)
+    values: Tensor  # (B, L, encoder width)
+    keys: Tensor  # (B, L, A)
+    veil: Tensor  # (B × L,)
+
+
+class _Sums(NamedTuple):
+    """The gradients that the backward steps carry along, and change in place."""
+
+    cell: Tensor
+    location: Tensor
+    energy: Tensor
+    keys: Tensor
+
+
+class AttentionLoop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fed: Tensor, feedback: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        """Return contexts joined with outputs, and the attention weights. `rest` is `_Layers`.
+
+        `fed` is the frames' share of the gates, (S, B, gates). It is the step's largest tensor,
+        so it is overwritten: with the whole gates here, and with their gradient in `backward`.
+        """
+        layers = _Layers(*(x.detach().contiguous() for x in rest))
+        batch, symbols, _ = layers.values.shape
+        state = layers.values.new_zeros(batch, feedback.shape[1])
+        cell = state.new_zeros(batch, len(feedback) // 4)
+        history = state.new_zeros(batch, 2, symbols)  # The last weights, and the sum of them all.
+        summed = torch.arange(2, device=fed.device).to(state)[:, None]
+        feed_back, step = RecurrentWeight(feedback, batch), decoder_forward.choose()
+        # Row t of the tape is what step t starts from.
+        gates, tape, queries = fed.detach(), [(state, cell, history)], []
+        for row in gates:
+            row.add_(feed_back(state))
+            state, cell, history, query = step(row, cell, history, summed, layers)
+            tape.append((state, cell, history))
+            queries.append(query)
+        states, cells, histories = map(torch.stack, zip(*tape, strict=True))
+        ctx.save_for_backward(
+            feedback, gates, cells, states, histories, torch.stack(queries), summed, *layers
+        )
+        ctx.step = decoder_backward.choose()
+        return states[1:], histories[1:, :, 0].contiguous()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_states: Tensor, d_weights: Tensor) -> tuple[Tensor | None, ...]:
+        feedback, gates, cells, states, histories, queries, summed, *rest = ctx.saved_tensors
+        layers = _Layers(*rest)
+        size, energy = layers.values.shape[2], layers.energy[:, None]
+        # `energy` scales all that reaches the hidden layer, so it is applied outside the loop.
+        scaled = layers._replace(
+            query=energy * layers.query,
+            location=(energy * layers.location).unflatten(1, (2, -1)).flip(-1).flatten(1),
+        )
+        sums = _Sums(*map(torch.zeros_like, (cells[0], layers.location, energy[:, 0], layers.keys)))
+        feed_back = RecurrentWeight(feedback.T, gates.shape[1])
+        d_states = scratch_like(d_states).copy_(d_states)
+        d_history, d_queries = torch.zeros_like(histories[0]), []
+        rows = (d_states, d_weights.contiguous(), histories[:-1], histories[1:, :, 0], queries)
+        later, steps = None, reversed(list(zip(*rows, strict=True)))
+        for cell, row in zip(slopes_backwards(gates, cells), steps, strict=True):
+            if later is not None:
+                row[0].add_(feed_back(later))
+            d_history, d_query = ctx.step(*row, cell, d_history, summed, sums, layers, scaled)
+            d_queries.append(d_query)
+            later = cell.gates
+        del feed_back
+        d_fed = gates.to(feedback.dtype)
+        return (
+            d_fed,
+            weight_gradient(d_fed, states[:-1]),
+            weight_gradient(torch.stack(d_queries[::-1]), states[1:, :, size:]) * energy,
+            sums.location * energy,
+            sums.energy,
+            histories[1:, :, 0].permute(1, 2, 0) @ d_states[..., :size].transpose(0, 1),
+            sums.keys * layers.energy,
+            None,
+        )
+
+
+@Fusable
+def decoder_forward(
+    gates: Tensor, cell: Tensor, history: Tensor, summed: Tensor, layers: _Layers
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the next context joined with the output, the cell, the history, and the query."""
+    output, cell = cell_forward.function(gates, cell)
+    query = functional.linear(output, layers.query)
+    hidden, _ = _hidden(history, query, layers)
+    weights = torch.addmv(layers.veil, hidden, layers.energy).view(len(cell), 1, -1).softmax(-1)
+    state = torch.cat([torch.bmm(weights, layers.values)[:, 0], output], dim=1)
+    return state, cell, torch.addcmul(weights, history, summed), query
+
+
+@Fusable
+def decoder_backward(
+    d_state: Tensor,
+    d_weights: Tensor,
+    history: Tensor,
+    weights: Tensor,
+    query: Tensor,
+    cell: CellSlopes,
+    d_history: Tensor,
+    summed: Tensor,
+    sums: _Sums,
+    layers: _Layers,
+    scaled: _Layers,
+) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `history` and of `query`, and leave the gates' in `cell`."""
+    size = layers.values.shape[2]
+    read = torch.bmm(d_state[:, None, :size], layers.values.mT)[:, 0]
+    d_score = read.add_(d_weights).add_(d_history.sum(1)).mul_(weights)
+    d_score = d_score.addcmul_(weights, d_score.sum(1, keepdim=True), value=-1).view(-1, 1)
+    hidden, windows = _hidden(history, query, layers)
+    sums.energy.addmv_(hidden.T, d_score[:, 0])
+    d_hidden = torch.ops.aten.sigmoid_backward(d_score, hidden)
+    sums.location.addmm_(d_hidden.T, windows)
+    sums.keys.add_(d_hidden.view_as(sums.keys))
+    d_query = d_hidden.view_as(sums.keys).sum(1)
+    cell_backward.function(torch.addmm(d_state[:, size:], d_query, scaled.query), cell, sums.cell)
+    return _spread(d_hidden @ scaled.location, history.shape).addcmul_(d_history, summed), d_query
+
+
+def _hidden(history: Tensor, query: Tensor, layers: _Layers) -> tuple[Tensor, Tensor]:
+    """Return the energies' hidden layer and the history's windows, with a row for each symbol."""
+    kernel = layers.location.shape[1] // 2
+    padded = functional.pad(history, (kernel // 2, kernel // 2))
+    windows = padded.unfold(-1, kernel, 1).transpose(1, 2).reshape(-1, 2 * kernel)
+    hidden = (layers.keys + query[:, None]).flatten(0, 1)
+    return hidden.addmm_(windows, layers.location.T).sigmoid_(), windows
+
+
+def _spread(d_windows: Tensor, shape: torch.Size) -> Tensor:
+    """Add up the gradients of flipped windows. Those of one symbol lie along a diagonal."""
+    batch, _, symbols = shape
+    kernel = d_windows.shape[1] // 2
+    padded = functional.pad(d_windows.view(batch, symbols, -1), (0, 0, kernel // 2, kernel // 2))
+    strides = (padded.stride(0), kernel, 2 * kernel, 2 * kernel + 1)
+    return padded.as_strided((*shape, kernel), strides).sum(-1)

@@ -1,0 +1,168 @@
+"""Time ampkit's guarded training step against its peers', and compare their peak memory.
+
+    python scripts/benchmarks/benchmark.py [--json FILE] [--device cuda] [--only mdn_svs]
+
+The peers are installed from PyPI, once, outside this environment. Each contender has a process of
+its own, and after a warm-up they take turns, so that a ratio is between steps that ran moments
+apart. Run it on an idle machine. docs/performance.md has the method and the results.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import peers
+import torch
+from contenders import Contender, Entry
+from workloads import WORKLOADS, seconds_of
+
+from ampkit.errors import UsageError
+from ampkit.precision.hardware import DTYPES, allow_tf32, choose_device, choose_precision
+
+_WARM_UP, _LEAST_ROUNDS = 2, 5
+_MATMUL_SIZE = {"cpu": 2048, "cuda": 8192}
+_OURS = "ampkit"
+
+
+def main() -> None:
+    options = _parse()
+    peers.fetch(options.peers)
+    if options.fetch:
+        return
+    device = choose_device(options.device)
+    precision = choose_precision("auto", device).name
+    rate = matmul_rate(device, precision)
+    results: dict[str, Any] = {"hardware": hardware(device) | {"matmul_gflops": rate / 1e9}}
+    print(", ".join(f"{key}: {value}" for key, value in hardware(device).items()))
+    print(f"A large matmul in {precision}: {rate / 1e9:,.0f} GFLOP/s.")
+    for name in options.only:
+        entries = _entries(name, device, precision, compiled=options.compile)
+        result = results[name] = race(entries, options.peers, options.seconds)
+        flops = WORKLOADS[name].flops(WORKLOADS[name].size(device))
+        result["matmul_share"] = flops / result["contenders"][_OURS]["seconds"]["median"] / rate
+        print(table(name, result), flush=True)
+        if options.json:
+            options.json.parent.mkdir(parents=True, exist_ok=True)
+            options.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+def race(entries: dict[str, Entry], folder: Path, seconds: float) -> dict[str, Any]:
+    """Time the entries in turn for about `seconds`, and compare ours with the peer's."""
+    with ExitStack() as stack:
+        runners = {name: stack.enter_context(Contender(x, folder)) for name, x in entries.items()}
+        failures = {name: why for name, x in runners.items() if (why := x.warm_up(_WARM_UP))}
+        ours = entries[_OURS]
+        peer = WORKLOADS[ours.workload].peer
+        if fatal := failures.keys() & {_OURS, f"{peer} fp32"}:
+            sys.exit("\n".join(f"{name} failed: {failures[name]}" for name in fatal))
+        times: dict[str, list[float]] = {name: [] for name in runners if name not in failures}
+        order, end = list(times), time.monotonic() + seconds
+        while len(times[_OURS]) < _LEAST_ROUNDS or time.monotonic() < end:
+            for name in order:
+                times[name].append(runners[name].step())
+            order.reverse()
+        facts = {name: {"seconds": spread(x), **runners[name].facts()} for name, x in times.items()}
+    theirs = [name for name in times if entries[name].peer]
+    best = min(theirs, key=lambda name: statistics.median(times[name]))
+    ratios = {
+        key: spread([their / our for their, our in zip(times[name], times[_OURS], strict=True)])
+        for key, name in (("vs_fp32", f"{peer} fp32"), ("vs_best", best))
+    }
+    our_peak, their_peak = (facts[name]["peak_mb"] for name in (_OURS, f"{peer} fp32"))
+    return {
+        **{key: ratio["median"] for key, ratio in ratios.items()},
+        "memory_ratio": our_peak / their_peak,
+        "quartiles": {key: ratio["quartiles"] for key, ratio in ratios.items()},
+        "peer": f"{peer} {peers.VERSIONS[peer]}",
+        "best_peer": best,
+        "precision": ours.precision,
+        "clips_by_frames": WORKLOADS[ours.workload].size(torch.device(ours.device)),
+        "rounds": len(times[_OURS]),
+        "contenders": facts,
+        "failures": failures,
+    }
+
+
+def spread(values: Sequence[float]) -> dict[str, Any]:
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return {"median": median, "quartiles": [low, high]}
+
+
+def matmul_rate(device: torch.device, precision: str) -> float:
+    """Return the operations a second of the best of several large matmuls."""
+    allow_tf32(device, True)
+    size = _MATMUL_SIZE[device.type]
+    a, b, out = torch.randn(3, size, size, device=device, dtype=DTYPES[precision])
+    return 2 * size**3 / min(seconds_of(lambda: torch.mm(a, b, out=out), device) for _ in range(10))
+
+
+def hardware(device: torch.device) -> dict[str, Any]:
+    cpu = torch.device("cpu")
+    return {
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "cpu": torch.cpu.get_capabilities()["cpu_name"],
+        "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
+        "cpu_has_bf16": not choose_precision("bf16", cpu).emulated,
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+    }
+
+
+def table(name: str, result: dict[str, Any]) -> str:
+    def cell(median: float, quartiles: Sequence[float], form: str) -> str:
+        return f"{median:{form}} ({quartiles[0]:{form}} to {quartiles[1]:{form}})"
+
+    clips, frames = result["clips_by_frames"]
+    lines = [
+        f"\n{name}: {clips} x {frames} frames, ampkit in {result['precision']}. "
+        f"Medians of {result['rounds']} rounds, with quartiles.\n",
+        "| Contender | Seconds a step | Peak MB | Parameters |\n|---|---|---|---|",
+        *(
+            f"| {who} | {cell(**x['seconds'], form='.3f')} | {x['peak_mb']:,.0f} "
+            f"| {x['parameters']:,} |"
+            for who, x in result["contenders"].items()
+        ),
+        "",
+        *(f"{who} failed: {why}" for who, why in result["failures"].items()),
+        *(f"{key}: {cell(result[key], x, '.2f')}" for key, x in result["quartiles"].items()),
+        *(f"{key}: {result[key]:.2f}" for key in ("memory_ratio", "matmul_share")),
+    ]
+    return "\n".join(lines)
+
+
+def _entries(name: str, device: torch.device, auto: str, *, compiled: bool) -> dict[str, Entry]:
+    """Ours runs in `auto`, and the peer in each precision that the device has units for."""
+    ours = Entry(name, str(device), auto)
+    entries = {_OURS: ours}
+    if compiled:
+        entries[f"{_OURS}, compiled"] = ours._replace(overrides=("train.compile=true",))
+    for precision in ["fp32"] if auto == "fp32" else dict.fromkeys(["fp32", auto, "fp16"]):
+        if not choose_precision(precision, device).emulated:
+            entry = ours._replace(precision=precision, peer=True)
+            entries[f"{WORKLOADS[name].peer} {precision}"] = entry
+    return entries
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--seconds", type=float, default=45, help="to time each workload for")
+    parser.add_argument("--compile", action="store_true", help="also time train.compile=true")
+    parser.add_argument("--peers", type=Path, metavar="DIR", default=peers.DEFAULT_FOLDER)
+    parser.add_argument("--fetch", action="store_true", help="only install the peers")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UsageError as error:
+        sys.exit(str(error))

@@ -1,0 +1,158 @@
+"""The work that the benchmark gives to both sides, and a whole training step of each."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peers
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from ampkit import Recipe
+from ampkit.audio.world import MGC_SIZE
+from ampkit.cli.composing import compose
+from ampkit.cli.resuming import typed
+from ampkit.data.dataset import Batch
+from ampkit.data.loader import NamedBatch
+from ampkit.engine.state import TrainingState
+from ampkit.precision.execution import plain_path
+from ampkit.precision.hardware import DTYPES
+from ampkit.recipes import recipe_class
+
+Step = Callable[[], None]
+
+_INPUTS, _OUTPUTS, _MELS = 86, 199, 80
+_FRAMES_PER_SYMBOL = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    peer: str
+    load_peer: Callable[[Path, Batch], peers.Peer]
+    overrides: Sequence[str]
+    prepared: Mapping[str, Any]
+    make_batch: Callable[[int, int], Batch]
+    cpu_size: tuple[int, int]  # Clips, and the frames of each.
+    gpu_size: tuple[int, int]
+
+    def size(self, device: torch.device) -> tuple[int, int]:
+        return self.cpu_size if device.type == "cpu" else self.gpu_size
+
+    def batch(self, size: tuple[int, int], device: torch.device) -> Batch:
+        torch.manual_seed(0)
+        made = self.make_batch(*size).items()
+        return {key: x.to(device) if torch.is_tensor(x) else x for key, x in made}
+
+    def recipe(self, *overrides: str) -> Recipe:
+        config = typed(compose([*self.overrides, "train.ema_decay=null", *overrides]))
+        return recipe_class(config.recipe)(config, self.prepared)
+
+    def flops(self, size: tuple[int, int]) -> int:
+        """Count the operations in the plain path's matmuls and convolutions, both ways."""
+        meta = torch.device("meta")
+        recipe, batch = self.recipe().to(meta), self.batch(size, meta)
+        with plain_path(), FlopCounterMode(display=False) as counter:
+            torch.stack(list(recipe.loss(batch).terms.values())).sum().backward()
+        return counter.get_total_flops()
+
+
+def our_step(recipe: Recipe, batch: Batch, precision: str) -> Step:
+    """The trainer's own step, with the guard and every default loss term."""
+    state, named = TrainingState(recipe, recipe.config, precision, None), NamedBatch([], batch, [])
+
+    def step() -> None:
+        result = state.step([named], 0, state.attempt)
+        if not result.applied:
+            raise RuntimeError(f"A step was skipped, so its time is void: {result.reason}.")
+
+    return step
+
+
+def peer_step(model: nn.Module, loss: Callable[[], torch.Tensor], precision: str) -> Step:
+    """torch's recipe for AMP. The peer is given our fused AdamW, which is faster than its own."""
+    device = next(model.parameters()).device.type
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    scaler = torch.amp.GradScaler(device, enabled=precision == "fp16")
+    half = None if precision == "fp32" else DTYPES[precision]
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device, half, enabled=half is not None):
+            value = loss()
+        scaler.scale(value).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step
+
+
+def seconds_of(step: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    step()
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter() - start
+
+
+def _singing_batch(clips: int, frames: int) -> Batch:
+    return {
+        "inputs": torch.rand(clips * frames, _INPUTS),
+        "targets": torch.randn(clips * frames, _OUTPUTS),
+        "lengths": torch.full((clips,), frames),
+        "longest": frames,
+    }
+
+
+def _speech_batch(clips: int, frames: int) -> Batch:
+    symbols = frames // _FRAMES_PER_SYMBOL
+    return {
+        "text": torch.randint(peers.SYMBOLS, (clips, symbols)),
+        "text_lengths": torch.full((clips,), symbols),
+        "speaker": torch.zeros(clips, dtype=torch.long),
+        "mel": torch.randn(clips, frames, _MELS),
+        "mel_lengths": torch.full((clips,), frames),
+    }
+
+
+def _unit(size: int) -> dict[str, list[float]]:
+    return {"mean": [0.0] * size, "std": [1.0] * size}
+
+
+_SINGER = {
+    "inputs": _unit(_INPUTS),
+    "outputs": _unit(_OUTPUTS),
+    "layout": {"bands": _OUTPUTS - MGC_SIZE - 2},
+    "timing": {},
+}
+_SPEAKER = {
+    "text_rules": dict.fromkeys(("lowercase", "english", "phonemes", "dotless_i"), False),
+    "symbols": list(map(str, range(peers.SYMBOLS))),
+    "speakers": ["one"],
+    "frames_per_symbol": _FRAMES_PER_SYMBOL,
+    "mel": _unit(_MELS) | {"std": 1.0},
+}
+_BASE = ("recipe=tacotron2", "size=base")
+_DDC = (*_BASE, "model.r=[2]", "model.ddc=true", "model.coarse_r=6")
+
+# On a GPU: the 20,000 frames of nnsvs's recipes, and 32 clips of LJSpeech's mean length.
+WORKLOADS = {
+    "mdn_svs": Workload(
+        "nnsvs", peers.nnsvs, ["recipe=mdn_svs"], _SINGER, _singing_batch, (8, 1000), (20, 1000)
+    ),
+    "tacotron2": Workload(
+        "torchaudio",
+        peers.torchaudio,
+        [*_BASE, "model.r=[1]"],
+        _SPEAKER,
+        _speech_batch,
+        (16, 120),
+        (32, 564),
+    ),
+    "tacotron2_ddc": Workload(
+        "coqui-tts", peers.coqui, _DDC, _SPEAKER, _speech_batch, (16, 120), (32, 564)
+    ),
+}

@@ -1,0 +1,124 @@
+"""Time the refusal of each oversized input under a 2 GB cap, and the readers at ten times the size.
+
+    python scripts/checks/limits_check.py
+
+It needs Linux, for the cap. Run it on an idle machine.
+"""
+
+import gc
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from oversized import CASES, NOTE, OPEN, close, score, set_up, ust
+
+from ampkit.audio.io import measure_levels
+from ampkit.io import read_text
+from ampkit.singing.align.matching import match_labels
+from ampkit.singing.corpus.demo import write_song
+from ampkit.singing.features.questions import parse_questions
+from ampkit.singing.labels import read_labels
+from ampkit.singing.labels.contexts import full_context_labels
+from ampkit.singing.score import read_score
+from ampkit.singing.score.lyrics import read_table
+from ampkit.speech.corpus.manifest import read_transcript
+
+_CAP, _SECONDS = 2 * 10**9, 5
+Reader = Callable[[], object]
+
+
+def refusals() -> bool:
+    good = True
+    for name, case in CASES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            command, keys = set_up(case, Path(folder))
+            code = f"import sys; from ampkit.cli.{command} import main; sys.exit(main())"
+            start = time.perf_counter()
+            done = subprocess.run(
+                [sys.executable, "-c", code, *keys],
+                capture_output=True,
+                text=True,
+                preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (_CAP, _CAP)),
+            )
+        seconds, output = time.perf_counter() - start, done.stdout + done.stderr
+        right = done.returncode == 2 and case.refusal in output and seconds < _SECONDS
+        print(f"{name:<20}{seconds:5.1f} s  {'refused' if right else f'FAILED: {output[-300:]}'}")
+        good &= right
+    return good
+
+
+def readers(folder: Path, times: int) -> dict[str, Reader]:
+    """The usual song has 800 notes in five minutes, and the usual list 13,000 clips."""
+
+    def written(name: str, text: str) -> Path:
+        (folder / name).write_text(text, "utf-8")
+        return folder / name
+
+    notes, passage = 800 * times, [OPEN + NOTE * 8, *[NOTE * 8] * 8, NOTE * 8 + close(2)]
+    beat = 2_500_000  # An eighth note.
+    rows = (f"{n * beat} {(n + 1) * beat} a\n" for n in range(notes))
+    labels = written("a.lab", "".join(rows))
+    xml = written("a.musicxml", score([NOTE * 8] * (notes // 8), divisions=2))
+    repeated = written("b.musicxml", score(passage * (notes // 160), divisions=2))
+    hed = written("a.hed", "".join(f'QS "q{n}" {{*-p{n}+*}}\n' for n in range(400 * times)))
+    table = written("a.table", "".join(f"w{n} k a\n" for n in range(13_000 * times)))
+    clips = written("a.csv", "".join(f"c{n}|Line {n} of many.\n" for n in range(13_000 * times)))
+    write_song(folder / "song", seed=0, phrases=8 * times)
+    sung, melody = read_labels(labels), read_score(xml, None, {})[0]
+    return {
+        "labels": partial(read_labels, labels),
+        "MusicXML": partial(read_score, xml, None, {}),
+        "with repeats": partial(read_score, repeated, None, {}),
+        "UST": partial(read_score, written("a.ust", ust(notes, 240)), None, {}),
+        "matching": lambda: full_context_labels(match_labels(sung, melody).notes),
+        "questions": lambda: parse_questions(read_text(hed), hed),
+        "table": partial(read_table, table, None),
+        "list": partial(read_transcript, clips, None, None),
+        "audio levels": partial(measure_levels, folder / "song.wav"),
+    }
+
+
+def seconds_of(read: Reader, times: int) -> float:
+    """Results are kept, so that ten small readings fill as much memory as one large."""
+    gc.collect()
+    results, start = [], time.process_time()
+    for _ in range(times):
+        re.purge()  # Or a small question file would be compiled only once.
+        results.append(read())
+    return (time.process_time() - start) / times
+
+
+def peak_of(read: Reader) -> int:
+    re.purge()
+    tracemalloc.start()
+    read()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def growth() -> None:
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as ten:
+        usual, large = readers(Path(one), 1), readers(Path(ten), 10)
+        print("\nAt ten times the size:")
+        for name in usual:
+            pairs = [(seconds_of(usual[name], 10), seconds_of(large[name], 1)) for _ in range(5)]
+            short, long = sorted(pairs, key=lambda pair: pair[1] / pair[0])[2]
+            small, big = peak_of(usual[name]), peak_of(large[name])
+            print(
+                f"{name:<14}time x{long / short:5.1f} ({long:.2f} s)  "
+                f"memory x{big / small:5.1f} ({big / 1e6:.0f} MB)"
+            )
+
+
+if __name__ == "__main__":
+    passed = refusals()
+    growth()
+    sys.exit(not passed)
