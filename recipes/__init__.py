@@ -1,43 +1,41 @@
 """The built-in recipes, by the short names that commands and stored files use."""
 
-from collections.abc import Callable
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from ampkit.engine.registry import BuiltIn
 
-from ampkit.config.sections import OWN, OwnConfig, RunConfig
-from ampkit.data.stats import Survey
-from ampkit.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from ampkit.engine.recipe import Recipe
-
-_CLASSES = {
-    "mdn_svs": ("mdn_svs.recipe", "SingingRecipe"),
-    "tacotron2": ("tacotron2.recipe", "SpeechRecipe"),
-    "minimal": ("minimal", "Minimal"),
+BUILT_IN = {
+    "mdn_svs": BuiltIn(
+        purpose="a singing voice, from audio, labels and scores",
+        recipe="mdn_svs.recipe:SingingRecipe",
+        config="mdn_svs.config:SingingConfig",
+        check="mdn_svs.survey:survey",
+        importer="mdn_svs.nnsvs_import:open_nnsvs_model",
+        synthesis_help="""
+To sing, as in score=song.musicxml out=song.wav:
+  score        MusicXML (.musicxml, .xml, .mxl), UST, or full-context labels (.lab)
+  out          a .wav file
+  part         the part's name, or its number from the top; by default the first with lyrics
+  table        a .table file, from lyrics to phonemes; kana need none
+  transpose    semitones up, or down if negative
+  figure       a .png, .svg or .pdf file for the sung pitch over the written notes
+  labels       a .lab file for the phonemes and the times at which they were sung
+""",
+        export_help="  nnsvs        a singing voice, packed for nnsvs, ENUNU and OpenUtau",
+    ),
+    "tacotron2": BuiltIn(
+        purpose="a speaking voice, from audio and transcripts",
+        recipe="tacotron2.recipe:SpeechRecipe",
+        config="tacotron2.config:SpeechConfig",
+        check="tacotron2.survey:survey",
+        synthesis_help="""
+To speak, as in text="Hello, world." out=hello.wav:
+  text         what to say
+  text_file    a file of many lines to say
+  out          x.wav, or x.npy for the mel; a folder, or a name with {n} in it, for a file a line
+  speaker      who says it, if the voice has several
+  seed         another number gives another reading; the default is 0
+""",
+        export_help="  mels         a speech voice's teacher-forced mels, to fine-tune a vocoder",
+    ),
+    "minimal": BuiltIn(purpose="a template for your own model", recipe="minimal:Minimal"),
 }
-# These have a corpus reader and typed settings, in modules that load no torch.
-SURVEYED = {"mdn_svs": "SingingConfig", "tacotron2": "SpeechConfig"}
-
-
-def config_class(name: str) -> type[RunConfig]:
-    if name in SURVEYED:
-        return getattr(import_module(f"ampkit.recipes.{name}.config"), SURVEYED[name])
-    if name in _CLASSES or name.startswith(OWN):
-        return OwnConfig
-    raise _unknown(name)
-
-
-def recipe_class(name: str) -> type["Recipe"]:
-    if name not in _CLASSES:
-        raise _unknown(name)
-    module, kind = _CLASSES[name]
-    return getattr(import_module(f"ampkit.recipes.{module}"), kind)
-
-
-def surveyor(name: str) -> Callable[[Any], Survey]:
-    return import_module(f"ampkit.recipes.{name}.survey").survey
-
-
-def _unknown(name: str) -> UsageError:
-    return UsageError(f"There is no recipe {name}. {suggest(name, _CLASSES)}")
+FAULT_DEMO = "tacotron2"  # What `debug=faults` trains if no recipe is named.

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ampkit.data.stats import FEWEST, Survey
+from ampkit.data.stats import FEWEST, CorpusReport
 from ampkit.errors import Problem
 from ampkit.report.figures import lettering
 from ampkit.singing.labels import note_name
@@ -21,7 +21,7 @@ _MOST_SYMBOLS = 90  # Of more, the commonest and the rarest are drawn.
 _USUAL, _RARE = "#3b6ea5", "#c0392b"
 
 
-def listing(survey: Survey) -> str:
+def listing(survey: CorpusReport) -> str:
     """List every problem, one to a line, and sum the corpus up."""
     sections = {
         "Left out of training": _in_order(survey.excluded.values()),
@@ -33,7 +33,7 @@ def listing(survey: Survey) -> str:
     return "\n".join([*lines, "", _outcome(survey)])
 
 
-def record(survey: Survey) -> dict[str, Any]:
+def record(survey: CorpusReport) -> dict[str, Any]:
     problems = [
         *(
             _row(problem, "error", name)
@@ -62,7 +62,7 @@ def _row(problem: Problem, level: str, clip: str | None) -> dict[str, Any]:
     return place | {"cause": problem.cause, "remedy": problem.remedy}
 
 
-def _outcome(survey: Survey) -> str:
+def _outcome(survey: CorpusReport) -> str:
     lengths, total = list(survey.seconds.values()), len(survey.seconds) + len(survey.excluded)
     text = f"{len(lengths):,} of {total:,} {survey.unit}s can be trained on"
     if lengths:
@@ -73,7 +73,7 @@ def _outcome(survey: Survey) -> str:
     return f"{text}. Warnings: {len(_in_order(survey.warnings)):,}."
 
 
-def figure(survey: Survey) -> Figure:
+def figure(survey: CorpusReport) -> Figure:
     drawn = Figure(figsize=(12, 7), layout="constrained")
     axes = drawn.subplot_mosaic([["durations", "pitch"], ["symbols", "symbols"]])
     axes["durations"].hist(list(survey.seconds.values()), 30, color=_USUAL)
@@ -86,7 +86,7 @@ def figure(survey: Survey) -> Figure:
     return drawn
 
 
-def _draw_pitch(axis: Axes, survey: Survey) -> None:
+def _draw_pitch(axis: Axes, survey: CorpusReport) -> None:
     axis.set(title="Pitch range", ylabel="Share of voiced frames, %")
     sources = {name: hz_to_midi(np.array(hz)) for name, hz in survey.pitches.items() if hz}
     if not sources:
@@ -103,7 +103,7 @@ def _draw_pitch(axis: Axes, survey: Survey) -> None:
     axis.set_xticks(notes, [f"{note_name(int(note))}\n{hz:.0f} Hz" for note, hz in pairs])
 
 
-def _draw_symbols(axis: Axes, survey: Survey) -> None:
+def _draw_symbols(axis: Axes, survey: CorpusReport) -> None:
     ranked = sorted(survey.symbols.items(), key=lambda item: (-item[1], item[0]))
     title = f"Coverage of {len(ranked)} {'phonemes' if survey.unit == 'song' else 'symbols'}"
     if len(ranked) > _MOST_SYMBOLS:

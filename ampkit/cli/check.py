@@ -8,11 +8,11 @@ from ampkit.cli.composing import compose
 from ampkit.cli.overrides import for_hydra, given_value, key_of
 from ampkit.cli.resuming import typed
 from ampkit.cli.shell import figure_path, run_command
-from ampkit.data.stats import Survey
+from ampkit.data.stats import CorpusReport
+from ampkit.engine.registry import built_in, resolve, typed_recipes
 from ampkit.engine.run_dir import to_json
 from ampkit.errors import NothingUsable, UsageError
 from ampkit.io import full_path
-from ampkit.recipes import SURVEYED, surveyor
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check(arguments: list[str]) -> None:
     overrides = [for_hydra(x, sweep=False) for x in arguments if key_of(x) not in ("out", "recipe")]
-    if (recipe := given_value(arguments, "recipe")) not in SURVEYED:
+    if (recipe := given_value(arguments, "recipe")) not in typed_recipes():
         raise UsageError("Set recipe=mdn_svs to check songs, or recipe=tacotron2 for speech.")
     config = typed(compose([f"recipe={recipe}", *overrides]))
     out = figure_path(full_path(given_value(arguments, "out") or config.run or "runs"), "check")
@@ -49,9 +49,9 @@ def _check(arguments: list[str]) -> None:
     from ampkit.analysis.check import listing, record
 
     try:
-        survey = surveyor(config.recipe)(config)
+        survey = resolve(built_in()[config.recipe].check or "")(config)
     except NothingUsable as error:
-        survey = Survey("recording", error.excluded)
+        survey = CorpusReport("recording", error.excluded)
     log.info("%s", listing(survey))
     outputs.write(out.with_suffix(".json"), to_json(record(survey), indent=2))
     if not survey.seconds:

@@ -1,7 +1,6 @@
 """The config of a run that starts from another's weights."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ampkit.cli.composing import Values, compose
@@ -9,16 +8,17 @@ from ampkit.cli.opening import open_run
 from ampkit.cli.request import Request
 from ampkit.cli.resuming import assign
 from ampkit.config.schema import flatten
+from ampkit.engine.registry import built_in, resolve
 from ampkit.errors import UsageError
 from ampkit.io import full_path
 
 if TYPE_CHECKING:
-    from ampkit.engine.recipe import Ancestor
+    from ampkit.engine.recipe import PretrainedSource
 
 
 def inherit(
     values: Values, overrides: Sequence[str], request: Request
-) -> tuple[Values, "Ancestor"]:
+) -> tuple[Values, "PretrainedSource"]:
     """Return the settings with the parent's wherever the user gave none, and the parent."""
     parent, groups = _open(values, request.recipe)
     given = set(request.keys_given(overrides))
@@ -30,28 +30,21 @@ def inherit(
             )
     chosen = [f"{key}={value}" for key, value in groups.items() if key not in given]
     inherited = request.complete(compose([*chosen, *overrides])) | {"run": values["run"]}
-    for key, value in [*getattr(parent, "defaults", {}).items(), *flatten(parent._heritage())]:
+    for key, value in [
+        *getattr(parent, "defaults", {}).items(),
+        *flatten(parent.inherited_config()),
+    ]:
         if key not in given:
             assign(inherited, key, value)
     return inherited, parent
 
 
-def _open(values: Values, own: str | None) -> tuple["Ancestor", dict[str, str]]:
+def _open(values: Values, own: str | None) -> tuple["PretrainedSource", dict[str, str]]:
     """Return the parent, and the config groups that it fixes."""
-    if path := _nnsvs_weights(full_path(values["init_from"])):
-        from ampkit.recipes.mdn_svs.nnsvs_import import NnsvsModel
-
-        model = NnsvsModel(
-            path, values["data"]["encoding"], unpickle=values["init_unpickle"] is True
-        )
-        return model, {"recipe": "mdn_svs"}
+    for name, entry in built_in().items():
+        model = entry.importer and resolve(entry.importer)(full_path(values["init_from"]), values)
+        if model:
+            return model, {"recipe": name}
     named = {"recipe": own} if own else {}
     recipe = open_run({"run": values["init_from"], "device": "cpu", "data.cache": "null"} | named)
     return recipe, {"recipe": recipe.config.recipe, "size": recipe.config.size}
-
-
-def _nnsvs_weights(path: Path) -> Path | None:
-    """Return them if `path` is a .pth file, a packed voice or an experiment's folder."""
-    names = ("model/acoustic_model.pth", "acoustic_model.pth", "best_loss.pth")
-    inside = (path / name for name in names)
-    return path if path.suffix.lower() == ".pth" else next(filter(Path.is_file, inside), None)

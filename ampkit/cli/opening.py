@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ampkit.cli.overrides import parse_list
-from ampkit.cli.own_recipes import recipe_of
 from ampkit.cli.resuming import assign, stored_values, typed, vet_cache
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.registry import recipe_of
+from ampkit.engine.run_dir import RunDir
 from ampkit.errors import UsageError, some_of
 from ampkit.io import full_path
 
@@ -54,7 +54,7 @@ def find_checkpoint(run: str | None, name: str) -> Path:
         raise UsageError("Name the run, as in run=runs/my-voice.")
     if (folder := full_path(run)).is_file():
         return folder
-    inside = folder if folder.name == "checkpoints" else RunFolder(folder).last.parent
+    inside = folder if folder.name == "checkpoints" else RunDir(folder).last.parent
     for path in (inside / f"{name}.pt", inside / name, folder / name, direct):
         if path.is_file():
             return path

@@ -12,8 +12,8 @@ from typing import Any, get_origin
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from ampkit.config.schema import leaf_types, unknown_key
+from ampkit.engine.registry import config_class, typed_recipes
 from ampkit.errors import UsageError, suggest
-from ampkit.recipes import SURVEYED, config_class
 
 GROUPS = ("recipe", "size", "precision", "optimizer", "scheduler", "debug")
 GROUP_NAMES = ("optimizer.name", "scheduler.name")
@@ -22,7 +22,7 @@ _NOT_TEXT = re.compile(r"\[.*\]|true|false|null|[-+\d.e,]+")
 
 def key_types() -> dict[str, Any]:
     """Return every key of the singing and speech recipes, with its type."""
-    return dict(leaf for name in SURVEYED for leaf in leaf_types(config_class(name)))
+    return dict(leaf for name in typed_recipes() for leaf in leaf_types(config_class(name)))
 
 
 def choices(group: str) -> list[str]:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from ampkit.cli.overrides import parse_list, split_argument
-from ampkit.cli.own_recipes import recipe_of
 from ampkit.cli.resuming import stored_values, typed
 from ampkit.cli.shell import run_command
+from ampkit.engine.registry import recipe_of
 from ampkit.errors import UsageError
 from ampkit.io import full_path
 

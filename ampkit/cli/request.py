@@ -7,9 +7,9 @@ from typing import Any
 
 from ampkit.cli.composing import Values
 from ampkit.cli.overrides import GROUP_NAMES, for_hydra, given_value, key_of, literal
-from ampkit.cli.own_recipes import OWN_SECTIONS, is_file_recipe, load_recipe, stored_name
 from ampkit.config.schema import convert_like, leaf_types
 from ampkit.config.sections import RunConfig
+from ampkit.engine.registry import OWN_SECTIONS, is_file_recipe, load_recipe, stored_name
 from ampkit.errors import UsageError
 
 _DOTTED = (

@@ -14,9 +14,9 @@ from ampkit.cli.overrides import choices
 from ampkit.config.schema import build, flatten, plain_values, unknown_key
 from ampkit.config.sections import OwnConfig, RunConfig
 from ampkit.data.cache import is_marked
+from ampkit.engine.registry import config_class
 from ampkit.errors import BadFile, UsageError
 from ampkit.io import full_path
-from ampkit.recipes import config_class
 
 log = logging.getLogger(__name__)
 

@@ -2,25 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 from ampkit import outputs
 from ampkit.cli.opening import RUN_KEYS, open_run
-from ampkit.cli.overrides import split_argument
+from ampkit.cli.overrides import key_of, split_argument
 from ampkit.cli.shell import run_command
-from ampkit.config.schema import build
-from ampkit.config.sections import Synthesis
-from ampkit.errors import UsageError
+from ampkit.config.schema import build, leaf_types
+from ampkit.engine.registry import built_in
+from ampkit.errors import UsageError, suggest
 
 _HELP = """
 Sing a score, or speak a text, with a trained voice.
 
-  ampkit-synth run=DIR score=song.musicxml out=song.wav
-  ampkit-synth run=DIR score=song.ust out=song.wav transpose=-12 figure=song.png
-  ampkit-synth run=DIR text="Hello, world." out=hello.wav
-  ampkit-synth run=DIR text="Hello, world." out=hello.npy     the mel, for a neural vocoder
-  ampkit-synth run=DIR text_file=lines.txt out=spoken         a WAV file for each line
+  ampkit-synth run=DIR out=FILE KEY=VALUE ...
 
 Keys:
   run          the folder that ampkit-train made
@@ -29,42 +24,53 @@ Keys:
   overwrite    true replaces files that ampkit did not write, or that were edited since
   device       auto (the default), cpu, cuda or cuda:N
   data.encoding   that of the files which are read, if it is not detected
-
-To sing:
-  score        MusicXML (.musicxml, .xml, .mxl), UST, or full-context labels (.lab)
-  out          a .wav file
-  part         the part's name, or its number from the top; by default the first with lyrics
-  table        a .table file, from lyrics to phonemes; kana need none
-  transpose    semitones up, or down if negative
-  figure       a .png, .svg or .pdf file for the sung pitch over the written notes
-  labels       a .lab file for the phonemes and the times at which they were sung
-
-To speak:
-  text         what to say
-  text_file    a file of many lines to say
-  out          x.wav or x.npy for one file; a folder, or a name with {n} in it, for one a line
-  speaker      who says it, if the voice has several
-  seed         another number gives another reading; the default is 0
 """
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_synthesise, _HELP, argv)
+    recipes = "".join(entry.synthesis_help for entry in built_in().values())
+    return run_command(_synthesise, _HELP + recipes, argv)
 
 
 def _synthesise(arguments: list[str]) -> None:
-    own = {{"encoding": "data.encoding"}.get(x.name, x.name): x.name for x in fields(Synthesis)}
-    given = dict(split_argument(argument, [*RUN_KEYS, *own]) for argument in arguments)
-    values: dict[str, Any] = {own[key]: text for key, text in given.items() if key in own}
-    for key in values.keys() & {"seed", "transpose"}:
-        if re.fullmatch(r"[-+]?\d{1,30}", values[key]):
-            values[key] = int(values[key])
+    # Which keys there are is known only once the run is open.
+    keys = [*RUN_KEYS, *(key_of(x).lstrip("-").replace("-", "_") for x in arguments)]
+    given = dict(split_argument(argument, keys) for argument in arguments)
     if "out" not in given:
         raise UsageError("Name the file to write, as in out=voice.wav.")
-    request = build(Synthesis, values)
-    recipe = open_run(given | {"data.cache": "null"})
+    recipe = open_run(
+        {key: given[key] for key in RUN_KEYS if key in given} | {"data.cache": "null"}
+    )
+    own = {key: text for key, text in given.items() if key not in RUN_KEYS}
+    request = _options(recipe.synthesis_options, own, recipe.config.recipe)
 
     from ampkit.engine.validation import evaluating
 
     with evaluating(recipe), outputs.delegating(request.files() if recipe._origin else []):
         recipe.synthesise(request)
+
+
+def _options(schema: type[Any], given: dict[str, str], recipe: str) -> Any:
+    """Check the keys that the recipe declares, and convert their values."""
+    types = {_key(name): (name, kind) for name, kind in leaf_types(schema)}
+    values: dict[str, Any] = {}
+    for key, text in given.items():
+        if key not in types:
+            hint = suggest(key, [*types, *RUN_KEYS])
+            raise UsageError(f"{key} is not for recipe {recipe}. {hint}")
+        name, kind = types[key]
+        values[name] = _parse(text, kind)
+    return build(schema, values)
+
+
+def _key(field: str) -> str:
+    return "data.encoding" if field == "encoding" else field
+
+
+def _parse(text: str, kind: Any) -> Any:
+    """What does not parse stays text, which the schema then refuses with the key's name."""
+    if kind is int and re.fullmatch(r"[-+]?\d{1,30}", text):
+        return int(text)
+    if kind is float and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text):
+        return float(text)
+    return {"true": True, "false": False}.get(text, text) if kind is bool else text

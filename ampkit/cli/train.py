@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any
 from ampkit.cli.composing import Values, compose, launch
 from ampkit.cli.inheriting import inherit
 from ampkit.cli.overrides import GROUPS, choices, given_value, key_of
-from ampkit.cli.own_recipes import load_recipe, recipe_of
 from ampkit.cli.replay import replay
 from ampkit.cli.request import Request, read_request
 from ampkit.cli.resuming import check_same_job, resumed_config, stored_values, typed
 from ampkit.cli.shell import run_command
 from ampkit.cli.sweeping import sweep
 from ampkit.engine.launcher import world_size
-from ampkit.engine.run_dir import RunFolder, new_run_path
+from ampkit.engine.registry import load_recipe, recipe_of
+from ampkit.engine.run_dir import RunDir, new_run_path
 from ampkit.errors import UsageError
 from ampkit.io import full_path
 from ampkit.report.console import console, surviving_the_console
 
 if TYPE_CHECKING:
     from ampkit.engine.distributed import Ranks
-    from ampkit.engine.recipe import Ancestor
+    from ampkit.engine.recipe import PretrainedSource
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _train(arguments: list[str]) -> None:
     own, flags = arguments[:shown], arguments[shown:]
     if given_value(own, "debug") == "faults" and not given_value(own, "recipe"):
         run = given_value(own, "run")
-        own += [] if run and RunFolder(full_path(run)).checkpoints() else ["recipe=tacotron2"]
+        own += [] if run and RunDir(full_path(run)).checkpoints() else ["recipe=tacotron2"]
     if sweeping and world_size() > 1:
         raise UsageError("--multirun does not work under torchrun. Launch each job by itself.")
     request = read_request(own, sweep=sweeping)
@@ -93,7 +93,7 @@ def _train(arguments: list[str]) -> None:
 
 def _job(request: Request, sweeping: bool, values: Values, overrides: list[str]) -> float:
     """Run one job, and return its best validation metric."""
-    named, parent = values["run"] and RunFolder(full_path(values["run"])), None
+    named, parent = values["run"] and RunDir(full_path(values["run"])), None
     values, follower = request.complete(values), world_size() > 1 and os.environ["RANK"] != "0"
     if not (follower or (named and named.checkpoints())):
         if values["init_from"]:
@@ -119,7 +119,7 @@ def _job(request: Request, sweeping: bool, values: Values, overrides: list[str])
             console.quiet = True  # Errors go to stderr, and are still shown.
             follow(lambda name: load_recipe(request.recipe or name), ranks)
             return math.inf
-        folder = named or RunFolder(new_run_path(values["recipe"]))
+        folder = named or RunDir(new_run_path(values["recipe"]))
         keys = request.keys_given(overrides)
         summary = _lead(folder, values, keys, request.recipe, parent, ranks, sweeping)
     if summary["status"] == "interrupted":
@@ -135,11 +135,11 @@ def _job(request: Request, sweeping: bool, values: Values, overrides: list[str])
 
 
 def _lead(
-    folder: RunFolder,
+    folder: RunDir,
     values: Values,
     overridden: list[str],
     recipe: str | None,
-    parent: "Ancestor | None",
+    parent: "PretrainedSource | None",
     ranks: "Ranks",
     sweeping: bool,
 ) -> dict[str, Any]:

@@ -106,25 +106,37 @@ class DebugConfig:
     fault_layer: str | None = None
 
 
+Semitones = Annotated[int, Rule(lambda n: abs(n) <= 48, "from -48 to 48 semitones")]
+
+
 @dataclass(frozen=True)
-class Synthesis:
-    """What `ampkit-synth` is asked for."""
+class SynthesisOptions:
+    """The keys of `ampkit-synth` that every recipe has. A recipe extends this with its own."""
 
     out: PathText
+    encoding: Encoding | None = None  # Typed as `data.encoding`.
+    seed: Annotated[int, Rule(lambda seed: 0 <= seed < 2**63, "from 0 to 2^63")] = 0
+
+    def files(self) -> list[Path]:
+        """Return the paths that are to be written."""
+        return [Path(self.out)]
+
+
+@dataclass(frozen=True)
+class Synthesis(SynthesisOptions):
+    """The keys of a recipe that declares none of its own: all that speech and singing use."""
+
     text: str | None = None
     text_file: PathText | None = None
-    encoding: Encoding | None = None
     speaker: str | None = None
-    seed: Annotated[int, Rule(lambda seed: 0 <= seed < 2**63, "from 0 to 2^63")] = 0
     score: PathText | None = None
     part: str | None = None
     table: PathText | None = None
-    transpose: Annotated[int, Rule(lambda n: abs(n) <= 48, "from -48 to 48 semitones")] = 0
+    transpose: Semitones = 0
     figure: PathText | None = None
     labels: PathText | None = None
 
     def files(self) -> list[Path]:
-        """Return the paths that are to be written."""
         return [Path(name) for name in (self.out, self.labels, self.figure) if name]
 
     def refuse(self, keys: Iterable[str], what: str) -> None:

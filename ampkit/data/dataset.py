@@ -33,7 +33,7 @@ def bucket(length: int, bits: int = 4) -> int:
 
 
 @dataclass(frozen=True)
-class Clips:
+class SizedDataset:
     items: Items
     ids: Sequence[str]
     lengths: Sequence[int]  # In frames.
@@ -54,7 +54,7 @@ class Clips:
         longest = bucket(max(lengths)) if self.bucketed else max(lengths)
         return sum(lengths), longest * len(lengths) if self.padded else sum(lengths)
 
-    def select(self, indices: Sequence[int]) -> "Clips":
+    def select(self, indices: Sequence[int]) -> "SizedDataset":
         """Return the items at `indices`, and the recordings that they may be part of."""
         ids, lengths = [self.ids[i] for i in indices], [self.lengths[i] for i in indices]
         gone = set(self.ids).difference(ids)
@@ -62,7 +62,7 @@ class Clips:
         items: Any = Subset(self.items, indices)  # type: ignore[arg-type]
         return replace(self, items=items, ids=ids, lengths=lengths, recordings=recordings)
 
-    def without_copies_of(self, valid: "Clips") -> "Clips":
+    def without_copies_of(self, valid: "SizedDataset") -> "SizedDataset":
         """Leave out each item that `valid` has under another name, unless that leaves none."""
         held_out = {x.digest: name for name, x in valid.recordings.items() if x.digest}
         copies = {
@@ -78,9 +78,9 @@ class Clips:
         return self.select(kept)
 
     @classmethod
-    def of(cls, items: Items, exclude: Collection[str] = ()) -> "Clips":
+    def of(cls, items: Items, exclude: Collection[str] = ()) -> "SizedDataset":
         """Describe a plain dataset, taking an item's longest tensor for its length."""
-        if isinstance(items, Clips):
+        if isinstance(items, SizedDataset):
             return items
         remedy = 'Return a list or a Dataset of dicts, such as {"id": "a", "x": tensor}.'
         if not isinstance(items, Sized):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from ampkit.data.dataset import Batch, Clips, Item, bucket
+from ampkit.data.dataset import Batch, Item, SizedDataset, bucket
 from ampkit.errors import UsageError
 from ampkit.tensors import map_tensors
 
@@ -45,14 +45,16 @@ def shuffled(count: int, seed: int, position: int) -> Iterator[int]:
         skip = 0
 
 
-def training_plan(clips: Clips, frames: int, seed: int, position: int) -> Iterator[list[int]]:
+def training_plan(
+    clips: SizedDataset, frames: int, seed: int, position: int
+) -> Iterator[list[int]]:
     """Yield batches for ever, leaving out the first `position` items."""
     if not clips.padded:
         return by_budget(shuffled(len(clips), seed, position), clips, frames)
     return _by_length(clips, frames, seed, position)
 
 
-def by_budget(indices: Iterable[int], clips: Clips, frames: int) -> Iterator[list[int]]:
+def by_budget(indices: Iterable[int], clips: SizedDataset, frames: int) -> Iterator[list[int]]:
     """Group indices into batches of at most `frames`, or of one item, with no item twice.
 
     Batches run on across epochs, so there is no small one at each epoch's end.
@@ -69,7 +71,7 @@ def by_budget(indices: Iterable[int], clips: Clips, frames: int) -> Iterator[lis
 
 
 def load_batches(
-    clips: Clips,
+    clips: SizedDataset,
     plan: Iterable[list[int]],
     collate: Collate,
     device: torch.device,
@@ -90,7 +92,7 @@ def load_batches(
         yield map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), named)
 
 
-def _by_length(clips: Clips, frames: int, seed: int, position: int) -> Iterator[list[int]]:
+def _by_length(clips: SizedDataset, frames: int, seed: int, position: int) -> Iterator[list[int]]:
     """Batch items of one bucket, so that little is padding, and shuffle the batches."""
     first_epoch, skip = divmod(position, len(clips))
     buckets = list(map(bucket, clips.lengths))
@@ -107,7 +109,7 @@ def _by_length(clips: Clips, frames: int, seed: int, position: int) -> Iterator[
 
 @dataclass(frozen=True)
 class _Numbered:
-    clips: Clips
+    clips: SizedDataset
 
     def __getitem__(self, index: int) -> tuple[int, Item]:
         return index, self.clips[index]

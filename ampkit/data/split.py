@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Lottery:
+class HashSplit:
     """Holds out about `share` of the recordings, by a hash of each name's `ticket`."""
 
     share: float

@@ -12,7 +12,7 @@ Use = tuple[Path, int, Iterable[str]]  # A file, a line in it, and the symbols o
 
 
 @dataclass(frozen=True)
-class Survey:
+class CorpusReport:
     unit: str  # What a recording is called, such as "song".
     excluded: Mapping[str, Problem]  # By recording.
     warnings: Sequence[Problem] = ()  # About what is trained on all the same.

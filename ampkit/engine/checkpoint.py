@@ -19,7 +19,7 @@ from ampkit.config.schema import build
 from ampkit.config.sections import OWN
 from ampkit.data.identity import Fingerprint
 from ampkit.engine.progress import Progress
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from ampkit.errors import BadFile, UsageError
 from ampkit.formats import Format, UnknownVersion
 from ampkit.io import open_file
@@ -61,7 +61,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> memoryview:
     return raw
 
 
-def save_last(checkpoint: Checkpoint, folder: RunFolder) -> memoryview:
+def save_last(checkpoint: Checkpoint, folder: RunDir) -> memoryview:
     """Write last.pt. A run cannot do without it, so a file of the user's there is moved aside."""
     last, best = folder.last, folder.best
     if outputs.is_theirs(last) and not outputs.may_overwrite():
@@ -73,7 +73,7 @@ def save_last(checkpoint: Checkpoint, folder: RunFolder) -> memoryview:
     return save_checkpoint(checkpoint, last)
 
 
-def set_aside_damaged_best(folder: RunFolder) -> None:
+def set_aside_damaged_best(folder: RunDir) -> None:
     if folder.best.is_file():
         try:
             load_checkpoint(folder.best)
@@ -93,7 +93,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
+def newest_checkpoint(folder: RunDir) -> Checkpoint | None:
     """Return last.pt, or if that is damaged or gone, the newest whole one. None starts a run."""
     whole, flaws = {}, []
     for path in folder.checkpoints():
@@ -118,7 +118,7 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     return whole[path]
 
 
-def step_back(folder: RunFolder, applied: int) -> None:
+def step_back(folder: RunDir, applied: int) -> None:
     """If last.pt holds the very weights that have diverged, put an earlier checkpoint there."""
     earlier = []
     for path in folder.checkpoints():

@@ -12,17 +12,17 @@ from typing import SupportsFloat
 
 from ampkit import outputs
 from ampkit.config.schema import flatten, plain_values
-from ampkit.data.dataset import Clips
+from ampkit.data.dataset import SizedDataset
 from ampkit.data.loader import load_batches
 from ampkit.engine.recipe import Recipe
-from ampkit.engine.run_dir import RunFolder, to_json
+from ampkit.engine.run_dir import RunDir, to_json
 from ampkit.engine.state import TrainingState
 from ampkit.engine.validation import Scores, evaluating
 from ampkit.errors import UsageError
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepResult
 from ampkit.io import Appender, unwritable
-from ampkit.report.tensorboard import Board
+from ampkit.report.tensorboard import Dashboard
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ _PREVIEW_SHARE = 0.02
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, state: TrainingState) -> None:
+    def __init__(self, folder: RunDir, state: TrainingState) -> None:
         config, step = state.config, state.progress.attempted
         self._samples, self._metrics = folder.samples, Appender(folder.metrics)
         settings = {
             key: x for key, x in flatten(plain_values(config)) if key not in ("run", "data.cache")
         }
-        self._board = Board(
+        self._board = Dashboard(
             folder.tensorboard, settings, config.train.monitor, purge_step=step + 1 if step else 0
         )
         self._window: dict[str, list[SupportsFloat]] = defaultdict(list)
@@ -94,7 +94,13 @@ class Journal:
             self._board.text("guard/validation", scores.notice, step)
 
     def preview(
-        self, recipe: Recipe, clips: Clips, failed: Collection[str], step: int, *, final: bool
+        self,
+        recipe: Recipe,
+        clips: SizedDataset,
+        failed: Collection[str],
+        step: int,
+        *,
+        final: bool,
     ) -> None:
         if (start := time.monotonic()) < self._next_preview and not final:
             return

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from ampkit import outputs
-from ampkit.data.dataset import Clips
+from ampkit.data.dataset import SizedDataset
 from ampkit.engine.checkpoint import load_checkpoint, save_checkpoint, save_last
 from ampkit.engine.faults.divergence import WINDOW
 from ampkit.engine.journal import Journal
 from ampkit.engine.restoring import restore
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainingState
 from ampkit.engine.validation import validate
 from ampkit.errors import BadFile, TrainingDiverged, UsageError
@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_SAVES = 300
 
 
 class Keeper:
-    def __init__(self, state: TrainingState, valid: Clips, folder: RunFolder) -> None:
+    def __init__(self, state: TrainingState, valid: SizedDataset, folder: RunDir) -> None:
         self._state, self._progress, self._config = state, state.progress, state.config
         self._valid, self._folder = valid, folder
         self._journal = Journal(folder, state)

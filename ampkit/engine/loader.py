@@ -8,7 +8,7 @@ import torch
 
 from ampkit.config.sections import RunConfig
 from ampkit.data.cache import usable_cores
-from ampkit.data.dataset import Clips
+from ampkit.data.dataset import SizedDataset
 from ampkit.data.loader import Collate, NamedBatch, load_batches, training_plan
 from ampkit.engine.distributed import Ranks
 from ampkit.guard.exceptions import summarise
@@ -21,14 +21,19 @@ _RESTARTS = 2
 _Steps = Generator[tuple[list[NamedBatch], int], None, None]
 
 
-class Feed:
+class TrainLoader:
     """Every rank follows one plan, and takes its turn of the batches in it.
 
     So n ranks see what one process would if it accumulated n times as many.
     """
 
     def __init__(
-        self, clips: Clips, collate: Collate, device: torch.device, config: RunConfig, ranks: Ranks
+        self,
+        clips: SizedDataset,
+        collate: Collate,
+        device: torch.device,
+        config: RunConfig,
+        ranks: Ranks,
     ) -> None:
         self.clips, self._collate, self._device = clips, collate, device
         self._config, self._ranks = config, ranks

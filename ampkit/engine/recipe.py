@@ -35,6 +35,9 @@ class Recipe(nn.Module, ABC):
     sample_files: ClassVar[tuple[str, ...]] = ()
     """Glob patterns for the files that `preview` writes, so that a clash is found at the start."""
 
+    synthesis_options: ClassVar[type[Any]] = Synthesis
+    """A dataclass whose fields are the keys of `ampkit-synth`. `synthesise` is given one."""
+
     _origin: ClassVar[tuple[Path, str] | None] = None  # The file and the name of a user's class.
 
     def __init__(self, config: Any = None, prepared: Mapping[str, Any] | None = None) -> None:
@@ -65,6 +68,11 @@ class Recipe(nn.Module, ABC):
     def prepare(cls, config: Any) -> dict[str, Any]:
         """Compute plain data from the corpus, once for a run. The checkpoint stores it."""
         return {}
+
+    @classmethod
+    def from_corpus(cls, config: Any) -> Self:
+        """Build the model of a new run. Override this to keep a corpus that `prepare` has read."""
+        return cls._build(config, cls.prepare(config))
 
     @abstractmethod
     def dataset(self, split: str) -> Items:
@@ -100,7 +108,7 @@ class Recipe(nn.Module, ABC):
         return {}
 
     @staticmethod
-    def _recording_of(item: str) -> str:
+    def recording_of(item: str) -> str:
         """Return the name in `data.exclude` that leaves out the item with this id."""
         return item
 
@@ -114,22 +122,22 @@ class Recipe(nn.Module, ABC):
     def set_step(self, applied: int) -> None:
         """Move any schedule of the recipe's own to `applied` steps."""
 
-    def synthesise(self, request: Synthesis) -> None:
+    def synthesise(self, request: Any) -> None:
         """Write what `ampkit-synth` is asked for. This runs as `metrics` does."""
         raise UsageError(f"{type(self).__name__} has no synthesise method. Add one to its class.")
 
-    def _example(self, samples: Path) -> dict[str, Path]:
+    def synthesis_example(self, samples: Path) -> dict[str, Path]:
         """Write something to try into `samples`, and return its keys for `ampkit-synth`."""
         return {}
 
     def export(self, format: str, out: Path) -> None:
         """Write one of `export_formats` into the folder `out`. This runs as `metrics` does."""
 
-    def _heritage(self) -> dict[str, Any]:
+    def inherited_config(self) -> dict[str, Any]:
         """Return the sections of settings that a run inherits if this is its `init_from`."""
         return {"model": self.config.model}
 
-    def _descendant(self, config: Any) -> Self:
+    def init_from(self, config: Any) -> Self:
         """Return a model for `config` and its corpus, which starts from this one's weights."""
         child = self._build(config, self.prepared)
         child._load(self.state_dict())
@@ -145,9 +153,9 @@ def checked(loss: Loss) -> Loss:
     return loss
 
 
-class Ancestor(Protocol):
+class PretrainedSource(Protocol):
     """What `init_from` names: a run's recipe, or another program's model."""
 
-    def _heritage(self) -> dict[str, Any]: ...
+    def inherited_config(self) -> dict[str, Any]: ...
 
-    def _descendant(self, config: Any) -> Recipe: ...
+    def init_from(self, config: Any) -> Recipe: ...

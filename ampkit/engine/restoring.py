@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ampkit.config.sections import RunConfig
-from ampkit.data.dataset import Clips
+from ampkit.data.dataset import SizedDataset
 from ampkit.data.loader import derive_seed
 from ampkit.engine.checkpoint import Checkpoint
 from ampkit.engine.optim import put_average
@@ -75,20 +75,20 @@ def evaluate(recipe: Recipe, split: str) -> dict[str, float]:
     clips = clips_of(recipe, split)
     scores = validate(recipe, clips, recipe.config)
     scored = (name for name in clips.ids if name not in scores.left_out)
-    lost = set(map(recipe._recording_of, scores.left_out)) - set(map(recipe._recording_of, scored))
+    lost = set(map(recipe.recording_of, scores.left_out)) - set(map(recipe.recording_of, scored))
     return {**scores.values, "clips": len(clips.recordings) - len(lost)}
 
 
-def splits_of(recipe: Recipe) -> tuple[Clips, Clips]:
+def splits_of(recipe: Recipe) -> tuple[SizedDataset, SizedDataset]:
     """Return the training clips and the validation clips."""
     train, valid = clips_of(recipe, "train"), clips_of(recipe, "valid")
     return train.without_copies_of(valid), valid
 
 
-def clips_of(recipe: Recipe, split: str) -> Clips:
+def clips_of(recipe: Recipe, split: str) -> SizedDataset:
     # Items that are made of random numbers are then the same on every rank, and in every command.
     torch.manual_seed(derive_seed(recipe.config.seed, "dataset", split))
-    clips = Clips.of(recipe.dataset(split), recipe.config.data.exclude)
+    clips = SizedDataset.of(recipe.dataset(split), recipe.config.data.exclude)
     if not clips and (root := recipe.config.data.root) and not Path(root).exists():
         raise BadFile(Path(root), "does not exist", "Set data.root to the corpus's folder")
     if not clips:

@@ -13,7 +13,7 @@ from ampkit import outputs
 from ampkit.config.schema import build, plain_values
 from ampkit.config.sections import OWN, RunConfig
 from ampkit.data.cache import mark_cache
-from ampkit.data.dataset import Clips
+from ampkit.data.dataset import SizedDataset
 from ampkit.data.identity import Fingerprint, difference, fingerprint
 from ampkit.data.loader import by_budget, derive_seed
 from ampkit.engine.checkpoint import (
@@ -30,11 +30,11 @@ from ampkit.engine.faults.inject import inject_nan
 from ampkit.engine.faults.remedies import Commands, lower_rate, out_of_memory
 from ampkit.engine.faults.rollback import BlewUp
 from ampkit.engine.keeper import Keeper
-from ampkit.engine.loader import Feed
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.progress import Progress
-from ampkit.engine.recipe import Ancestor, Recipe
+from ampkit.engine.recipe import PretrainedSource, Recipe
 from ampkit.engine.restoring import fitting, rebuild, splits_of
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainingState
 from ampkit.engine.summary import print_summary, summarise
 from ampkit.engine.trainer import Trainer
@@ -49,9 +49,9 @@ log = logging.getLogger(__name__)
 def train(
     kind: type[Recipe],
     config: RunConfig,
-    folder: RunFolder,
+    folder: RunDir,
     checkpoint: Checkpoint | None,
-    parent: Ancestor | None = None,
+    parent: PretrainedSource | None = None,
     ranks: Ranks = ALONE,
 ) -> dict[str, Any]:
     """Resume from `checkpoint`, fine-tune `parent`, or start afresh. Return the run's summary.
@@ -134,7 +134,7 @@ def train(
                 error.add_note(f"To resume: {commands.resume()}")
             raise
     summary = report("interrupted" if signal else "finished", signal)
-    print_summary(summary, folder, recipe._example(folder.samples), commands.resume())
+    print_summary(summary, folder, recipe.synthesis_example(folder.samples), commands.resume())
     return summary
 
 
@@ -169,29 +169,33 @@ def follow(kind_of: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
 
 
 def _make_recipe(
-    kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint | None, parent: Ancestor | None
+    kind: type[Recipe],
+    config: RunConfig,
+    checkpoint: Checkpoint | None,
+    parent: PretrainedSource | None,
 ) -> Recipe:
     torch.manual_seed(derive_seed(config.seed, "weights"))
     if checkpoint:
         return rebuild(kind, config, checkpoint)
     if parent:
-        return parent._descendant(config)
-    check_plain(prepared := kind.prepare(config))
-    return kind._build(config, prepared)
+        return parent.init_from(config)
+    recipe = kind.from_corpus(config)
+    check_plain(recipe.prepared)
+    return recipe
 
 
 def _equip(
-    state: TrainingState, clips: Clips, folder: RunFolder, ranks: Ranks
-) -> tuple[Feed, Examiner]:
+    state: TrainingState, clips: SizedDataset, folder: RunDir, ranks: Ranks
+) -> tuple[TrainLoader, Examiner]:
     config, device = state.config, next(state.recipe.parameters()).device
     clips = inject_nan(clips) if config.debug.faults else clips
-    feed = Feed(clips, state.recipe.collate, device, config, ranks)
+    feed = TrainLoader(clips, state.recipe.collate, device, config, ranks)
     if config.train.rehearse:
         _rehearse(state, feed)
     return feed, Examiner(state, feed, ranks, folder)
 
 
-def _rehearse(state: TrainingState, feed: Feed) -> None:
+def _rehearse(state: TrainingState, feed: TrainLoader) -> None:
     """Run out of memory now, if at all, and not hours into the run."""
     lengths = feed.clips.lengths
     longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
@@ -217,10 +221,10 @@ def _with_stretched_schedule(config: RunConfig) -> RunConfig:
 
 def _identify_corpus(
     state: TrainingState,
-    train: Clips,
-    valid: Clips,
+    train: SizedDataset,
+    valid: SizedDataset,
     checkpoint: Checkpoint | None,
-    folder: RunFolder,
+    folder: RunDir,
 ) -> None:
     """Refuse a resume onto another corpus, which would train one voice over another."""
     old, root = state.corpus, state.config.data.root

@@ -44,7 +44,7 @@ def to_json(values: Mapping[str, Any], indent: int | None = None) -> str:
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class RunDir:
     path: Path
 
     @property

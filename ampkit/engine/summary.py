@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ampkit.data.dataset import Clips
+from ampkit.data.dataset import SizedDataset
 from ampkit.engine.faults.remedies import command, short
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainingState
 from ampkit.report.console import clock
 
@@ -21,7 +21,7 @@ _LISTS = {
 
 
 def summarise(
-    precision: str, ranks: int, state: TrainingState, train: Clips, valid: Clips
+    precision: str, ranks: int, state: TrainingState, train: SizedDataset, valid: SizedDataset
 ) -> dict[str, Any]:
     progress = state.progress
     return {
@@ -53,7 +53,7 @@ def summarise(
 
 
 def print_summary(
-    summary: dict[str, Any], folder: RunFolder, example: Mapping[str, Path], resume: str
+    summary: dict[str, Any], folder: RunDir, example: Mapping[str, Path], resume: str
 ) -> None:
     best = summary["best"]
     lines = [

@@ -13,7 +13,7 @@ from ampkit.engine.faults.remedies import out_of_memory_cure
 from ampkit.engine.faults.rollback import Rollback
 from ampkit.engine.interrupts import StopRequest, stop_requests
 from ampkit.engine.keeper import Keeper
-from ampkit.engine.loader import Feed
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.state import TrainingState, Work
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.exceptions import is_out_of_memory, summarise
@@ -27,7 +27,7 @@ class Trainer:
     def __init__(
         self,
         state: TrainingState,
-        feed: Feed,
+        feed: TrainLoader,
         examiner: Examiner,
         ranks: Ranks,
         keeper: Keeper | None,

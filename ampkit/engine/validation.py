@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ampkit.config.sections import RunConfig
-from ampkit.data.dataset import Batch, Clips
+from ampkit.data.dataset import Batch, SizedDataset
 from ampkit.data.loader import by_budget, derive_seed, load_batches
 from ampkit.engine.recipe import Recipe, checked
 from ampkit.errors import UsageError, some_of
@@ -40,13 +40,13 @@ def evaluating(recipe: Recipe) -> Iterator[None]:
             module.training = training
 
 
-def batches_of(recipe: Recipe, clips: Clips, frames: int) -> Iterator[Batch]:
+def batches_of(recipe: Recipe, clips: SizedDataset, frames: int) -> Iterator[Batch]:
     """Yield every clip once, on the recipe's device, with little padding."""
     plan, device = _plan(clips, frames), next(recipe.parameters()).device
     return (named.batch for named in load_batches(clips, plan, recipe.collate, device))
 
 
-def validate(recipe: Recipe, clips: Clips, config: RunConfig) -> Scores:
+def validate(recipe: Recipe, clips: SizedDataset, config: RunConfig) -> Scores:
     """Score `clips`. One whose numbers fail is named and left out, and a bug is raised."""
     scores = _score(recipe, clips, config)
     if not scores.failure:
@@ -66,7 +66,7 @@ def validate(recipe: Recipe, clips: Clips, config: RunConfig) -> Scores:
     return Scores(rest.values, rest.failure, list(failed), notice)
 
 
-def _score(recipe: Recipe, clips: Clips, config: RunConfig) -> Scores:
+def _score(recipe: Recipe, clips: SizedDataset, config: RunConfig) -> Scores:
     batches, monitor = _Batches(recipe, clips, config), config.train.monitor
     values = dict.fromkeys(["loss", *recipe.metric_names], math.nan)
     before = Snapshot([recipe], next(recipe.parameters()).device)
@@ -102,7 +102,7 @@ class _Batches:
     """They are loaded afresh, and alike, each time that they are gone through."""
 
     recipe: Recipe
-    clips: Clips
+    clips: SizedDataset
     config: RunConfig
 
     def __iter__(self) -> Iterator[Batch]:
@@ -113,7 +113,7 @@ class _Batches:
         return sum(1 for _ in _plan(self.clips, self.config.data.batch_frames))
 
 
-def _plan(clips: Clips, frames: int) -> Iterator[list[int]]:
+def _plan(clips: SizedDataset, frames: int) -> Iterator[list[int]]:
     return by_budget(sorted(range(len(clips)), key=clips.lengths.__getitem__), clips, frames)
 
 

@@ -182,7 +182,7 @@ class TensorBoardLogger:
             log.warning("TensorBoard, %s: %s.", tag, message)
 
 
-class Board(TensorBoardLogger):
+class Dashboard(TensorBoardLogger):
     def __init__(
         self, directory: Path, settings: Mapping[str, Any], monitor: str, *, purge_step: int
     ) -> None:

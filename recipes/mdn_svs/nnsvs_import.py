@@ -34,6 +34,17 @@ _ONLY = "Only Conv1dResnetMDN and Conv1dResnet with use_mdn can be read. Train a
 _LAYOUTS = {sum(x.sizes): x for x in (Outputs(n, w) for n in range(1, 6) for w in (1, 3))}
 
 
+def open_nnsvs_model(path: Path, settings: Mapping[str, Any]) -> "NnsvsModel | None":
+    """Open `path` if it is a .pth file, a packed voice or an experiment's folder of nnsvs."""
+    names = ("model/acoustic_model.pth", "acoustic_model.pth", "best_loss.pth")
+    inside = filter(Path.is_file, (path / name for name in names))
+    weights = path if path.suffix.lower() == ".pth" else next(inside, None)
+    if weights is None:
+        return None
+    unpickle = settings["init_unpickle"] is True
+    return NnsvsModel(weights, settings["data"]["encoding"], unpickle=unpickle)
+
+
 class NnsvsModel:
     """What `init_from` starts from in place of a run."""
 
@@ -54,12 +65,12 @@ class NnsvsModel:
         self._layout = _LAYOUTS[self._model.pop("outputs")]
         self._features = _read_features(path.with_name("config.yaml")) if self._packed else {}
 
-    def _heritage(self) -> dict[str, Any]:
+    def inherited_config(self) -> dict[str, Any]:
         features = {"deltas": self._layout.windows > 1}
         features |= {"relative_f0": self._features["relative_f0"]} if self._packed else {}
         return {"model": self._model, "features": features}
 
-    def _descendant(self, config: SingingConfig) -> SingingRecipe:
+    def init_from(self, config: SingingConfig) -> SingingRecipe:
         features = vars(config.features) | self._features
         layout = Outputs(
             self._layout.bands,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ampkit import outputs
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
 from ampkit.config.sections import Synthesis
-from ampkit.data.dataset import Batch, Clips
+from ampkit.data.dataset import Batch, SizedDataset
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
 from ampkit.loss import Loss
@@ -68,12 +68,12 @@ class SingingRecipe(Recipe):
     def prepare(cls, config: SingingConfig) -> dict[str, Any]:
         return prepare(config, {})
 
-    def _heritage(self) -> dict[str, Any]:
+    def inherited_config(self) -> dict[str, Any]:
         layout = self._coding.layout
         features = {"deltas": layout.windows > 1, "relative_f0": layout.relative_f0}
         return {"model": asdict(self.config.model), "features": features}
 
-    def _descendant(self, config: SingingConfig) -> Self:
+    def init_from(self, config: SingingConfig) -> Self:
         coding = self._coding
         columns = (coding.layout, coding.questions, coding.inputs, coding.outputs)
         donor = Donor(self.state_dict(), self.prepared, *columns)
@@ -99,7 +99,7 @@ class SingingRecipe(Recipe):
         child._tie()
         return child
 
-    def dataset(self, split: str) -> Clips:
+    def dataset(self, split: str) -> SizedDataset:
         source, config, questions = self._source, self.config, self._coding.questions
         sides = {"all": source.names}
         sides |= {} if split == "all" else split_songs(source, config, self.prepared["held_out"])
@@ -109,10 +109,10 @@ class SingingRecipe(Recipe):
         items, names = PhraseItems(phrases, self._coding), [phrase.name for phrase in phrases]
         lengths = [len(phrase.frames) for phrase in phrases]
         recordings = {name: source.recordings[name] for name in sides[split]}
-        return Clips(items, names, lengths, recordings, len(source.excluded), padded=False)
+        return SizedDataset(items, names, lengths, recordings, len(source.excluded), padded=False)
 
     @staticmethod
-    def _recording_of(item: str) -> str:
+    def recording_of(item: str) -> str:
         return item.rpartition("@")[0]
 
     def objectives(self) -> dict[str, nn.Module]:
@@ -150,7 +150,7 @@ class SingingRecipe(Recipe):
         rate = self.prepared["sample_rate"] if self._coding.layout.codec == "world" else None
         preview(next(self._sing(batch)), rate, log, step, samples)
 
-    def _example(self, samples: Path) -> dict[str, Path]:
+    def synthesis_example(self, samples: Path) -> dict[str, Path]:
         if self.config.data.root:
             return {}
         score = samples / _EXAMPLE

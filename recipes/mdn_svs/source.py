@@ -9,7 +9,7 @@ from typing import Protocol
 from ampkit.audio.world import FRAMES_PER_SECOND, bands_at
 from ampkit.data.cache import cache_root, once_a_run, usable_cores
 from ampkit.data.identity import Recording, voice_traits
-from ampkit.data.split import Lottery
+from ampkit.data.split import HashSplit
 from ampkit.errors import Problem, UsageError
 from ampkit.io import read_text
 from ampkit.recipes.mdn_svs.config import SingingConfig
@@ -26,7 +26,7 @@ from ampkit.singing.score.lyrics import Table
 log = logging.getLogger(__name__)
 
 LONGEST_PHRASE = 8 * FRAMES_PER_SECOND
-_LOTTERY = Lottery(0.1)
+_SPLIT = HashSplit(0.1)
 
 
 class Source(Protocol):
@@ -124,4 +124,4 @@ def split_songs(
 ) -> dict[str, list[str]]:
     """Divide the songs. Those that `held_out` knows, from the start of the run, keep their side."""
     listed = config.data.valid or source.valid
-    return _LOTTERY.divide(source.recordings, source.excluded, listed, held_out)
+    return _SPLIT.divide(source.recordings, source.excluded, listed, held_out)

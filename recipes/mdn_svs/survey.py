@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from ampkit.audio.world import FRAMES_PER_SECOND
-from ampkit.data.stats import Survey
+from ampkit.data.stats import CorpusReport
 from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, given_questions, load_source, split_songs
 from ampkit.singing.features.questions import default_questions, parse_questions
@@ -14,7 +14,7 @@ from ampkit.singing.score.lyrics import read_table
 _EVERY = 4  # Frames, of which one is drawn.
 
 
-def survey(config: SingingConfig) -> Survey:
+def survey(config: SingingConfig) -> CorpusReport:
     features, encoding = config.features, config.data.encoding
     table = read_table(Path(features.table), encoding) if features.table else {}
     _, questions, odd = (
@@ -33,4 +33,4 @@ def survey(config: SingingConfig) -> Survey:
             written += np.exp(labels.written_log_f0(phrase.frames)[voiced]).tolist()
     pitches = {"Sung": sung, "Written, once repaired": written}
     warnings = [*odd, *source.warnings]
-    return Survey("song", source.excluded, warnings, seconds, pitches, source.phoneme_counts)
+    return CorpusReport("song", source.excluded, warnings, seconds, pitches, source.phoneme_counts)

@@ -12,7 +12,7 @@ from torch import nn
 
 from ampkit.audio.mel import PRESETS
 from ampkit.config.sections import Synthesis
-from ampkit.data.dataset import Batch, Clips
+from ampkit.data.dataset import Batch, SizedDataset
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.validation import batches_of
 from ampkit.errors import UsageError
@@ -56,11 +56,11 @@ class SpeechRecipe(Recipe):
     def prepare(cls, config: SpeechConfig) -> dict[str, Any]:
         return prepare(config)
 
-    def _heritage(self) -> dict[str, Any]:
+    def inherited_config(self) -> dict[str, Any]:
         model = asdict(self.config.model) | {"r": [self.tacotron.r]}
         return {"model": model, "features": asdict(self.config.features)}
 
-    def _descendant(self, config: SpeechConfig) -> Self:
+    def init_from(self, config: SpeechConfig) -> Self:
         if PRESETS[config.features.mel] != self.voice.preset:
             raise UsageError(
                 f"features.mel={config.features.mel}: the voice in init_from was trained on "
@@ -70,7 +70,7 @@ class SpeechRecipe(Recipe):
         transfer(self.voice, child.voice)
         return child
 
-    def dataset(self, split: str) -> Clips:
+    def dataset(self, split: str) -> SizedDataset:
         corpus = self._corpus
         names = corpus.clips if split == "all" else self._sides[split]
         clips = [corpus.clips[name] for name in names]
@@ -82,7 +82,9 @@ class SpeechRecipe(Recipe):
         items = ClipItems(clips, self.voice.vocabulary, training=split == "train")
         everything = corpus.recordings()
         recordings = {name: everything[name] for name in names}
-        return Clips(items, list(names), lengths, recordings, len(corpus.excluded), bucketed=True)
+        return SizedDataset(
+            items, list(names), lengths, recordings, len(corpus.excluded), bucketed=True
+        )
 
     def objectives(self) -> dict[str, nn.Module]:
         return {"stop": self.tacotron.stop}

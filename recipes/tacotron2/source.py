@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ampkit.audio.mel import PRESETS
 from ampkit.data.cache import cache_root, once_a_run, usable_cores
-from ampkit.data.split import Lottery
+from ampkit.data.split import HashSplit
 from ampkit.data.stats import count_symbols
 from ampkit.errors import Problem
 from ampkit.recipes.tacotron2.config import FeatureConfig, SpeechConfig
@@ -19,7 +19,7 @@ from ampkit.speech.text.english import looks_english
 from ampkit.speech.text.symbols import END, TextRules, show
 
 # By the name without its folder, so that a sentence is held out for all who read it, or for none.
-_LOTTERY = Lottery(0.04, ticket=lambda name: name.rpartition("/")[2])
+_SPLIT = HashSplit(0.04, ticket=lambda name: name.rpartition("/")[2])
 
 
 def analysis_of(config: SpeechConfig) -> Analysis:
@@ -54,7 +54,7 @@ def split_clips(
     """Divide the clips. Those that `held_out` knows, from the start of the run, keep their side."""
     data, recordings = config.data, corpus.recordings()
     # The demo corpus repeats some sentences, and the user can do nothing about that.
-    return _LOTTERY.divide(
+    return _SPLIT.divide(
         recordings, corpus.excluded, data.valid, held_out, name_copies=bool(data.root)
     )
 

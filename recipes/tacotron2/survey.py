@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ampkit.data.stats import Survey
+from ampkit.data.stats import CorpusReport
 from ampkit.recipes.tacotron2.config import SpeechConfig
 from ampkit.recipes.tacotron2.source import (
     analysis_of,
@@ -16,7 +16,7 @@ _PITCHED_CLIPS = 100  # Training has no use for pitch, so it is taken from a sam
 _MOST_SPEAKERS = 8  # That are drawn apart.
 
 
-def survey(config: SpeechConfig) -> Survey:
+def survey(config: SpeechConfig) -> CorpusReport:
     corpus = load_corpus(config, lambda _: None)
     split_clips(corpus, config, {})
     counts, rare = symbol_counts(corpus, text_rules(corpus, config.features))
@@ -28,4 +28,6 @@ def survey(config: SpeechConfig) -> Survey:
     for clip in clips[:: len(clips) // _PITCHED_CLIPS + 1]:
         f0 = clip.pitch()
         pitches[clip.utterance.speaker if few else "All speakers"] += f0[f0 > 0].tolist()
-    return Survey("clip", corpus.excluded, [*corpus.warnings, *rare], seconds, pitches, counts)
+    return CorpusReport(
+        "clip", corpus.excluded, [*corpus.warnings, *rare], seconds, pitches, counts
+    )

@@ -20,12 +20,12 @@ from ampkit.cli.overrides import for_hydra
 from ampkit.cli.resuming import typed
 from ampkit.data.dataset import Batch
 from ampkit.engine.distributed import ALONE
-from ampkit.engine.loader import Feed
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.optim import make_optimizers
+from ampkit.engine.registry import recipe_class
 from ampkit.engine.restoring import clips_of
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES, choose_device, choose_precision
-from ampkit.recipes import recipe_class
 
 _WARM_UP = 4
 
@@ -59,7 +59,10 @@ def main() -> None:
             scaler.step(optimizer)
         scaler.update()
 
-    feed, position = Feed(clips_of(recipe, "train"), recipe.collate, device, config, ALONE), 0
+    feed, position = (
+        TrainLoader(clips_of(recipe, "train"), recipe.collate, device, config, ALONE),
+        0,
+    )
     times: dict[object, list[float]] = {guarded: [], bare: []}
     for number in range(_WARM_UP + options.rounds):
         (named, *_), position = feed.draw(position, ())

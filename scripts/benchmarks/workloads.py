@@ -17,10 +17,10 @@ from ampkit.cli.composing import compose
 from ampkit.cli.resuming import typed
 from ampkit.data.dataset import Batch
 from ampkit.data.loader import NamedBatch
+from ampkit.engine.registry import recipe_class
 from ampkit.engine.state import TrainingState
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import DTYPES
-from ampkit.recipes import recipe_class
 
 Step = Callable[[], None]
 
@@ -35,7 +35,7 @@ class Workload:
     overrides: Sequence[str]
     prepared: Mapping[str, Any]
     make_batch: Callable[[int, int], Batch]
-    cpu_size: tuple[int, int]  # Clips, and the frames of each.
+    cpu_size: tuple[int, int]  # SizedDataset, and the frames of each.
     gpu_size: tuple[int, int]
 
     def size(self, device: torch.device) -> tuple[int, int]:

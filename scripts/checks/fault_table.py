@@ -29,19 +29,20 @@ from faults import CLIP, FAULTS, SECOND, Fault, with_fault
 from torch.utils._pytree import tree_leaves
 
 from ampkit import Recipe
-from ampkit.cli import own_recipes, train
+from ampkit.cli import train
 from ampkit.cli.resuming import typed
 from ampkit.cli.shell import MISTAKE
+from ampkit.engine import registry
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.distributed import ALONE
-from ampkit.engine.loader import Feed
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.optim import make_optimizers
+from ampkit.engine.registry import recipe_class
 from ampkit.engine.restoring import clips_of
 from ampkit.engine.state import TrainingState, Work
 from ampkit.guard.step import StepResult
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES
-from ampkit.recipes import recipe_class
 
 _WIDTHS = ("encoder", "prenet", "decoder", "attention", "postnet", "coarse")
 _TINY = {
@@ -117,7 +118,7 @@ def _watching_weights() -> Iterator[list[int]]:
 
 def _train(kind: type[Recipe], settings: Sequence[str], run: str) -> tuple[int, str, Any]:
     with (
-        mock.patch.object(own_recipes, "recipe_class", return_value=kind),
+        mock.patch.object(registry, "recipe_class", return_value=kind),
         contextlib.redirect_stdout(output := io.StringIO()),
         contextlib.redirect_stderr(output),
     ):
@@ -173,7 +174,9 @@ def _stock_loop(fault: Fault, checkpoint: dict[str, Any], precision: str) -> tup
     optimizers = make_optimizers(recipe, config.optimizer).values()
     scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
     with contextlib.redirect_stdout(io.StringIO()), emulated_half():
-        feed = Feed(clips_of(recipe, "train"), recipe.collate, torch.device("cpu"), config, ALONE)
+        feed = TrainLoader(
+            clips_of(recipe, "train"), recipe.collate, torch.device("cpu"), config, ALONE
+        )
         for step in range(steps):
             recipe.set_step(step)
             ((_, batch, _),), position = feed.draw(position, ())

@@ -11,7 +11,7 @@ from blow_up_check import surge
 from torch import Tensor, nn
 
 from ampkit import Loss, Recipe
-from ampkit.data.dataset import Batch, Clips, Item
+from ampkit.data.dataset import Batch, Item, SizedDataset
 from ampkit.engine.faults.inject import inject_nan
 
 CLIP = "demo03"
@@ -38,7 +38,7 @@ class Fault:
     named: tuple[str, ...]  # What the diagnosis must name. {layer} and the like are filled in.
     output: Callable[[Tensor, Setting], Tensor] = lambda x, _: x
     terms: Callable[[dict[str, Tensor], Setting], dict[str, Tensor]] = lambda terms, _: terms
-    clips: Callable[[Clips], Clips] = lambda clips: clips
+    clips: Callable[[SizedDataset], SizedDataset] = lambda clips: clips
     batch: Callable[[Batch, Setting], Batch] = lambda batch, _: batch
     during: Callable[[], AbstractContextManager[None]] = nullcontext  # Around the whole run.
     steps: int = 24
@@ -183,7 +183,7 @@ def with_fault(kind: type[Recipe], fault: Fault, *, fp16: bool) -> type[Recipe]:
             self.statistics = nn.BatchNorm1d(1, affine=False)
             self.get_submodule(config.debug.fault_layer).register_forward_hook(self._tamper)
 
-        def dataset(self, split: str) -> Clips:
+        def dataset(self, split: str) -> SizedDataset:
             clips = super().dataset(split)
             return fault.clips(clips) if split == "train" else clips
 

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ampkit.data.dataset import Clips, bucket, pad_collate
+from ampkit.data.dataset import SizedDataset, bucket, pad_collate
 from ampkit.data.loader import shuffled, training_plan
-from ampkit.data.split import Lottery
+from ampkit.data.split import HashSplit
 
-hold_out = Lottery(0.1).hold_out
+hold_out = HashSplit(0.1).hold_out
 
 
 @given(
@@ -19,7 +19,7 @@ hold_out = Lottery(0.1).hold_out
 )
 def test_batches_keep_the_budget_and_resume_from_any_boundary(lengths, budget, kind):
     padded, bucketed = kind
-    clips = Clips(lengths, [], lengths, {}, padded=padded, bucketed=bucketed)
+    clips = SizedDataset(lengths, [], lengths, {}, padded=padded, bucketed=bucketed)
 
     def plan(position, count):
         return list(itertools.islice(training_plan(clips, budget, 7, position), count))
@@ -36,7 +36,7 @@ def test_batches_keep_the_budget_and_resume_from_any_boundary(lengths, budget, k
 
 def test_padded_batches_hold_little_padding_and_differ_between_epochs():
     lengths = torch.randint(100, 900, (1000,)).tolist()
-    clips = Clips(lengths, [], lengths, {})
+    clips = SizedDataset(lengths, [], lengths, {})
     first, second = (
         list(itertools.islice(training_plan(clips, 8000, 0, n), 60)) for n in (0, 1000)
     )
@@ -49,7 +49,7 @@ def test_padded_batches_hold_little_padding_and_differ_between_epochs():
 def test_buckets_give_few_shapes_and_little_padding():
     assert list(map(bucket, [1, 16, 17, 120, 121, 513])) == [1, 16, 18, 120, 128, 576]
     lengths = torch.randint(100, 900, (5000,)).tolist()
-    clips = Clips(lengths, [], lengths, {}, bucketed=True)
+    clips = SizedDataset(lengths, [], lengths, {}, bucketed=True)
     batches = list(itertools.islice(training_plan(clips, 8000, 0, 0), 1000))
     real, computed = map(sum, zip(*map(clips.frames, batches), strict=True))
     assert 0.93 < real / computed < 0.97

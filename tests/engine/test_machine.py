@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from ampkit.errors import UsageError
 from tests.engine.toy import Toy, run, training_state
 from tests.helpers import ROOT, assert_same, last_checkpoint, summary
@@ -30,7 +30,7 @@ def flip_a_bit(path):
 @pytest.mark.parametrize("damage", [cut_short, flip_a_bit, os.unlink])
 def test_the_newest_whole_checkpoint_is_used_and_the_user_is_told(tmp_path, caplog, damage):
     run(tmp_path / "calm", "train.max_steps=9")
-    folder = RunFolder(tmp_path / "hurt")
+    folder = RunDir(tmp_path / "hurt")
     run(folder.path, "train.max_steps=6", "train.checkpoint_every=4")
     for path in (folder.last, folder.numbered(6), folder.best):
         damage(path)
@@ -42,7 +42,7 @@ def test_the_newest_whole_checkpoint_is_used_and_the_user_is_told(tmp_path, capl
 
 def test_a_run_with_no_whole_checkpoint_is_left_as_it_is(tmp_path):
     run(tmp_path, "train.max_steps=2")
-    paths = RunFolder(tmp_path).checkpoints()
+    paths = RunDir(tmp_path).checkpoints()
     for path in paths:
         cut_short(path)
     with pytest.raises(UsageError, match="has no whole checkpoint"):
@@ -152,7 +152,7 @@ def test_a_run_resumes_on_another_machine(train_speech, speech, tmp_path):
     train_speech("run=old/run", "data.root=old/anna", "data.cache=old/cache", "train.max_steps=2")
     checkpoint = last_checkpoint(old / "run")
     checkpoint["config"]["device"] = "cuda:99"
-    torch.save(checkpoint, RunFolder(old / "run").last)
+    torch.save(checkpoint, RunDir(old / "run").last)
     shutil.rmtree(old / "cache")
     shutil.move(old, new)
     status, output = train_speech(f"run={new / 'run'}", "train.max_steps=4", bare=True)

@@ -15,7 +15,7 @@ from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.faults.divergence import LossHistory
 from ampkit.engine.faults.incidents import load_incident
 from ampkit.engine.restoring import evaluate, restore
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PINNED, assert_same, events, last_checkpoint, logged, summary
 
@@ -41,7 +41,7 @@ class Smooth(Toy):
 
 def raw_scores(path):
     """Score the weights that each checkpoint would resume from."""
-    checkpoints = (load_checkpoint(x) | {"ema": None} for x in RunFolder(path).checkpoints())
+    checkpoints = (load_checkpoint(x) | {"ema": None} for x in RunDir(path).checkpoints())
     return [evaluate(restore(Smooth, configure(), x), "valid")["loss"] for x in checkpoints]
 
 
@@ -185,7 +185,7 @@ def test_a_mild_blow_up_is_caught_in_the_first_steps_of_a_format_1_resume(tmp_pa
     run(tmp_path, *USUAL, "train.max_steps=60", kind=Smooth)
     stored = last_checkpoint(tmp_path)
     del stored["progress"]["losses"], stored["progress"]["sound_rate"]
-    torch.save(stored | {"format_version": 1}, RunFolder(tmp_path).last)
+    torch.save(stored | {"format_version": 1}, RunDir(tmp_path).last)
     result = run(tmp_path, *USUAL, "train.max_steps=100", "optimizer.lr=0.7", kind=Smooth)
     assert (result["rollbacks"], max(raw_scores(tmp_path)) < 0.11) == (1, True)
 
@@ -239,7 +239,7 @@ def test_a_loss_that_changes_for_a_reason_of_its_own_is_left_alone(tmp_path, cha
         tmp_path, *USUAL, "train.max_steps=180", "train.checkpoint_every=70", kind=Counting
     )
     assert (result["rollbacks"], result["steps_skipped"] <= 3) == (0, True)
-    assert [x.stem for x in RunFolder(tmp_path).checkpoints()[1:3]] == [
+    assert [x.stem for x in RunDir(tmp_path).checkpoints()[1:3]] == [
         "step-00000140",
         "step-00000180",
     ]

@@ -11,10 +11,10 @@ from torch import nn
 
 from ampkit import Loss
 from ampkit.cli import train as command
-from ampkit.data.dataset import Clips
+from ampkit.data.dataset import SizedDataset
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.restoring import evaluate, restore
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PRECISIONS, assert_same, last_checkpoint, logged, summary
 
@@ -27,7 +27,7 @@ def test_tied_weights_score_as_they_did_when_best_was_chosen(tmp_path):
             self.net[1].weight = self.net[0].weight
 
     result = run(tmp_path, "train.max_steps=20", "optimizer.lr=0.03", kind=Tied)
-    best = load_checkpoint(RunFolder(tmp_path).best)
+    best = load_checkpoint(RunDir(tmp_path).best)
     assert not torch.equal(best["ema"]["net.0.weight"], best["model"]["net.0.weight"])
     assert evaluate(restore(Tied, configure(), best), "valid")["loss"] == result["best"]["value"]
 
@@ -58,7 +58,7 @@ def test_a_format_1_optimizer_that_left_out_frozen_layers_keeps_its_moments(tmp_
     main = stored["optimizers"]["main"]
     main["state"] = dict(enumerate(main["state"].values()))
     del stored["optimized"], stored["corpus"]
-    torch.save(stored | {"format_version": 1}, RunFolder(tmp_path / "old").last)
+    torch.save(stored | {"format_version": 1}, RunDir(tmp_path / "old").last)
     for name in ("old", "whole"):
         run(tmp_path / name, "train.max_steps=6", kind=Thawing)
     assert_same(training_state(tmp_path / "old"), training_state(tmp_path / "whole"))
@@ -191,7 +191,7 @@ def test_a_users_dataset_does_not_train_on_a_copy_of_a_validation_clip(tmp_path,
     ],
 )
 def test_items_that_only_share_a_label_are_no_copies(make):
-    train, valid = (Clips.of([{"id": n, **make(n)} for n in x]) for x in (range(6), [6]))
+    train, valid = (SizedDataset.of([{"id": n, **make(n)} for n in x]) for x in (range(6), [6]))
     assert len(train.without_copies_of(valid)) == 6
 
 

@@ -11,7 +11,7 @@ from ampkit.engine import keeper, trainer
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.optim import rate_factor
 from ampkit.engine.restoring import evaluate, restore
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from ampkit.errors import UsageError
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PRECISIONS, assert_same, events, last_checkpoint, logged, summary
@@ -72,9 +72,9 @@ def test_best_is_scored_afresh_on_a_resume(tmp_path):
             return Loss({"error": 100 * loss.terms["error"]}, loss.frames)
 
     run(tmp_path, "train.max_steps=2", "train.checkpoint_every=1")
-    early = RunFolder(tmp_path).last.read_bytes()
+    early = RunDir(tmp_path).last.read_bytes()
     assert run(tmp_path, "train.max_steps=40", kind=Dearer)["best"]["step"] == 40
-    RunFolder(tmp_path).last.write_bytes(early)
+    RunDir(tmp_path).last.write_bytes(early)
     assert run(tmp_path, "train.max_steps=4", "train.keep=1")["best"]["step"] == 40
     assert [path.stem for path in tmp_path.rglob("step-*")] == ["step-00000004"]
 
@@ -158,7 +158,7 @@ def test_best_follows_the_monitored_metric_and_holds_the_weights_that_scored_it(
 
     options = ["train.monitor=distance", "train.validate_every=2", "train.max_steps=8"]
     assert run(tmp_path, *options, kind=Peaked)["best"]["step"] == 4
-    best = load_checkpoint(RunFolder(tmp_path).best)
+    best = load_checkpoint(RunDir(tmp_path).best)
     scores = evaluate(restore(Peaked, configure(), best), "valid")
     assert scores["loss"] == logged(tmp_path, "valid/loss")[4]
     assert (
@@ -195,7 +195,7 @@ def test_t6_a_preview_that_raises_does_not_end_the_run(tmp_path, caplog):
 
 
 def test_a_second_process_is_kept_out(tmp_path):
-    with RunFolder(tmp_path).claimed(), pytest.raises(UsageError, match="another process"):
+    with RunDir(tmp_path).claimed(), pytest.raises(UsageError, match="another process"):
         run(tmp_path)
 
 

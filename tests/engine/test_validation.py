@@ -8,7 +8,7 @@ import torch
 from ampkit import Loss
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.restoring import evaluate, restore
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import assert_same, events, logged
 
@@ -55,7 +55,7 @@ def test_a_clip_that_fails_is_named_and_scored_as_if_it_were_excluded(tmp_path, 
     assert (result["valid"], result["best"]) == (clean["valid"], clean["best"])
     tags = events(tmp_path / "spoiled" / "tensorboard").Tags()["tensors"]
     assert "guard/validation/text_summary" in tags
-    best = load_checkpoint(RunFolder(tmp_path / "spoiled").best)
+    best = load_checkpoint(RunDir(tmp_path / "spoiled").best)
     assert evaluate(restore(kind, configure(*usual), best), "valid") == clean["valid"] | {
         "clips": 10
     }

@@ -13,7 +13,7 @@ from ampkit.config.sections import RunConfig
 from ampkit.engine.checkpoint import newest_checkpoint
 from ampkit.engine.distributed import ALONE
 from ampkit.engine.run import train
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from tests.helpers import last_checkpoint
 
 
@@ -49,7 +49,7 @@ def configure(*overrides):
 
 
 def run(path, *overrides, kind=Toy, ranks=ALONE):
-    folder = RunFolder(Path(path))
+    folder = RunDir(Path(path))
     with folder.claimed():
         checkpoint = newest_checkpoint(folder)
         return train(kind, configure(*overrides), folder, checkpoint, ranks=ranks)

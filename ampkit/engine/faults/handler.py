@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from ampkit.config.schema import plain_values
-from ampkit.data.dataset import Clips
+from ampkit.data.dataset import SizedDataset
 from ampkit.data.identity import item_digest
 from ampkit.data.loader import derive_seed
 from ampkit.engine.distributed import Ranks
 from ampkit.engine.faults.incidents import save_incident, storable
 from ampkit.engine.faults.remedies import Commands, listing, lower_rate, precision_cure
-from ampkit.engine.loader import Feed
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.progress import Progress
-from ampkit.engine.run_dir import RunFolder
+from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainingState, Work
 from ampkit.guard.attempt import with_terms
 from ampkit.guard.doctor import Diagnosis, report
@@ -40,7 +40,7 @@ _CURE_STEPS = 25  # After this many with no fault, the last one's remedy is out 
 class Quarantine:
     """Its lists are in `Progress`, so they last through a resume."""
 
-    def __init__(self, progress: Progress, share: float, clips: Clips, ranks: Ranks) -> None:
+    def __init__(self, progress: Progress, share: float, clips: SizedDataset, ranks: Ranks) -> None:
         self._progress, self._clips, self._ranks, ids = progress, clips, ranks, clips.ids
         self._cap = min(math.ceil(share * len(ids)), len(ids) - 1)
         self._told_of_cap = False
@@ -98,7 +98,9 @@ class Quarantine:
 
 
 class Examiner:
-    def __init__(self, state: TrainingState, feed: Feed, ranks: Ranks, folder: RunFolder) -> None:
+    def __init__(
+        self, state: TrainingState, feed: TrainLoader, ranks: Ranks, folder: RunDir
+    ) -> None:
         self._state, self._config, self._feed, self._ranks = state, state.config, feed, ranks
         self._folder, self._commands = folder, Commands(folder.path, ranks.size, type(state.recipe))
         share = self._config.guard.quarantine
@@ -173,7 +175,7 @@ class Examiner:
         if cure := precision_cure(diagnosis, self._config):
             return cure
         if culprits:
-            recordings = map(self._state.recipe._recording_of, culprits)
+            recordings = map(self._state.recipe.recording_of, culprits)
             return listing("data.exclude", [*self._config.data.exclude, *recordings])
         if diagnosis.blame.spike:
             return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ampkit.data.dataset import Clips, Item
+from ampkit.data.dataset import Item, SizedDataset
 from ampkit.engine.recipe import Recipe
 
 _OVERFLOW_AFTER = 2  # Applied steps.
@@ -26,7 +26,7 @@ def inject_overflow(recipe: Recipe, layer: str, applied: Callable[[], int]) -> N
     recipe.get_submodule(layer).register_forward_hook(surge)
 
 
-def inject_nan(clips: Clips) -> Clips:
+def inject_nan(clips: SizedDataset) -> SizedDataset:
     """Put a NaN in the first item of one demo recording."""
     victim = next((name for name in clips.ids if name.startswith(_CLIP)), None)
     return replace(clips, items=_Spoiled(clips, victim))
@@ -34,7 +34,7 @@ def inject_nan(clips: Clips) -> Clips:
 
 @dataclass(frozen=True)
 class _Spoiled:
-    clips: Clips
+    clips: SizedDataset
     victim: str | None
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from ampkit.data.loader import NamedBatch
 from ampkit.engine.distributed import Ranks
 from ampkit.engine.faults.divergence import WINDOW
-from ampkit.engine.loader import Feed
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.state import SavedState, TrainingState
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.exceptions import is_out_of_memory
@@ -40,7 +40,7 @@ class BlewUp(TrainingDiverged):
 class Rollback:
     """Every rank has one, and calls its methods at the same steps, unless one says otherwise."""
 
-    def __init__(self, state: TrainingState, feed: Feed, ranks: Ranks) -> None:
+    def __init__(self, state: TrainingState, feed: TrainLoader, ranks: Ranks) -> None:
         self._state, self._progress, self._feed, self._ranks = state, state.progress, feed, ranks
         self._most_tries = state.config.guard.max_rollbacks
         # None while the checks are off.

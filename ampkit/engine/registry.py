@@ -1,24 +1,65 @@
-"""Loading `recipe=path/file.py:Class`. Only the command line can name one, never a stored file."""
+"""Finding a recipe's class: a built-in one by its name, or a user's as `path/file.py:Class`.
+
+Only the command line can name a user's file, never a stored one. Nothing here imports torch until
+a class is asked for, so that `--help` and mistakes in a command are answered at once.
+"""
 
 import importlib
 import importlib.util
 import inspect
 import sys
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ampkit.config.sections import OWN
+from ampkit.config.sections import OWN, OwnConfig, RunConfig
 from ampkit.errors import BadFile, UsageError, suggest
 from ampkit.io import full_path, open_file
-from ampkit.recipes import recipe_class
 
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe
 
 
 OWN_SECTIONS = ("model", "loss")  # In which a recipe's defaults make new settings.
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A recipe that ships with ampkit. Its parts are named as `module:name` under recipes/."""
+
+    purpose: str  # For `--help`.
+    recipe: str
+    config: str | None = None  # Its typed settings. Without them, its class's `defaults` serve.
+    check: str | None = None  # From a config to a `CorpusReport`, for `ampkit-check`.
+    importer: str | None = None  # From `init_from` to another program's model, or to None.
+    synthesis_help: str = ""
+    export_help: str = ""
+
+
+def built_in() -> dict[str, BuiltIn]:
+    return importlib.import_module("ampkit.recipes").BUILT_IN
+
+
+def resolve(part: str) -> Any:
+    """Import one part of a built-in recipe."""
+    module, _, name = part.partition(":")
+    return getattr(importlib.import_module(f"ampkit.recipes.{module}"), name)
+
+
+def typed_recipes() -> list[str]:
+    """Name the built-in recipes that have typed settings."""
+    return [name for name, entry in built_in().items() if entry.config]
+
+
+def config_class(name: str) -> type[RunConfig]:
+    part = None if name.startswith(OWN) else _entry(name).config
+    return resolve(part) if part else OwnConfig
+
+
+def recipe_class(name: str) -> type["Recipe"]:
+    return resolve(_entry(name).recipe)
 
 
 def is_file_recipe(text: str) -> bool:
@@ -72,6 +113,12 @@ def recipe_of(values: dict[str, Any], given: str | None, source: Path) -> type["
         if section in OWN_SECTIONS:
             values[section].setdefault(name, default)
     return kind
+
+
+def _entry(name: str) -> BuiltIn:
+    if name not in built_in():
+        raise UsageError(f"There is no recipe {name}. {suggest(name, built_in())}")
+    return built_in()[name]
 
 
 def _forms(kind: type["Recipe"]) -> list[tuple[Any, int, str]]:
