@@ -17,9 +17,9 @@ from ampkit.data.dataset import Batch
 from ampkit.engine.recipe import Recipe
 from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.promotion import find_islands
+from ampkit.guard.runner import FP32, Trial
 from ampkit.guard.scaler import INITIAL
 from ampkit.guard.spikes import SpikeDetector
-from ampkit.guard.trial import FP32, Trial
 from ampkit.loss import Loss
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import DTYPES, choose_precision

@@ -12,10 +12,10 @@ from ampkit.engine.faults.remedies import precision_cure
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.restoring import fitting, rebuild
 from ampkit.engine.state import TrainingState, Work
-from ampkit.guard.doctor import Diagnosis
+from ampkit.guard.diagnosis import Diagnosis
 from ampkit.guard.outcome import Outcome
+from ampkit.guard.runner import Trial
 from ampkit.guard.step import StepResult
-from ampkit.guard.trial import Trial
 from ampkit.precision.hardware import allow_tf32, choose_device, choose_precision
 from ampkit.tensors import map_tensors
 

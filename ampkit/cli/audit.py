@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ampkit import outputs
-from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import figure_path, run_command
 from ampkit.engine.run_dir import to_json
 from ampkit.errors import UsageError
+from ampkit.inference import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.io import full_path
 
 log = logging.getLogger(__name__)

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from ampkit import outputs
-from ampkit.cli.composing import compose
+from ampkit.cli.hydra_app import compose
 from ampkit.cli.overrides import for_hydra, given_value, key_of
-from ampkit.cli.resuming import typed
 from ampkit.cli.shell import figure_path, run_command
+from ampkit.config.stored import typed
 from ampkit.data.stats import CorpusReport
 from ampkit.engine.registry import built_in, resolve, typed_recipes
 from ampkit.engine.run_dir import to_json

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from ampkit import outputs
-from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import json_path, run_command
 from ampkit.engine.run_dir import to_json
+from ampkit.inference import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.io import full_path
 
 _HELP = """

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ampkit import outputs
-from ampkit.cli.opening import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import run_command
 from ampkit.errors import UsageError, suggest
+from ampkit.inference import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.io import full_path
 
 _HELP = """

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ampkit.cli.composing import Values, compose
-from ampkit.cli.opening import open_run
-from ampkit.cli.request import Request
-from ampkit.cli.resuming import assign
+from ampkit.cli.hydra_app import Values, compose
+from ampkit.cli.overrides import Request
 from ampkit.config.schema import flatten
+from ampkit.config.stored import assign
 from ampkit.engine.registry import built_in, resolve
 from ampkit.errors import UsageError
+from ampkit.inference import open_run
 from ampkit.io import full_path
 
 if TYPE_CHECKING:

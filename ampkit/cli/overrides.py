@@ -3,7 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
 from importlib import resources
 from pathlib import Path
 from types import NoneType
@@ -11,13 +13,28 @@ from typing import Any, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from ampkit.config.schema import leaf_types, unknown_key
-from ampkit.engine.registry import config_class, typed_recipes
+from ampkit.cli.hydra_app import Values
+from ampkit.config.schema import convert_like, leaf_types, unknown_key
+from ampkit.config.sections import RunConfig
+from ampkit.engine.registry import (
+    OWN_SECTIONS,
+    config_class,
+    is_file_recipe,
+    load_recipe,
+    stored_name,
+    typed_recipes,
+)
 from ampkit.errors import UsageError, suggest
 
 GROUPS = ("recipe", "size", "precision", "optimizer", "scheduler", "debug")
 GROUP_NAMES = ("optimizer.name", "scheduler.name")
 _NOT_TEXT = re.compile(r"\[.*\]|true|false|null|[-+\d.e,]+")
+
+
+_DOTTED = (
+    'They take keys with a section, such as "train.max_steps", and new ones such as "model.width" '
+    'or "loss.weight". Give any other on the command line.'
+)
 
 
 def key_types() -> dict[str, Any]:
@@ -114,3 +131,65 @@ def _quote(text: str) -> str:
     # OmegaConf expands ${...} even in quotes, unless it and the backslashes before are escaped.
     escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return QuotedString(escaped, Quote.single).with_quotes()
+
+
+@dataclass(frozen=True)
+class Request:
+    overrides: list[str]
+    recipe: str | None = None  # As it was typed, if its class has the defaults.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def _implied(self) -> list[str]:
+        """The class's defaults as overrides. They shape a new run, but change no resumed one."""
+        given = set(map(key_of, self.overrides))
+        return [f"++{key}={literal(x)}" for key, x in self.defaults.items() if key not in given]
+
+    @property
+    def in_full(self) -> list[str]:
+        """What Hydra composes the config from."""
+        return [*self._implied, *self.overrides]
+
+    def keys_given(self, overrides: Sequence[str]) -> list[str]:
+        """Return the keys of those of a job's `overrides` that the user typed."""
+        implied = self._implied
+        return [key_of(override) for override in overrides if override not in implied]
+
+    def complete(self, values: Values) -> Values:
+        """Name a user's recipe, and check the settings that are its own."""
+        if not self.recipe:
+            return values
+        for key, default in self.defaults.items():
+            section, _, name = key.partition(".")
+            if section in OWN_SECTIONS:
+                values[section][name] = convert_like(default, values[section][name], key)
+        return values | {"recipe": stored_name(self.recipe)}
+
+
+def read_request(arguments: Sequence[str], *, sweep: bool) -> Request:
+    recipe = given_value(arguments, "recipe") or ""
+    if not (is_file_recipe(recipe) or "minimal" in recipe.split(",")):
+        return Request([for_hydra(argument, sweep=sweep) for argument in arguments])
+    if sweep and "," in recipe:
+        raise UsageError(f"recipe={recipe}: only mdn_svs and tacotron2 can share a sweep.")
+    defaults, types = load_recipe(recipe).defaults, dict(leaf_types(RunConfig))
+    for key, value in defaults.items():
+        section, _, name = key.partition(".")
+        if section in OWN_SECTIONS and name.isidentifier():
+            types[key] = list[Any] if isinstance(value, list | tuple) else type(value)
+        elif key not in types or "." not in key or key in GROUP_NAMES:
+            near = get_close_matches(key, types.keys() - {key}, n=1, cutoff=0.8)
+            hint = f"Did you mean {near[0]}?" if near else _DOTTED
+            raise UsageError(f"The recipe's defaults cannot set {key}. {hint}")
+        if not _is_plain(value):
+            raise UsageError(f"The recipe's default for {key} must be a number, text or a list.")
+    rest = [for_hydra(x, sweep=sweep, types=types) for x in arguments if key_of(x) != "recipe"]
+    return Request(
+        [f"recipe={'own' if is_file_recipe(recipe) else recipe}", *rest], recipe, defaults
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from ampkit.cli.overrides import parse_list, split_argument
-from ampkit.cli.resuming import stored_values, typed
 from ampkit.cli.shell import run_command
+from ampkit.config.stored import stored_values, typed
 from ampkit.engine.registry import recipe_of
 from ampkit.errors import UsageError
 from ampkit.io import full_path

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ampkit import outputs
-from ampkit.cli.opening import RUN_KEYS, open_run
 from ampkit.cli.overrides import key_of, split_argument
 from ampkit.cli.shell import run_command
 from ampkit.config.schema import build, leaf_types
 from ampkit.engine.registry import built_in
 from ampkit.errors import UsageError, suggest
+from ampkit.inference import RUN_KEYS, open_run
 
 _HELP = """
 Sing a score, or speak a text, with a trained voice.

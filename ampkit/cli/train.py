@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ampkit.cli.composing import Values, compose, launch
+from ampkit.cli.hydra_app import Values, compose, launch, sweep
 from ampkit.cli.inheriting import inherit
-from ampkit.cli.overrides import GROUPS, choices, given_value, key_of
+from ampkit.cli.overrides import GROUPS, Request, choices, given_value, key_of, read_request
 from ampkit.cli.replay import replay
-from ampkit.cli.request import Request, read_request
-from ampkit.cli.resuming import check_same_job, resumed_config, stored_values, typed
 from ampkit.cli.shell import run_command
-from ampkit.cli.sweeping import sweep
+from ampkit.config.stored import check_same_job, resumed_config, stored_values, typed
 from ampkit.engine.launcher import world_size
 from ampkit.engine.registry import load_recipe, recipe_of
 from ampkit.engine.run_dir import RunDir, new_run_path

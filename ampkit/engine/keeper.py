@@ -10,7 +10,7 @@ from ampkit import outputs
 from ampkit.data.dataset import SizedDataset
 from ampkit.engine.checkpoint import load_checkpoint, save_checkpoint, save_last
 from ampkit.engine.faults.divergence import WINDOW
-from ampkit.engine.journal import Journal
+from ampkit.engine.metrics import Journal
 from ampkit.engine.restoring import restore
 from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainingState

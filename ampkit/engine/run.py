@@ -31,12 +31,12 @@ from ampkit.engine.faults.remedies import Commands, lower_rate, out_of_memory
 from ampkit.engine.faults.rollback import BlewUp
 from ampkit.engine.keeper import Keeper
 from ampkit.engine.loader import TrainLoader
+from ampkit.engine.metrics import print_summary, summarise
 from ampkit.engine.progress import Progress
 from ampkit.engine.recipe import PretrainedSource, Recipe
 from ampkit.engine.restoring import fitting, rebuild, splits_of
 from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainingState
-from ampkit.engine.summary import print_summary, summarise
 from ampkit.engine.trainer import Trainer
 from ampkit.errors import TrainingDiverged, UsageError, suggest
 from ampkit.guard.exceptions import is_out_of_memory

@@ -28,8 +28,8 @@ from ampkit.engine.progress import Progress
 from ampkit.engine.recipe import Recipe, checked
 from ampkit.engine.restoring import fitting, last_step, make_islands
 from ampkit.errors import TrainingDiverged
-from ampkit.guard.attempt import Closure
 from ampkit.guard.optimizers import MAIN
+from ampkit.guard.runner import Closure
 from ampkit.guard.step import StepGuard, StepResult
 from ampkit.loss import Loss
 from ampkit.precision.execution import compiled_path, plain_path

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampkit.guard.attempt import NO_FRAMES, Attempt, gradient_norms, judge_norms
 from ampkit.guard.exceptions import is_out_of_memory, summarise
-from ampkit.guard.trial import Trial
+from ampkit.guard.runner import NO_FRAMES, Attempt, Trial, gradient_norms, judge_norms
 from ampkit.guard.verdict import Fault
 
 T = TypeVar("T")

@@ -9,10 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 from torch import Tensor, nn
 
-from ampkit.guard.attempt import Attempt
 from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.runner import FP32, Attempt, Trial
 from ampkit.guard.scaler import CAP
-from ampkit.guard.trial import FP32, Trial
 from ampkit.numerics import MDNHead
 from ampkit.numerics.mdn import Mixture
 from ampkit.precision.hardware import Precision, runs_bf16

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from ampkit.guard.attempt import Attempt
 from ampkit.guard.distributed import Peers
+from ampkit.guard.runner import FP32, Attempt, Trial
 from ampkit.guard.scaler import FLOOR
-from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault, Verdict, decide
 from ampkit.precision.hardware import Precision
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ampkit.guard.blame import trace
-from ampkit.guard.trial import Trial
+from ampkit.guard.diagnosis import trace
+from ampkit.guard.runner import Trial
 from ampkit.numerics import fp32_island
 from ampkit.precision.hardware import Precision
 

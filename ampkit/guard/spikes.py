@@ -4,7 +4,7 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from ampkit.guard.attempt import Attempt
+from ampkit.guard.runner import Attempt
 from ampkit.guard.verdict import Fault
 
 _WARM_UP = 10  # Applied steps that are only observed.

@@ -13,16 +13,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
 from ampkit.formats import Format, UnknownVersion
-from ampkit.guard.attempt import Closure
+from ampkit.guard.diagnosis import Diagnosis, Doctor, report
 from ampkit.guard.distributed import Peers
-from ampkit.guard.doctor import Diagnosis, Doctor, report
 from ampkit.guard.monitors import Alarms
 from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.outcome import Outcome, settle
 from ampkit.guard.promotion import STRIKES
+from ampkit.guard.runner import FP32, Closure, Trial
 from ampkit.guard.scaler import LossScale
 from ampkit.guard.spikes import SpikeDetector, no_history
-from ampkit.guard.trial import FP32, Trial
 from ampkit.guard.verdict import Fault, SkipBudget
 from ampkit.precision.emulation import wrap_kernels
 from ampkit.precision.hardware import choose_precision

@@ -15,9 +15,9 @@ from functools import partial
 import torch
 
 from ampkit import StepGuard
-from ampkit.cli.composing import compose
+from ampkit.cli.hydra_app import compose
 from ampkit.cli.overrides import for_hydra
-from ampkit.cli.resuming import typed
+from ampkit.config.stored import typed
 from ampkit.data.dataset import Batch
 from ampkit.engine.distributed import ALONE
 from ampkit.engine.loader import TrainLoader

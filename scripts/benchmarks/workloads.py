@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ampkit import Recipe
 from ampkit.audio.world import MGC_SIZE
-from ampkit.cli.composing import compose
-from ampkit.cli.resuming import typed
+from ampkit.cli.hydra_app import compose
+from ampkit.config.stored import typed
 from ampkit.data.dataset import Batch
 from ampkit.data.loader import NamedBatch
 from ampkit.engine.registry import recipe_class

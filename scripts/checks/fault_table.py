@@ -30,8 +30,8 @@ from torch.utils._pytree import tree_leaves
 
 from ampkit import Recipe
 from ampkit.cli import train
-from ampkit.cli.resuming import typed
 from ampkit.cli.shell import MISTAKE
+from ampkit.config.stored import typed
 from ampkit.engine import registry
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.distributed import ALONE

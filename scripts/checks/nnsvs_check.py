@@ -19,8 +19,8 @@ import soundfile
 import torch
 
 from ampkit.cli import export, train
-from ampkit.cli.opening import open_run
 from ampkit.data.cache import cache_root
+from ampkit.inference import open_run
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 from ampkit.singing.features.frames import LabelFrames, label_inputs
 from ampkit.singing.features.outputs import mlpg

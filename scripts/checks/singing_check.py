@@ -18,9 +18,9 @@ import librosa
 import numpy as np
 import soundfile
 
-from ampkit.cli.opening import open_run
 from ampkit.config.sections import Synthesis
 from ampkit.engine.validation import evaluating
+from ampkit.inference import open_run
 from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, read_labels
 from ampkit.singing.labels.from_score import Repertoire, arrange_score

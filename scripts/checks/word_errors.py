@@ -21,7 +21,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from ampkit.audio.io import read_audio, write_wav
 from ampkit.audio.mel import PRESETS, griffin_lim
 from ampkit.cli import synthesise
-from ampkit.cli.opening import open_run
+from ampkit.inference import open_run
 from ampkit.io import write_text
 
 _WHISPER_RATE = 16_000

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from ampkit.cli import evaluate, sweeping
-from ampkit.cli.composing import compose
+from ampkit.cli.hydra_app import compose
 from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_types
-from ampkit.cli.resuming import typed
+from ampkit.config.stored import typed
 from tests.helpers import ROOT, last_checkpoint, logged, summary
 
 pytestmark = pytest.mark.usefixtures("no_previews")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ampkit import Loss, Recipe
-from ampkit.cli.composing import compose
+from ampkit.cli.hydra_app import compose
 from ampkit.config.schema import build
 from ampkit.config.sections import RunConfig
 from ampkit.engine.checkpoint import newest_checkpoint

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 
-from ampkit.cli.opening import open_run
+from ampkit.inference import open_run
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.labels import TICKS_PER_FRAME
 from tests.singing.songs import read

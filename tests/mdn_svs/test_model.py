@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from ampkit.cli.composing import compose
-from ampkit.cli.resuming import typed
+from ampkit.cli.hydra_app import compose
+from ampkit.config.stored import typed
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import allow_tf32, has_onednn

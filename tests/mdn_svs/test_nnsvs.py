@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from ampkit.cli import export, synthesise
-from ampkit.cli.opening import open_run
+from ampkit.inference import open_run
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
 from ampkit.singing.features.outputs import Outputs
 from tests.helpers import last_checkpoint, summary

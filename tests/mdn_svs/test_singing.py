@@ -10,7 +10,7 @@ import torch
 
 from ampkit.audio import world
 from ampkit.cli import synthesise
-from ampkit.cli.opening import open_run
+from ampkit.inference import open_run
 from ampkit.recipes.mdn_svs import voice
 from ampkit.singing.features.outputs import Outputs, mlpg, restore_variance
 from ampkit.singing.labels import by_note, read_labels

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ampkit.cli import evaluate
-from ampkit.cli.opening import open_run
 from ampkit.engine.restoring import evaluate as score
 from ampkit.guard import trial
+from ampkit.inference import open_run
 from ampkit.recipes.tacotron2.model import Tacotron2
 from ampkit.report.tensorboard import SOUND
 from ampkit.speech.corpus.demo import write_sentence

@@ -10,7 +10,7 @@ import torch
 
 from ampkit.audio.mel import PRESETS, log_mel
 from ampkit.cli import export, synthesise
-from ampkit.cli.opening import open_run
+from ampkit.inference import open_run
 from tests.helpers import SENTENCES, last_checkpoint, write_speech
 
 pytestmark = pytest.mark.usefixtures("no_previews")

@@ -21,10 +21,9 @@ from ampkit.engine.loader import TrainLoader
 from ampkit.engine.progress import Progress
 from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainingState, Work
-from ampkit.guard.attempt import with_terms
-from ampkit.guard.doctor import Diagnosis, report
+from ampkit.guard.diagnosis import Diagnosis, report
 from ampkit.guard.outcome import Outcome
-from ampkit.guard.trial import FP32, Trial
+from ampkit.guard.runner import FP32, Trial, with_terms
 from ampkit.guard.verdict import Fault
 from ampkit.precision.hardware import Precision
 

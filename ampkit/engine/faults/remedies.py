@@ -10,7 +10,7 @@ from pathlib import Path
 from ampkit.config.sections import RunConfig
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
-from ampkit.guard.doctor import Diagnosis
+from ampkit.guard.diagnosis import Diagnosis
 
 
 def command(*words: str) -> str:

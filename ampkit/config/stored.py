@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ampkit.cli.composing import Values
+from ampkit.cli.hydra_app import Values
 from ampkit.cli.overrides import choices
 from ampkit.config.schema import build, flatten, plain_values, unknown_key
 from ampkit.config.sections import OwnConfig, RunConfig

@@ -1,4 +1,4 @@
-"""What a run records as it goes: curves in TensorBoard and metrics.jsonl, and previews."""
+"""What a run records: curves in TensorBoard and metrics.jsonl, and its closing summary."""
 
 import logging
 import math
@@ -8,12 +8,13 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from ampkit import outputs
 from ampkit.config.schema import flatten, plain_values
 from ampkit.data.dataset import SizedDataset
 from ampkit.data.loader import load_batches
+from ampkit.engine.faults.remedies import command, short
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.run_dir import RunDir, to_json
 from ampkit.engine.state import TrainingState
@@ -22,6 +23,7 @@ from ampkit.errors import UsageError
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepResult
 from ampkit.io import Appender, unwritable
+from ampkit.report.console import clock
 from ampkit.report.tensorboard import Dashboard
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,13 @@ log = logging.getLogger(__name__)
 # The most of a run's time that previews take. On a GPU, validations come seconds apart, and
 # drawing each would cost more than the training.
 _PREVIEW_SHARE = 0.02
+
+
+_LISTS = {
+    "promoted": "Promoted to fp32",
+    "quarantined": "Quarantined",
+    "valid_left_out": "Left out of validation",
+}
 
 
 class Journal:
@@ -141,3 +150,65 @@ class Journal:
         self._append_metrics(to_json({"step": step, **values}))
         for tag, value in values.items():
             self._board.curve(tag, value, step)
+
+
+def summarise(
+    precision: str, ranks: int, state: TrainingState, train: SizedDataset, valid: SizedDataset
+) -> dict[str, Any]:
+    progress = state.progress
+    return {
+        "precision": precision,
+        "world_size": ranks,
+        "steps_attempted": progress.attempted,
+        "steps_applied": progress.applied,
+        "steps_skipped": progress.skipped,
+        "steps_retried": progress.retried,
+        "rollbacks": progress.rollbacks,
+        "overflows": progress.overflows,
+        "promoted": state.promoted,
+        "quarantined": progress.quarantined,
+        "seconds": progress.seconds,
+        "frames_per_second": progress.frames / (progress.step_seconds or 1.0),
+        "step_share": (progress.step_seconds - progress.load_seconds) / (progress.seconds or 1.0),
+        "padding_share": progress.padding_frames / (progress.batched_frames or 1),
+        "clips_train": len(train.recordings),
+        "clips_valid": len(valid.recordings),
+        "clips_excluded": train.excluded,
+        "valid": progress.valid,
+        "valid_left_out": progress.valid_left_out,
+        "best": {
+            "metric": state.config.train.monitor,
+            "value": progress.best,
+            "step": progress.best_step,
+        },
+    }
+
+
+def print_summary(
+    summary: dict[str, Any], folder: RunDir, example: Mapping[str, Path], resume: str
+) -> None:
+    best = summary["best"]
+    lines = [
+        "",
+        f"{summary['status'].capitalize()} after {summary['steps_attempted']} steps in "
+        f"{summary['precision']}: {summary['steps_skipped']} skipped, {summary['steps_retried']} "
+        f"retried in fp32, {clock(summary['seconds'])} at {summary['frames_per_second']:,.0f} "
+        "frames a second.",
+        *(f"  {name:<22}{value:10.4f}" for name, value in summary["valid"].items()),
+    ]
+    if summary["rollbacks"]:
+        lines.append(f"Rollbacks after a blow-up: {summary['rollbacks']}.")
+    lines += [f"{x}: {', '.join(summary[key])}." for key, x in _LISTS.items() if summary[key]]
+    if best["step"] is not None:
+        lines.append(
+            f"best.pt is from step {best['step']}, with {best['metric']} {best['value']:.4g}."
+        )
+    lines += [f"Listen: {short(path)}" for path in sorted(folder.samples.glob("*.wav"))]
+    lines.append(f"Look:   {command('tensorboard', '--logdir', str(short(folder.path)))}")
+    if example:
+        keys = {"run": folder.path, **example, "out": folder.path / "try-me.wav"}
+        arguments = (f"{key}={short(path)}" for key, path in keys.items())
+        lines.append(f"Try:    {command('ampkit-synth', *arguments)}")
+    if summary["status"] == "interrupted":
+        lines.append(f"Resume: {resume}")
+    log.info("%s", "\n".join(lines))

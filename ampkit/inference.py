@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ampkit.cli.overrides import parse_list
-from ampkit.cli.resuming import assign, stored_values, typed, vet_cache
+from ampkit.config.stored import assign, stored_values, typed, vet_cache
 from ampkit.engine.registry import recipe_of
 from ampkit.engine.run_dir import RunDir
 from ampkit.errors import UsageError, some_of
