@@ -9,22 +9,43 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe
-    from ampkit.errors import TrainingDiverged
-    from ampkit.guard.step import StepGuard
+    from ampkit.errors import TrainingDiverged, UsageError
+    from ampkit.guard.diagnosis import Cause, Diagnosis
+    from ampkit.guard.runner import Failure, PassResult
+    from ampkit.guard.step import StepGuard, StepResult
     from ampkit.loss import Loss
     from ampkit.numerics import fp32_island
     from ampkit.report.tensorboard import TensorBoardLogger
 
-__all__ = ["Loss", "Recipe", "StepGuard", "TensorBoardLogger", "TrainingDiverged", "fp32_island"]
+__all__ = [
+    "Cause",
+    "Diagnosis",
+    "Failure",
+    "Loss",
+    "PassResult",
+    "Recipe",
+    "StepGuard",
+    "StepResult",
+    "TensorBoardLogger",
+    "TrainingDiverged",
+    "UsageError",
+    "fp32_island",
+]
 
-# Loaded on first use, so that `--help` and feature workers start without torch, and the guard
-# works where nothing but torch is installed.
-_HOMES = {
+# Each is imported on first use, so that `--help` and feature workers start without torch, and the
+# guard works where nothing but torch is installed.
+_MODULES = {
+    "Cause": "guard.diagnosis",
+    "Diagnosis": "guard.diagnosis",
+    "Failure": "guard.runner",
     "Loss": "loss",
+    "PassResult": "guard.runner",
     "Recipe": "engine.recipe",
     "StepGuard": "guard.step",
+    "StepResult": "guard.step",
     "TensorBoardLogger": "report.tensorboard",
     "TrainingDiverged": "errors",
+    "UsageError": "errors",
     "fp32_island": "numerics",
 }
 
@@ -35,9 +56,9 @@ if not (_package / "conf").is_dir() and (_package.parent / "pyproject.toml").is_
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'ampkit' has no attribute {name!r}")
-    return getattr(_import_module(f"ampkit.{_HOMES[name]}"), name)
+    return getattr(_import_module(f"ampkit.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ampkit.cli.overrides import parse_list
-from ampkit.config.stored import assign, stored_values, typed, vet_cache
-from ampkit.engine.registry import recipe_of
+from ampkit.config.schema import Values, assign, parse_list
+from ampkit.config.stored import vet_cache
+from ampkit.engine.registry import built_in, recipe_of, resolve, stored_values, typed
 from ampkit.engine.run_dir import RunDir
 from ampkit.errors import UsageError, some_of
 from ampkit.io import full_path
 
 if TYPE_CHECKING:
-    from ampkit.engine.recipe import Recipe
+    from ampkit.engine.recipe import PretrainedSource, Recipe
 
 RUN_KEYS = ("run", "checkpoint", "recipe", "device")
-# What describes one corpus, and so starts afresh when data.root names another.
+# These settings describe one corpus, so they go back to their defaults if data.root names another.
 _OF_A_CORPUS: dict[str, object] = {
     "exclude": [],
     "valid": [],
@@ -31,7 +31,7 @@ def open_run(given: Mapping[str, str]) -> "Recipe":
     path = find_checkpoint(given.get("run"), given.get("checkpoint", "best"))
 
     from ampkit.engine.checkpoint import load_checkpoint
-    from ampkit.engine.restoring import restore
+    from ampkit.engine.recipe import restore
 
     checkpoint = load_checkpoint(path)
     values = stored_values(checkpoint, path)
@@ -47,21 +47,36 @@ def open_run(given: Mapping[str, str]) -> "Recipe":
     return restore(kind, typed(values), checkpoint)
 
 
+def open_pretrained(values: Values, own: str | None) -> tuple["PretrainedSource", dict[str, str]]:
+    """Open what `init_from` names. Also return the config groups that it fixes."""
+    for name, entry in built_in().items():
+        model = entry.importer and resolve(entry.importer)(full_path(values["init_from"]), values)
+        if model:
+            return model, {"recipe": name}
+    named = {"recipe": own} if own else {}
+    recipe = open_run({"run": values["init_from"], "device": "cpu", "data.cache": "null"} | named)
+    return recipe, {"recipe": recipe.config.recipe, "size": recipe.config.size}
+
+
 def find_checkpoint(run: str | None, name: str) -> Path:
-    if (direct := full_path(name)).suffix == ".pt" and run is None:
+    direct = full_path(name)
+    if direct.suffix == ".pt" and run is None:
         return direct
     if run is None:
         raise UsageError("Name the run, as in run=runs/my-voice.")
-    if (folder := full_path(run)).is_file():
+    folder = full_path(run)
+    if folder.is_file():
         return folder
     inside = folder if folder.name == "checkpoints" else RunDir(folder).last.parent
     for path in (inside / f"{name}.pt", inside / name, folder / name, direct):
         if path.is_file():
             return path
-    if present := sorted(path.stem for path in inside.glob("*.pt")):
+    present = sorted(path.stem for path in inside.glob("*.pt"))
+    if present:
         raise UsageError(
             f"{inside}: has no {name}.pt. Name another checkpoint: {', '.join(present)}."
         )
-    if runs := sorted(path.parents[1].name for path in folder.glob("*/checkpoints/last.pt")):
+    runs = sorted(path.parents[1].name for path in folder.glob("*/checkpoints/last.pt"))
+    if runs:
         raise UsageError(f"{folder}: holds runs. Name one of them: {some_of(runs)}.")
     raise UsageError(f"{folder}: holds no checkpoints. Name a folder that ampkit-train made.")

@@ -2,7 +2,7 @@
 
     python scripts/dev.py demo [key=value ...]     train the demo voice
     python scripts/dev.py test [pytest options]    run the tests
-    python scripts/dev.py lint                     run ruff, mypy and import-linter
+    python scripts/dev.py lint                     run ruff, mypy and the checks of imports
 
 It needs nothing but Python 3.11 or later.
 """
@@ -57,6 +57,7 @@ def test(*options: str) -> None:
 def lint() -> None:
     run("ruff", "check", ".")
     run("ruff", "format", "--check", ".")
+    run("python", "scripts/checks/private_names.py")
     # Neither tool can follow recipes/ into the package, so they get the tree as it is installed.
     with tempfile.TemporaryDirectory() as name:
         stage = Path(name)

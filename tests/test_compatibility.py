@@ -18,7 +18,8 @@ import torch
 import ampkit
 from ampkit import numerics
 from ampkit.cli import audit, evaluate, export, replay, synthesise, train
-from ampkit.cli.overrides import GROUPS, choices, key_types
+from ampkit.cli.overrides import GROUPS, key_types
+from ampkit.config.schema import choices
 from ampkit.config.sections import Synthesis
 from ampkit.formats import Format, UnknownVersion
 from ampkit.guard.step import StepResult

@@ -11,18 +11,16 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ampkit.data.dataset import Batch
 from ampkit.engine.recipe import Recipe
-from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.promotion import find_islands
-from ampkit.guard.runner import FP32, Trial
+from ampkit.guard.runner import FP32, StepRunner
 from ampkit.guard.scaler import INITIAL
-from ampkit.guard.spikes import SpikeDetector
 from ampkit.loss import Loss
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import DTYPES, choose_precision
+from ampkit.torch_private import tree_leaves
 
 HALVES = ("fp16", "bf16")
 LEAST_HEADROOM = 2.0  # Doublings. Activations grow in training, and vary between batches.
@@ -45,6 +43,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Audit:
+    """Every layer of a model in fp16 and bf16, as audit.json stores it."""
+
     scale: float  # fp16's.
     peaks: dict[str, float]  # By layer, in the order of the forward pass.
     readings: dict[str, dict[str, Reading]]  # By precision, then by layer.
@@ -64,26 +64,26 @@ def audit(recipe: Recipe, batch: Batch) -> Audit:
         torch.manual_seed(0)
         return recipe.loss(dict(batch))
 
-    optimizers = Optimizers(torch.optim.SGD(recipe.parameters()), None, None)
-    trial = Trial(recipe.train(), optimizers, [loss], SpikeDetector(None, ranks=1))
-    with trial.aside():
+    runner = StepRunner(recipe.train(), {"all": list(recipe.parameters())}, [loss])
+    with runner.preserving_state():
         with _recording(recipe, gradients=True) as exact:
-            if (attempt := trial.probe(FP32, 1.0)).fault:
-                raise FloatingPointError(attempt.reason)
+            result = runner.probe(FP32, 1.0)
+        if result.failure:
+            raise FloatingPointError(result.reason)
         largest = max(_peak(record.gradients) for record in exact.values())
         # Where the scale would settle, if that is below where it starts.
         fitting = 2.0 ** math.floor(math.log2(torch.finfo(torch.float16).max / (largest or 1.0)))
         scale = max(min(INITIAL, fitting), 1.0)
         readings, islands = {}, {}
         for name in HALVES:
-            precision = choose_precision(name, trial.device)
+            precision = choose_precision(name, runner.device)
             with _recording(recipe, gradients=False) as rounded:
-                overflows = trial.probe(precision, None).fault is not None
+                overflows = runner.probe(precision, None).failure is not None
             readings[name] = {
                 layer: _read(record, rounded[layer], DTYPES[name], scale if name == "fp16" else 1)
                 for layer, record in exact.items()
             }
-            cure = find_islands(trial, precision) if overflows else []
+            cure = find_islands(runner, precision) if overflows else []
             islands[name] = _doubtful(readings[name], overflows) | dict.fromkeys(cure, "overflows")
     return Audit(scale, {name: _peak(x.outputs) for name, x in exact.items()}, readings, islands)
 

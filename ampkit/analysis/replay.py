@@ -8,15 +8,14 @@ import torch
 from ampkit.config.sections import RunConfig
 from ampkit.data.loader import NamedBatch
 from ampkit.engine.faults.incidents import Incident
-from ampkit.engine.faults.remedies import precision_cure
-from ampkit.engine.recipe import Recipe
-from ampkit.engine.restoring import fitting, rebuild
-from ampkit.engine.state import TrainingState, Work
+from ampkit.engine.faults.remedies import suggest_override
+from ampkit.engine.loader import MicroBatches
+from ampkit.engine.recipe import Recipe, blaming_stored_file, rebuild
+from ampkit.engine.state import TrainingState
+from ampkit.engine.trainer import take_turn
 from ampkit.guard.diagnosis import Diagnosis
-from ampkit.guard.outcome import Outcome
-from ampkit.guard.runner import Trial
 from ampkit.guard.step import StepResult
-from ampkit.precision.hardware import allow_tf32, choose_device, choose_precision
+from ampkit.precision.hardware import set_up
 from ampkit.tensors import map_tensors
 
 log = logging.getLogger(__name__)
@@ -24,9 +23,7 @@ log = logging.getLogger(__name__)
 
 def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepResult:
     """Take the step under `config`, which may differ from the run's, and say what becomes of it."""
-    device = choose_device(config.device)
-    precision = choose_precision(config.precision, device).name
-    allow_tf32(device, config.train.tf32)
+    device, precision = set_up(config.device, config.precision, tf32=config.train.tf32)
     log.info("In the run, on %s:\n%s\n", incident["device"], incident["report"])
     if device.type != incident["device"]:
         log.warning(
@@ -35,32 +32,28 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
         )
     recipe = rebuild(kind, config, incident)
     islands = [*config.guard.islands, *incident["promoted"]]
-    # One skip is no divergence.
+    # The run's limits on skips may be 1, which this one step would reach.
     lenient = replace(config.guard, islands=islands, max_skips_in_a_row=2, max_recent_skips=2)
-    settings = replace(config, guard=lenient)
-    state = TrainingState(recipe.to(device), settings, precision, None)
-    state.progress.attempted, state.progress.applied = incident["step"], incident["applied"]
+    state = TrainingState(recipe.to(device), replace(config, guard=lenient), precision.name)
+    state.counters.attempted, state.counters.applied = incident["step"], incident["applied"]
     state.set_schedules()
-    with fitting(kind):
-        guard = state.guards[incident["turn"]]
+
+    def on_fault(diagnosis: Diagnosis) -> Diagnosis:
+        diagnosis = replace(diagnosis, clips=None)  # Finding them would need the corpus.
+        return replace(diagnosis, remedy=suggest_override(diagnosis, recipe))
+
+    log.info("Now, in %s on %s:", precision.name, device)
+    with blaming_stored_file(kind), torch.random.fork_rng(devices=[]):
+        turn, history = incident["turn"], {"spikes": incident["spikes"]}
+        if incident["precision"] == "fp16":
+            history["scale"] = incident["scale"]
+        state.guards[turn].load_state_dict(state.guards[turn].state_dict() | history)
         batches = [
             NamedBatch(ids, map_tensors(lambda x: x.to(device), batch), [])
             for ids, batch in zip(incident["ids"], incident["batches"], strict=True)
         ]
-    if incident["precision"] == "fp16":
-        guard.load_state_dict(guard.state_dict() | {"scale": incident["scale"]})
-    with fitting(kind):
-        guard.load_state_dict(guard.state_dict() | {"spikes": incident["spikes"]})
-
-    def explain(trial: Trial, outcome: Outcome, diagnosis: Diagnosis | None) -> dict[str, str]:
-        cure = diagnosis and precision_cure(diagnosis, config)
-        lines = replace(diagnosis.blame, clips=()).lines() if diagnosis else {}
-        return lines | ({"Remedy": cure} if cure else {})
-
-    guard._observer = explain
-    log.info("Now, in %s on %s:", precision, device)
-    with fitting(kind), torch.random.fork_rng(devices=[]):
-        result = state.attempt(Work(incident["turn"], batches, incident["seeds"]))
+        step = MicroBatches(turn, state.losses[turn], batches, incident["seeds"])
+        result = take_turn(state, step, on_fault)
     if result.reason is None:
         log.info("The step is sound: loss %.6g, gradient norm %.4g.", result.loss, result.grad_norm)
     elif result.applied and not result.diagnosis:

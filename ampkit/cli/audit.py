@@ -46,12 +46,13 @@ def _audit(arguments: list[str]) -> None:
 
     from ampkit.analysis.audit import audit, figure, table
     from ampkit.engine.faults.remedies import listing
-    from ampkit.engine.restoring import clips_of, make_islands
+    from ampkit.engine.recipe import load_split, make_islands
     from ampkit.engine.validation import batches_of
     from ampkit.report.figures import encode_figure
 
-    make_islands(recipe, islands := recipe.config.guard.islands)
-    clips = clips_of(recipe, "all" if "data.root" in given else "valid")
+    islands = recipe.config.guard.islands
+    make_islands(recipe, islands)
+    clips = load_split(recipe, "all" if "data.root" in given else "valid")
     try:
         result = audit(recipe, next(batches_of(recipe, clips, _FRAMES)))
     except FloatingPointError as error:

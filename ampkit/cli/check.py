@@ -7,9 +7,8 @@ from ampkit import outputs
 from ampkit.cli.hydra_app import compose
 from ampkit.cli.overrides import for_hydra, given_value, key_of
 from ampkit.cli.shell import figure_path, run_command
-from ampkit.config.stored import typed
 from ampkit.data.stats import CorpusReport
-from ampkit.engine.registry import built_in, resolve, typed_recipes
+from ampkit.engine.registry import built_in, resolve, typed
 from ampkit.engine.run_dir import to_json
 from ampkit.errors import NothingUsable, UsageError
 from ampkit.io import full_path
@@ -19,8 +18,10 @@ log = logging.getLogger(__name__)
 _HELP = """
 List every problem of a corpus by file and line, and draw its durations, pitch and symbols.
 
-  ampkit-check recipe=mdn_svs data.root=DIR      audio, labels and scores
-  ampkit-check recipe=tacotron2 data.root=DIR    audio and transcripts
+  ampkit-check recipe=NAME data.root=DIR
+
+Recipes:
+{recipes}
 
 It takes the keys of ampkit-train, makes the checks that training makes, and leaves the features
 in the cache, so that training starts at once. The exit status is 0 if the corpus can be trained on.
@@ -34,13 +35,20 @@ Keys:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_check, _HELP, argv)
+    recipes = "\n".join(f"  {name:<16}{built_in()[name].purpose}" for name in _checks())
+    return run_command(_check, _HELP.format(recipes=recipes), argv)
+
+
+def _checks() -> dict[str, str]:
+    return {name: entry.check for name, entry in built_in().items() if entry.check}
 
 
 def _check(arguments: list[str]) -> None:
     overrides = [for_hydra(x, sweep=False) for x in arguments if key_of(x) not in ("out", "recipe")]
-    if (recipe := given_value(arguments, "recipe")) not in typed_recipes():
-        raise UsageError("Set recipe=mdn_svs to check songs, or recipe=tacotron2 for speech.")
+    recipe, checks = given_value(arguments, "recipe"), _checks()
+    if recipe not in checks:
+        choices = ", or ".join(f"recipe={name} for {built_in()[name].purpose}" for name in checks)
+        raise UsageError(f"Set {choices}.")
     config = typed(compose([f"recipe={recipe}", *overrides]))
     out = figure_path(full_path(given_value(arguments, "out") or config.run or "runs"), "check")
     outputs.claim([out, out.with_suffix(".json")])
@@ -49,14 +57,14 @@ def _check(arguments: list[str]) -> None:
     from ampkit.analysis.check import listing, record
 
     try:
-        survey = resolve(built_in()[config.recipe].check or "")(config)
+        survey = resolve(checks[recipe])(config)
     except NothingUsable as error:
         survey = CorpusReport("recording", error.excluded)
     log.info("%s", listing(survey))
     outputs.write(out.with_suffix(".json"), to_json(record(survey), indent=2))
     if not survey.seconds:
         outputs.remove(out)  # An earlier corpus's figure would be taken for this one's.
-        raise UsageError("Nothing here can be trained on. Mend what is listed above.")
+        raise UsageError("Nothing here can be trained on. Fix what is listed above.")
     from ampkit.analysis.check import figure
     from ampkit.report.figures import encode_figure
 

@@ -43,7 +43,7 @@ def _evaluate(arguments: list[str]) -> None:
     with redirect_stdout(sys.stderr):  # So that the JSON can be piped.
         recipe = open_run(given)
 
-        from ampkit.engine.restoring import evaluate
+        from ampkit.engine.validation import evaluate
 
         scores = to_json(evaluate(recipe, "all" if "data.root" in given else "valid"), indent=2)
     try:

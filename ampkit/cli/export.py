@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ampkit import outputs
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import run_command
+from ampkit.engine.registry import built_in, source_file
 from ampkit.errors import UsageError, suggest
 from ampkit.inference import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.io import full_path
@@ -12,12 +13,10 @@ from ampkit.io import full_path
 _HELP = """
 Write what other tools need from a trained run.
 
-  ampkit-export run=DIR format=nnsvs out=DIR
+  ampkit-export run=DIR format=NAME out=DIR
 
 Formats:
-  nnsvs        a singing voice, packed for nnsvs, ENUNU and OpenUtau
-  mels         a speech voice's teacher-forced mels, with the audio that matches them and file
-               lists, for fine-tuning a vocoder
+{formats}
 
 Keys:
   run          the folder that ampkit-train made
@@ -31,21 +30,23 @@ Keys:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_export, _HELP, argv)
+    formats = "\n".join(filter(None, (entry.export_help for entry in built_in().values())))
+    return run_command(_export, _HELP.format(formats=formats), argv)
 
 
 def _export(arguments: list[str]) -> None:
     known = (*RUN_KEYS, *DATA_KEYS, "format", "out")
     given = dict(split_argument(argument, known) for argument in arguments)
     if not (given.get("format") and given.get("out")):
-        raise UsageError("Say what to write and where, as in format=nnsvs out=my-voice.")
+        raise UsageError("Say what to write and where, as in format=NAME out=my-voice. See --help.")
     recipe, name = open_run(given), given["format"]
-    if name not in (formats := recipe.export_formats):
+    formats = recipe.export_formats
+    if name not in formats:
         hint = suggest(name, formats) if formats else "It has none."
         raise UsageError(f"format={name} is not one of recipe {recipe.config.recipe}'s. {hint}")
 
     from ampkit.engine.validation import evaluating
 
     out = full_path(given["out"])
-    with evaluating(recipe), outputs.delegating([out] if recipe._origin else []):
+    with evaluating(recipe), outputs.delegating([out] if source_file(type(recipe)) else []):
         recipe.export(name, out)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -22,11 +21,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ampkit.cli.overrides import Request, for_hydra, key_of
-from ampkit.config.stored import typed
+from ampkit.config.schema import Values
+from ampkit.engine.registry import typed, typed_recipes
 from ampkit.engine.run_dir import new_run_path
 from ampkit.errors import TrainingDiverged, UsageError
-
-Values = dict[str, Any]
 
 _VERSION = "1.3"
 
@@ -81,17 +79,27 @@ def launch(job: Callable[[Values, list[str], int | None], float], arguments: Seq
             failures.append(error)  # Hydra would print its own lines before the message.
             return math.inf
 
-    with (
-        _explained(),
-        # hydra.main reads its arguments from sys.argv, and swallows exceptions without this flag.
-        mock.patch.object(sys, "argv", ["ampkit-train", *arguments]),
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        # Python 3.14's argparse rejects one of Hydra 1.3's help strings.
-        mock.patch.object(argparse.ArgumentParser, "_check_help", create=True),
-    ):
+    with _explained(), _as_hydras_program(arguments):
         task()
     if failures:
         raise failures[0]
+
+
+@contextmanager
+def _as_hydras_program(arguments: Sequence[str]) -> Iterator[None]:
+    """hydra.main reads its arguments from sys.argv, and hides exceptions unless told not to."""
+    with ExitStack() as undo:
+        undo.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = ["ampkit-train", *arguments]
+        if "HYDRA_FULL_ERROR" not in os.environ:
+            undo.callback(os.environ.pop, "HYDRA_FULL_ERROR")
+        os.environ["HYDRA_FULL_ERROR"] = "1"
+        # Python 3.14's argparse rejects one of Hydra 1.3's help strings.
+        parser, check = argparse.ArgumentParser, "_check_help"
+        if hasattr(parser, check):
+            undo.callback(setattr, parser, check, getattr(parser, check))
+            setattr(parser, check, lambda *_: None)
+        yield
 
 
 def _plain(config: DictConfig) -> Values:
@@ -113,7 +121,8 @@ def _explained() -> Iterator[None]:
 def sweep(request: Request, train: Callable[[Values, list[str]], float]) -> None:
     overrides = request.in_full
     if "recipe" not in map(key_of, overrides):
-        raise UsageError("A sweep needs a recipe, as in recipe=mdn_svs. Its `run` holds the jobs.")
+        example = f"recipe={typed_recipes()[0]}"
+        raise UsageError(f"A sweep needs a recipe, as in {example}. Its `run` holds the jobs.")
     for one in expand(overrides):  # A mistake in the last job must not wait for the first.
         config = typed(request.complete(compose(one)))
     root = Path(config.run) if config.run else new_run_path(f"{config.recipe}-sweep")
@@ -122,7 +131,7 @@ def sweep(request: Request, train: Callable[[Values, list[str]], float]) -> None
     mistaken: list[str] = []
 
     def job(values: Values, own: list[str], number: int | None) -> float:
-        # The values are in the name, so that another sweep into `root` resumes no stranger.
+        # The values are in the folder's name, so a sweep over other values makes new jobs.
         varied = [text.lstrip("+") for text in own if key_of(text) not in fixed]
         name = re.sub(r"[^\w.]+", "-", "_".join([str(number), *varied]))[:120].strip("-.")
         log.info("\nJob %s: %s", number, " ".join(varied))

@@ -6,18 +6,25 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from importlib import resources
 from pathlib import Path
 from types import NoneType
 from typing import Any, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from ampkit.cli.hydra_app import Values
-from ampkit.config.schema import convert_like, leaf_types, unknown_key
+from ampkit.config.schema import (
+    Values,
+    choices,
+    convert_like,
+    leaf_types,
+    parse_list,
+    strip_quotes,
+    unknown_key,
+)
 from ampkit.config.sections import RunConfig
 from ampkit.engine.registry import (
     OWN_SECTIONS,
+    built_in,
     config_class,
     is_file_recipe,
     load_recipe,
@@ -38,14 +45,8 @@ _DOTTED = (
 
 
 def key_types() -> dict[str, Any]:
-    """Return every key of the singing and speech recipes, with its type."""
+    """Return every key of the built-in recipes that have typed settings, with its type."""
     return dict(leaf for name in typed_recipes() for leaf in leaf_types(config_class(name)))
-
-
-def choices(group: str) -> list[str]:
-    files = resources.files("ampkit.conf").joinpath(group).iterdir()
-    names = (file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
-    return sorted(name for name in names if name != "own")
 
 
 def given_value(arguments: Iterable[str], key: str) -> str | None:
@@ -67,7 +68,8 @@ def key_of(override: str) -> str:
 def split_argument(argument: str, known: Collection[str]) -> tuple[str, str]:
     """Return a known key, and its value without one pair of enclosing quotes."""
     key, value = key_of(argument), argument.partition("=")[2]
-    if key.startswith("-") and (bare := key.lstrip("-").replace("-", "_")) in known:
+    bare = key.lstrip("-").replace("-", "_")
+    if key.startswith("-") and bare in known:
         raise UsageError(f"{argument}: keys have no dashes. Write {bare}={value or 'VALUE'}.")
     if "=" not in argument or key.startswith("-"):
         keys = ["recipe"] if argument in choices("recipe") else ["run", "data.root"]
@@ -80,14 +82,7 @@ def split_argument(argument: str, known: Collection[str]) -> tuple[str, str]:
         )
     if key not in known:
         raise unknown_key(key, list(known))
-    return key, _unquote(value)
-
-
-def parse_list(value: str) -> list[str]:
-    """Read `[a,b]` or `a,b`. The elements stay text, so a song may be named 001."""
-    inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-    elements = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+)""", inner)
-    return [_unquote(element.strip()) for element in elements if element.strip()]
+    return key, strip_quotes(value)
 
 
 def for_hydra(argument: str, *, sweep: bool, types: Mapping[str, Any] | None = None) -> str:
@@ -115,16 +110,12 @@ def for_hydra(argument: str, *, sweep: bool, types: Mapping[str, Any] | None = N
         several = sweep and key != "run" and not Path(value).exists()
         value = ",".join(map(_quote, parse_list(value) if several else [value]))
     elif "," in value and not sweep and not value.startswith(("[", "${")):
-        digits = " A number takes no commas." * bool(re.fullmatch(r"\d{1,3}(,\d{3})+", value))
+        digits = " A number takes no commas." if re.fullmatch(r"\d{1,3}(,\d{3})+", value) else ""
         raise UsageError(
             f"{key}={value} gives several values.{digits} To try each, add --multirun."
         )
     # With ++, Hydra takes a key that only the stored config of a resumed run has.
     return f"{key}={value}" if key in GROUPS else f"++{key}={value}"
-
-
-def _unquote(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
 
 def _quote(text: str) -> str:
@@ -135,8 +126,10 @@ def _quote(text: str) -> str:
 
 @dataclass(frozen=True)
 class Request:
+    """What a command line asks `ampkit-train` for: a recipe, and overrides in Hydra's grammar."""
+
     overrides: list[str]
-    recipe: str | None = None  # As it was typed, if its class has the defaults.
+    recipe: str | None = None  # As typed, if its defaults come from its class.
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -168,10 +161,13 @@ class Request:
 
 def read_request(arguments: Sequence[str], *, sweep: bool) -> Request:
     recipe = given_value(arguments, "recipe") or ""
-    if not (is_file_recipe(recipe) or "minimal" in recipe.split(",")):
+    untyped = built_in().keys() - set(typed_recipes())
+    if not (is_file_recipe(recipe) or untyped.intersection(recipe.split(","))):
         return Request([for_hydra(argument, sweep=sweep) for argument in arguments])
     if sweep and "," in recipe:
-        raise UsageError(f"recipe={recipe}: only mdn_svs and tacotron2 can share a sweep.")
+        raise UsageError(
+            f"recipe={recipe}: only {' and '.join(typed_recipes())} can share a sweep."
+        )
     defaults, types = load_recipe(recipe).defaults, dict(leaf_types(RunConfig))
     for key, value in defaults.items():
         section, _, name = key.partition(".")

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from ampkit.cli.overrides import parse_list, split_argument
+from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import run_command
-from ampkit.config.stored import stored_values, typed
-from ampkit.engine.registry import recipe_of
+from ampkit.config.schema import parse_list
+from ampkit.engine.registry import recipe_of, stored_values, typed
 from ampkit.errors import UsageError
 from ampkit.io import full_path
 
@@ -41,7 +41,8 @@ def replay(given: Mapping[str, str]) -> None:
     from ampkit.analysis import replay as analysis
     from ampkit.engine.faults.incidents import load_incident
 
-    incident = load_incident(path := full_path(given["incident"]))
+    path = full_path(given["incident"])
+    incident = load_incident(path)
     values = stored_values(incident, path)
     values |= {"precision": incident["precision"], "device": "auto"}
     values |= {key: given[key] for key in ("precision", "device") if key in given}

@@ -8,7 +8,7 @@ from ampkit import outputs
 from ampkit.cli.overrides import key_of, split_argument
 from ampkit.cli.shell import run_command
 from ampkit.config.schema import build, leaf_types
-from ampkit.engine.registry import built_in
+from ampkit.engine.registry import built_in, source_file
 from ampkit.errors import UsageError, suggest
 from ampkit.inference import RUN_KEYS, open_run
 
@@ -46,7 +46,10 @@ def _synthesise(arguments: list[str]) -> None:
 
     from ampkit.engine.validation import evaluating
 
-    with evaluating(recipe), outputs.delegating(request.files() if recipe._origin else []):
+    with (
+        evaluating(recipe),
+        outputs.delegating(request.files() if source_file(type(recipe)) else []),
+    ):
         recipe.synthesise(request)
 
 

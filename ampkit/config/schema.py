@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
+from importlib import resources
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -11,10 +13,13 @@ from ampkit.errors import UsageError, suggest
 from ampkit.io import full_path
 
 T = TypeVar("T")
+Values = dict[str, Any]  # Settings as plain data, in nested sections.
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """A condition on a setting's value, attached to its type with `Annotated`."""
+
     holds: Callable[[Any], bool]
     demand: str  # Completes "must be ...".
     tidy: Callable[[Any], Any] = lambda value: value
@@ -59,7 +64,7 @@ class Section(dict[str, Any]):
 
 
 def plain_values(config: Any) -> dict[str, Any]:
-    """Undo `build`."""
+    """Return a config as plain data, which `build` takes."""
     return {
         k: dict(x) if isinstance(x, Section) else x for k, x in dataclasses.asdict(config).items()
     }
@@ -97,11 +102,38 @@ def convert_like(default: Any, value: Any, key: str) -> Any:
     return _convert(type(default), value, key) if type(default) in _KINDS else value
 
 
+def assign(values: Values, key: str, value: Any) -> None:
+    """Set a dotted key in nested sections."""
+    *sections, name = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+    values[name] = value
+
+
+def choices(group: str) -> list[str]:
+    """Name the options of one of the config groups in conf/."""
+    files = resources.files("ampkit.conf").joinpath(group).iterdir()
+    names = (file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml"))
+    return sorted(name for name in names if name != "own")
+
+
+def parse_list(value: str) -> list[str]:
+    """Read `[a,b]` or `a,b`. The elements stay text, so a song may be named 001."""
+    inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    elements = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+)""", inner)
+    return [strip_quotes(element.strip()) for element in elements if element.strip()]
+
+
+def strip_quotes(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
 def unknown_key(key: str, known: list[str]) -> UsageError:
     # A key is often right but for its section, as in `lr` or `trainer.max_steps`.
     namesakes = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
     alias = _ELSEWHERE.get(key.split(".")[-1], "")
-    if near := namesakes or [alias] * (alias in known) or get_close_matches(key, known, n=1):
+    near = namesakes or ([alias] if alias in known else get_close_matches(key, known, n=1))
+    if near:
         hint = f"Did you mean {' or '.join(near)}?"
     else:
         hint = suggest(key, known) if len(known) <= 20 else "See --help."
@@ -152,7 +184,8 @@ def _convert_section(kind: Any, values: Any, key: str) -> Any:
     fields = {field.name: field for field in dataclasses.fields(kind)}
     if not isinstance(values, Mapping):
         raise UsageError(f"{key} is a section. Set one of its keys: {', '.join(fields)}.")
-    if name := min(values.keys() - fields.keys(), default=None):
+    name = min(values.keys() - fields.keys(), default=None)
+    if name:
         if "name" in fields:
             keys = ", ".join(list(fields)[1:])
             raise UsageError(f"{key}={values['name']} has no {prefix}{name}. Its keys are {keys}.")

@@ -24,6 +24,8 @@ from ampkit.errors import UsageError
 
 @dataclass(frozen=True)
 class DataConfig:
+    """The `data` section: the corpus, and how it is batched."""
+
     root: PathText | None
     cache: PathText | None
     encoding: Encoding | None
@@ -44,6 +46,8 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The `train` section: a run's length, and what happens between its steps."""
+
     max_steps: Count
     max_minutes: Positive | None
     checkpoint_every: Count
@@ -60,6 +64,8 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class GuardConfig:
+    """The `guard` section: what is done about faulty steps."""
+
     retry: bool
     max_grad_norm: Positive | None
     growth_interval: Count
@@ -75,6 +81,8 @@ class GuardConfig:
 
 @dataclass(frozen=True)
 class AdamConfig:
+    """The `optimizer` section, for Adam and its variants."""
+
     name: Literal["adamw", "adam", "radam"]
     lr: Positive
     betas: Annotated[list[Fraction], Rule(lambda betas: len(betas) == 2, "two numbers")]
@@ -84,6 +92,8 @@ class AdamConfig:
 
 @dataclass(frozen=True)
 class SgdConfig:
+    """The `optimizer` section, for SGD."""
+
     name: Literal["sgd"]
     lr: Positive
     momentum: Fraction
@@ -92,6 +102,8 @@ class SgdConfig:
 
 @dataclass(frozen=True)
 class SchedulerConfig:
+    """The `scheduler` section: the learning rate's warm-up and decay."""
+
     name: Literal["cosine", "linear", "exponential", "constant"]
     warmup: Whole
     steps: Count
@@ -100,6 +112,8 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class DebugConfig:
+    """The `debug` section."""
+
     plain_path: bool
     detect_anomaly: bool
     faults: bool = False
@@ -165,12 +179,12 @@ class RunConfig:
     init_unpickle: bool = field(default=False, kw_only=True)
 
 
-OWN = "own:"  # Before the class of a user's recipe, in `recipe`.
+OWN = "own:"  # In `recipe`, this prefix marks the name of a user's class.
 
 
 @dataclass(frozen=True)
 class OwnConfig(RunConfig):
-    """The two sections hold what the recipe's `defaults` names."""
+    """The config of a recipe that declares its `model` and `loss` settings in `defaults`."""
 
     model: Section
     loss: Section

@@ -1,25 +1,22 @@
-"""The config of a resumed run: the stored one, with what the command line changes."""
+"""The rules for stored settings: what a resume may change, and what a sweep may not."""
 
 import copy
 import functools
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from ampkit.cli.hydra_app import Values
-from ampkit.cli.overrides import choices
-from ampkit.config.schema import build, flatten, plain_values, unknown_key
+from ampkit.config.schema import Values, assign, build, flatten, plain_values, unknown_key
 from ampkit.config.sections import OwnConfig, RunConfig
 from ampkit.data.cache import is_marked
-from ampkit.engine.registry import config_class
-from ampkit.errors import BadFile, UsageError
+from ampkit.errors import UsageError
 from ampkit.io import full_path
 
 log = logging.getLogger(__name__)
 
+# These define the model and its features, so no resume may change them.
 _FIXED = ("recipe", "size", "seed", "init_from", "optimizer.name", "model", "features")
 _PATHS = ("root", "cache", "audio", "sentences")  # Of `data`.
 # What a sweep may change when it is run again: how long its jobs train, and on what machine.
@@ -29,29 +26,12 @@ _INCIDENTAL = (
 )
 
 
-def typed(values: Values) -> RunConfig:
-    if "recipe" not in values:
-        raise UsageError(
-            "Set recipe=mdn_svs or recipe=tacotron2, or name a run to resume with run=."
-        )
-    return build(config_class(values["recipe"]), values)
-
-
-def stored_values(stored: Mapping[str, Any], path: Path) -> Values:
-    """Return the settings of a checkpoint or an incident, once they are known to be whole."""
-    values: Values = stored["config"]
-    try:
-        if not isinstance(values.get("recipe"), str) or values.get("size") not in choices("size"):
-            raise UsageError("It names no recipe or size that is known.")
-        typed(values)
-    except UsageError as error:
-        cause = f"has settings that this ampkit cannot read ({str(error).rstrip('.')})"
-        raise BadFile(path, cause, "Upgrade ampkit, or name another file") from error
-    return values
-
-
 def resumed_config(
-    stored: Values, composed: Values, overridden: Collection[str], run: Path
+    schema: type[RunConfig],
+    stored: Values,
+    composed: Values,
+    overridden: Collection[str],
+    run: Path,
 ) -> RunConfig:
     """Take the `overridden` keys from `composed`, and all others from `stored`."""
     values = copy.deepcopy(stored)
@@ -67,7 +47,7 @@ def resumed_config(
         if key == "debug":
             value = stored[key] | {"faults": False} | value
         assign(values, key, value)
-    config = typed(values)
+    config = build(schema, values)
     before, after = dict(flatten(stored)), dict(flatten(plain_values(config)))
     new = [key for key in after if key not in before and key.startswith(("model.", "loss."))]
     if new and isinstance(config, OwnConfig):  # No schema has checked these.
@@ -84,11 +64,9 @@ def resumed_config(
     return config
 
 
-def check_same_job(
-    stored: Values, composed: Values, overridden: Collection[str], run: Path
-) -> None:
+def check_same_job(stored: Values, job: RunConfig, overridden: Collection[str], run: Path) -> None:
     """Refuse a sweep's job if its folder holds a run with other settings."""
-    before, after = dict(flatten(stored)), dict(flatten(plain_values(typed(composed))))
+    before, after = dict(flatten(stored)), dict(flatten(plain_values(job)))
     steps = before["scheduler.steps"]
     stretched = steps == before["train.max_steps"] or "scheduler.steps" not in overridden
     if stretched and steps > after["scheduler.steps"]:
@@ -112,10 +90,11 @@ def _is_among(key: str, names: Collection[str]) -> bool:
 
 
 def vet_cache(values: Values, run: Path) -> None:
-    """A stored file may be someone else's, so it cannot choose a new place for us to write in."""
-    if (cache := values["data"]["cache"]) is None:
-        return
-    if not (is_marked(path := full_path(cache)) or path.is_relative_to(run)):
+    """Drop a stored `data.cache` that is no known cache: a stranger's file must not choose one."""
+    cache = values["data"]["cache"]
+    if cache is not None and not (
+        is_marked(full_path(cache)) or full_path(cache).is_relative_to(run)
+    ):
         log.info("%s is not a cache of this machine, so the usual one is used.", cache)
         values["data"]["cache"] = None
 
@@ -127,14 +106,8 @@ def _follow_a_move(values: Values, run: Path) -> None:
     if values["device"] not in devices():
         values["device"] = "auto"
     for key in _PATHS if values["run"] else ():
-        if (path := values["data"].get(key)) and not Path(path).exists():
+        path = values["data"].get(key)
+        if path and not Path(path).exists():
             with suppress(ValueError):  # On Windows, no relative path leads to another drive.
                 beside = (run / os.path.relpath(path, values["run"])).resolve()
                 values["data"][key] = str(beside) if beside.exists() else path
-
-
-def assign(values: Values, key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for section in sections:
-        values = values.setdefault(section, {})
-    values[name] = value

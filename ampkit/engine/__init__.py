@@ -1,1 +1,1 @@
-"""The trainer: loop, validation and run folder. Private, apart from `ampkit.Recipe`."""
+"""The trainer. Start reading at trainer.py for a step, and at run.py for a whole run."""

@@ -5,8 +5,8 @@ import io
 import logging
 import pickle
 import zipfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,10 +16,11 @@ from torch import Tensor
 
 from ampkit import outputs
 from ampkit.config.schema import build
-from ampkit.config.sections import OWN
+from ampkit.config.sections import OWN, RunConfig
 from ampkit.data.identity import Fingerprint
-from ampkit.engine.progress import Progress
+from ampkit.engine.recipe import Checkpoint
 from ampkit.engine.run_dir import RunDir
+from ampkit.engine.state import TrainCounters
 from ampkit.errors import BadFile, UsageError
 from ampkit.formats import Format, UnknownVersion
 from ampkit.io import open_file
@@ -27,12 +28,11 @@ from ampkit.tensors import map_tensors
 
 log = logging.getLogger(__name__)
 
-Checkpoint = dict[str, Any]
 _CONTENT = {
     "steps_attempted": int,
     "ema": dict | None,
     **dict.fromkeys(("config", "prepared", "model", "optimizers", "guard", "progress"), dict),
-    **dict.fromkeys(("corpus", "optimized"), dict),
+    "corpus": dict,
 }
 
 
@@ -42,9 +42,10 @@ def _to_format_2(checkpoint: Checkpoint) -> Checkpoint:
     New counters and settings take their defaults, and each guard migrates its own state.
     """
     names = checkpoint["prepared"].get("held_out")
-    own = checkpoint["config"]["recipe"].startswith(OWN)  # Its `prepared` means what it likes.
+    own = checkpoint["config"]["recipe"].startswith(OWN)  # Then `held_out` may mean anything.
     corpus: Fingerprint = {} if own or not names else {name: ("", []) for name in names}
-    return checkpoint | {"corpus": corpus, "optimized": {}}
+    optimizers = {n: x | {"parameter_names": None} for n, x in checkpoint["optimizers"].items()}
+    return checkpoint | {"corpus": corpus, "optimizers": optimizers}
 
 
 FORMAT = Format("checkpoint", [_to_format_2])
@@ -54,85 +55,130 @@ class Damaged(BadFile):
     """A stored file that was cut short, or whose bytes have changed."""
 
 
-def save_checkpoint(checkpoint: Checkpoint, path: Path) -> memoryview:
-    """Return the file's bytes too, for a copy."""
-    raw = serialise(FORMAT.stamp(checkpoint))
-    outputs.write(path, raw)
-    return raw
+class CheckpointManager:
+    """Writes, prunes and finds the checkpoints in a run's folder. No other code writes one."""
 
+    def __init__(self, run_dir: RunDir) -> None:
+        self.run_dir = run_dir
+        self.saved_step = 0  # That of the checkpoint from which a resume would start.
+        self._last_is_damaged = False
 
-def save_last(checkpoint: Checkpoint, folder: RunDir) -> memoryview:
-    """Write last.pt. A run cannot do without it, so a file of the user's there is moved aside."""
-    last, best = folder.last, folder.best
-    if outputs.is_theirs(last) and not outputs.may_overwrite():
+    def load_newest(self) -> Checkpoint | None:
+        """Return last.pt, or the newest whole checkpoint if that is damaged or gone, or None."""
+        whole, flaws, last = {}, [], self.run_dir.last
+        for path in self.run_dir.checkpoints():
+            try:
+                whole[path] = load_checkpoint(path)
+            except Damaged as error:
+                flaws.append(error.problem)
+            if last in whole:
+                break
+        if not whole and flaws:
+            remedy = "The run has no whole checkpoint: restore one from a copy, or choose a new run"
+            raise BadFile(flaws[0].file, flaws[0].cause, remedy)
+        if not whole:
+            return None
+        path = max(whole, key=lambda path: whole[path]["steps_attempted"])
+        self.saved_step = whole[path]["steps_attempted"]
+        if path != last:
+            self._last_is_damaged = last.exists()
+            message = "%s is %s. The newest whole checkpoint takes its place: %s, of step %d."
+            fate = "damaged" if last.exists() else "missing"
+            log.warning(message, last, fate, path.name, self.saved_step)
+        return whole[path]
+
+    def set_aside_damaged(self) -> None:
+        """Rename a damaged last.pt or best.pt, so that a new one can be written."""
+        damaged = [self.run_dir.last] if self._last_is_damaged else []
+        if self.run_dir.best.is_file():
+            try:
+                load_checkpoint(self.run_dir.best)
+            except Damaged:
+                damaged.append(self.run_dir.best)
+        for path in damaged:
+            kept = outputs.set_aside(path, "damaged")
+            log.warning("%s is damaged, and is kept as %s.", path, kept.name)
+
+    def save(self, checkpoint: Checkpoint, keep: int | None) -> None:
+        """Write last.pt. Unless `keep` is None, also keep that many numbered checkpoints."""
+        raw = serialise(FORMAT.stamp(checkpoint))
+        self._free_last()
+        outputs.write(self.run_dir.last, raw)
+        self.saved_step = checkpoint["steps_attempted"]
+        if keep is None:
+            return
+        copy = self.run_dir.numbered(self.saved_step)
+        self._prune(keep if copy.exists() else max(keep - 1, 0))  # First, to make room.
+        try:
+            if keep:
+                outputs.write(copy, raw)
+        except UsageError as error:
+            log.warning("%s last.pt is saved.", error)
+
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        outputs.write(self.run_dir.best, serialise(FORMAT.stamp(checkpoint)))
+
+    def update_best_corpus(self, config: RunConfig) -> None:
+        """Give best.pt a resume's data settings, so that ampkit-eval finds a corpus that moved."""
+        if self.run_dir.best.exists():
+            best = load_checkpoint(self.run_dir.best)
+            if best["config"]["data"] != asdict(config.data):
+                best["config"]["data"] = asdict(config.data)
+                self.save_best(best)
+
+    def step_back(self, applied: int) -> None:
+        """If last.pt holds the very weights that have diverged, put an earlier checkpoint there."""
+        earlier = []
+        for path in self.run_dir.checkpoints():
+            with suppress(BadFile):
+                checkpoint = load_checkpoint(path)
+                if checkpoint["progress"]["applied"] < applied:
+                    if path == self.run_dir.last:
+                        return
+                    earlier.append(checkpoint)
+        if earlier:
+            with suppress(UsageError):  # The message about the divergence matters more.
+                self.save(max(earlier, key=lambda x: x["steps_attempted"]), keep=None)
+                message = "last.pt held the weights that diverged, and is now that of step %d."
+                log.warning(message, self.saved_step)
+
+    @contextmanager
+    def tolerating_failure(self) -> Iterator[None]:
+        """Only warn if a save fails, since a full disk may be cleared before the next one."""
+        try:
+            yield
+        except UsageError as error:
+            message = "%s Training goes on; the last checkpoint is that of step %d."
+            log.warning(message, error, self.saved_step)
+
+    def _free_last(self) -> None:
+        """A run cannot do without last.pt, so a file of the user's there is moved aside."""
+        last, best = self.run_dir.last, self.run_dir.best
+        if not outputs.is_theirs(last) or outputs.may_overwrite():
+            return
         if best.is_file() and not outputs.is_theirs(best) and filecmp.cmp(last, best, False):
             outputs.adopt(last)
         else:
             kept = outputs.set_aside(last, "kept")
             log.warning("%s is not as ampkit wrote it, so it is kept as %s.", last, kept.name)
-    return save_checkpoint(checkpoint, last)
 
-
-def set_aside_damaged_best(folder: RunDir) -> None:
-    if folder.best.is_file():
-        try:
-            load_checkpoint(folder.best)
-        except Damaged:
-            kept = outputs.set_aside(folder.best, "damaged")
-            message = "%s is damaged, and is kept as %s. The next validation replaces it."
-            log.warning(message, folder.best, kept.name)
+    def _prune(self, keep: int) -> None:
+        """Delete all of ampkit's own numbered checkpoints but the newest `keep`."""
+        paths = filter(outputs.was_written, self.run_dir.numbered_checkpoints())
+        # By age, not by step: the user may have gone back to an earlier checkpoint.
+        for path in sorted(paths, key=lambda x: (x.stat().st_mtime_ns, x), reverse=True)[keep:]:
+            with suppress(PermissionError):  # Windows refuses while it is open. It goes next time.
+                outputs.remove(path)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
     checkpoint = read_stored(path, FORMAT, _CONTENT)
     try:
-        checkpoint["progress"] = asdict(build(Progress, checkpoint["progress"]))
+        checkpoint["progress"] = asdict(build(TrainCounters, checkpoint["progress"]))
     except UsageError as error:
         cause = f"has counters that this ampkit cannot read ({str(error).rstrip('.?')})"
         raise BadFile(path, cause, "Upgrade ampkit, or name another file") from error
     return checkpoint
-
-
-def newest_checkpoint(folder: RunDir) -> Checkpoint | None:
-    """Return last.pt, or if that is damaged or gone, the newest whole one. None starts a run."""
-    whole, flaws = {}, []
-    for path in folder.checkpoints():
-        try:
-            whole[path] = load_checkpoint(path)
-        except Damaged as error:
-            flaws.append(error)
-        if folder.last in whole:
-            return whole[folder.last]
-    if not whole and flaws:
-        remedy = "The run has no whole checkpoint: restore one from a copy, or choose a new run"
-        raise BadFile(flaws[0].problem.file, flaws[0].problem.cause, remedy)
-    if not whole:
-        return None
-    path = max(whole, key=lambda path: whole[path]["steps_attempted"])
-    state = "is missing"
-    if folder.last.exists():
-        state = f"is damaged, and is kept as {outputs.set_aside(folder.last, 'damaged').name}"
-    save_checkpoint(whole[path], folder.last)
-    message = "%s %s. The newest whole checkpoint takes its place: %s, of step %d."
-    log.warning(message, folder.last, state, path.name, whole[path]["steps_attempted"])
-    return whole[path]
-
-
-def step_back(folder: RunDir, applied: int) -> None:
-    """If last.pt holds the very weights that have diverged, put an earlier checkpoint there."""
-    earlier = []
-    for path in folder.checkpoints():
-        with suppress(BadFile):
-            checkpoint = load_checkpoint(path)
-            if checkpoint["progress"]["applied"] < applied:
-                if path == folder.last:
-                    return
-                earlier.append(checkpoint)
-    if chosen := max(earlier, key=lambda checkpoint: checkpoint["steps_attempted"], default=None):
-        with suppress(UsageError):  # The message of the divergence matters more.
-            save_last(chosen, folder)
-            step = chosen["steps_attempted"]
-            log.warning("last.pt held the weights that diverged, and is now that of step %d.", step)
 
 
 def serialise(data: Mapping[str, Any]) -> memoryview:
@@ -142,17 +188,17 @@ def serialise(data: Mapping[str, Any]) -> memoryview:
 
 
 def on_cpu(data: Any) -> Any:
-    """So that it opens on a machine with no GPU."""
+    """Move every tensor in `data` to the CPU, so that it opens on a machine with no GPU."""
     return map_tensors(Tensor.cpu, data)
 
 
 def check_plain(prepared: Any) -> None:
-    """Refuse now what would be saved, and then fail to load."""
+    """Refuse data that `torch.save` would write, but that would then fail to load."""
     try:
         if not isinstance(prepared, dict):
             raise TypeError(f"it is a {type(prepared).__name__}")
         torch.load(io.BytesIO(serialise(prepared)), weights_only=True)
-    except Exception as error:  # Pickling has many of its own.
+    except Exception as error:  # Pickling raises many kinds.
         raise UsageError(
             "What `prepare` returns cannot be stored. Return a dict of tensors, numbers, text, "
             "lists and dicts. Paths need str(), and numpy's arrays and numbers need .tolist()."
@@ -160,11 +206,12 @@ def check_plain(prepared: Any) -> None:
 
 
 def check_archive(file: BinaryIO) -> None:
-    """torch stores its tensors as they are, and does not check the sums that it writes."""
+    """Verify a .pt file's checksums, which torch writes but never reads, and refuse a zip bomb."""
     archive = zipfile.ZipFile(file)
     if sum(member.file_size for member in archive.infolist()) > file.seek(0, io.SEEK_END):
         raise zipfile.BadZipFile("it unpacks to more than its own size")
-    if member := archive.testzip():
+    member = archive.testzip()
+    if member:
         raise zipfile.BadZipFile(f"{member} has changed")
     file.seek(0)
 
@@ -179,7 +226,7 @@ def read_stored(path: Path, format: Format, content: Mapping[str, Any]) -> dict[
         except pickle.UnpicklingError as error:
             cause = f"is not an ampkit {kind}: it holds objects, and loading them could run code"
             raise BadFile(path, cause, "Name one that ampkit-train wrote") from error
-        except Exception as error:  # The zip reader and the unpickler each have their own.
+        except Exception as error:  # The zip reader and the unpickler raise many kinds.
             reason = error if isinstance(error, zipfile.BadZipFile) else type(error).__name__
             cause = f"is damaged, or is not an ampkit {kind} ({reason})"
             raise Damaged(path, cause, "Name another .pt file of the run") from error

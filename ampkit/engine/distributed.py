@@ -1,4 +1,4 @@
-"""The processes of a `torchrun` launch. The first alone prepares, validates and writes."""
+"""The processes of a `torchrun` launch. Only rank 0 prepares, validates and writes."""
 
 import gc
 import os
@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from ampkit.engine.launcher import world_size
 from ampkit.errors import UsageError
 from ampkit.guard.distributed import RankFailed
 
@@ -25,22 +24,25 @@ _LOST = "See its message. If it has none, it was killed, as happens when memory 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the others, and messages between them over gloo."""
+
     rank: int = 0
     size: int = 1
     local: int = 0  # Among those on this machine.
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def share(self, value: Any = None) -> Any:
-        """Return the leader's `value`."""
+    def broadcast(self, value: Any = None) -> Any:
+        """Return rank 0's `value`."""
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, src=0)
@@ -72,17 +74,17 @@ def is_lost_rank(error: BaseException) -> bool:
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
-    """Join the other processes, if `torchrun` has started several."""
-    if (size := world_size()) == 1:
+def joined(size: int) -> Iterator[Ranks]:
+    """Join the other processes, if `torchrun` has started `size` of them."""
+    if size == 1:
         yield ALONE
         return
     distributed.init_process_group("gloo", timeout=_PATIENCE)
     ranks = Ranks(distributed.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
     try:
         yield ranks
-        # If one left early, torchrun might stop the leader while it saves. Not a gather: gloo's
-        # thread frees its tensors afterwards, which aborts a Python that is by then exiting.
+        # If a rank exited early, torchrun might stop rank 0 while it saves. A gather would not do:
+        # gloo's thread frees its tensors later, which aborts a Python that is exiting by then.
         distributed.barrier()
     except RuntimeError as error:
         if isinstance(error, RankFailed):
@@ -91,6 +93,7 @@ def joined() -> Iterator[Ranks]:
             message = f"Rank {ranks.rank} stops, since another has. {_LOST}"
             raise UsageError.in_place_of(error, message) from None
         raise
-    # Not after an error: the others would then stop first, and torchrun would cut the message off.
+    # This is skipped after an error, or the others would exit first and torchrun would cut the
+    # message off.
     distributed.destroy_process_group()
     gc.collect()  # The guard holds a group, whose threads end only when it is freed.

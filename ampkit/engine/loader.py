@@ -1,17 +1,24 @@
-"""The micro-batches of each step, for this rank."""
+"""The micro-batches of each training step, for this rank."""
 
 import itertools
 import logging
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from ampkit.config.sections import RunConfig
 from ampkit.data.cache import usable_cores
-from ampkit.data.dataset import SizedDataset
-from ampkit.data.loader import Collate, NamedBatch, load_batches, training_plan
+from ampkit.data.dataset import Batch, SizedDataset
+from ampkit.data.loader import Collate, NamedBatch, derive_seed, load_batches, training_plan
 from ampkit.engine.distributed import Ranks
+from ampkit.engine.recipe import checked
+from ampkit.engine.state import TrainCounters
 from ampkit.guard.exceptions import summarise
+from ampkit.guard.optimizers import MAIN
+from ampkit.guard.runner import Closure
+from ampkit.loss import Loss
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +28,42 @@ _RESTARTS = 2
 _Steps = Generator[tuple[list[NamedBatch], int], None, None]
 
 
-class TrainLoader:
-    """Every rank follows one plan, and takes its turn of the batches in it.
+@dataclass(frozen=True)
+class MicroBatches:
+    """This rank's batches for one turn of one step, with the turn's loss function."""
 
-    So n ranks see what one process would if it accumulated n times as many.
+    turn: str
+    loss: Callable[[Batch], Loss]
+    batches: Sequence[NamedBatch]
+    seeds: Sequence[int]  # One for each batch.
+
+    @property
+    def ids(self) -> list[str]:
+        return [name for batch in self.batches for name in batch.ids]
+
+    @property
+    def divisible(self) -> bool:
+        return any(len(batch.indices) > 1 for batch in self.batches)
+
+    def closures(self) -> list[Closure]:
+        """Return a function for each batch, which gives the same loss however often it is run."""
+        return [partial(self._run, *pair) for pair in zip(self.batches, self.seeds, strict=False)]
+
+    def _run(self, named: NamedBatch, seed: int) -> Loss:
+        torch.manual_seed(seed if self.turn == MAIN else derive_seed(seed, self.turn))
+        return checked(self.loss(dict(named.batch)))  # A copy, since a loss may change its batch.
+
+
+def joined_terms(turns: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Put the loss terms of a step's turns in one dict. All but the last turn's get a prefix."""
+    *earlier, (_, last) = turns.items()
+    return last | {f"{turn}_{name}": x for turn, terms in earlier for name, x in terms.items()}
+
+
+class TrainLoader:
+    """Loads the training batches. All ranks follow one plan, and each takes its share of it.
+
+    So n ranks see what one process would if it accumulated n times as many batches.
     """
 
     def __init__(
@@ -37,14 +76,23 @@ class TrainLoader:
     ) -> None:
         self.clips, self._collate, self._device = clips, collate, device
         self._config, self._ranks = config, ranks
-        self._barred: frozenset[str] = frozenset()
+        self._excluded: frozenset[str] = frozenset()
         self._steps: _Steps | None = None
         self._failures = 0  # Of the workers.
 
-    def draw(self, position: int, barred: Collection[str]) -> tuple[list[NamedBatch], int]:
-        """Return the step at `position` without the `barred` ids, and the position after it."""
-        if self._steps is None or self._barred != frozenset(barred):
-            self._barred = frozenset(barred)
+    def next_step(self, counters: TrainCounters) -> list[NamedBatch]:
+        """Return the next step's batches, and move `counters` past them."""
+        batches, counters.position = self.draw(counters.position, counters.quarantined)
+        for batch in batches:
+            real, padded = self.clips.frames(batch.indices)
+            counters.batched_frames += padded
+            counters.padding_frames += padded - real
+        return batches
+
+    def draw(self, position: int, excluded: Collection[str]) -> tuple[list[NamedBatch], int]:
+        """Return the step at `position` without the `excluded` ids, and the position after it."""
+        if self._steps is None or self._excluded != frozenset(excluded):
+            self._excluded = frozenset(excluded)
             self.close()
             self._steps = self._loaded(position, self._workers())
         try:
@@ -71,11 +119,14 @@ class TrainLoader:
         (batch,) = load_batches(self.clips, [list(indices)], self._collate, self._device)
         return batch
 
-    def halve(self, batch: NamedBatch) -> list[NamedBatch]:
-        middle = (len(batch.indices) + 1) // 2
-        return [
-            self.load(half) for half in (batch.indices[:middle], batch.indices[middle:]) if half
-        ]
+    def halve(self, whole: MicroBatches) -> MicroBatches:
+        """Split each batch in two, so that a pass needs less memory."""
+        halves = []
+        for batch in whole.batches:
+            middle = (len(batch.indices) + 1) // 2
+            halves += [self.load(x) for x in (batch.indices[:middle], batch.indices[middle:]) if x]
+        seeds = [derive_seed(whole.seeds[0], index) for index in range(len(halves))]
+        return replace(whole, batches=halves, seeds=seeds)
 
     def _loaded(self, position: int, workers: int) -> _Steps:
         ahead, plan = itertools.tee(self._plan(position))
@@ -88,7 +139,8 @@ class TrainLoader:
         config, count, batches = self._config, self._config.train.accumulate, []
         for whole in training_plan(self.clips, config.data.batch_frames, config.seed, position):
             position += len(whole)
-            if kept := [index for index in whole if self.clips.ids[index] not in self._barred]:
+            kept = [index for index in whole if self.clips.ids[index] not in self._excluded]
+            if kept:
                 batches.append(kept)
             if len(batches) == count * self._ranks.size:
                 yield batches[count * self._ranks.rank :][:count], position
@@ -99,5 +151,5 @@ class TrainLoader:
             return 0
         if self._config.data.workers is not None:
             return self._config.data.workers
-        # On a CPU, the step itself has use for every core.
+        # On a CPU, the step itself uses every core.
         return 0 if self._device.type == "cpu" else min(_GPU_LOADER_WORKERS, usable_cores() - 1)

@@ -1,7 +1,7 @@
 """Optimizers, learning-rate schedules and the weight average."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,50 +11,64 @@ from torch import Tensor, nn
 from ampkit.config.sections import AdamConfig, SchedulerConfig, SgdConfig
 from ampkit.engine.recipe import Recipe
 from ampkit.guard.optimizers import MAIN
+from ampkit.torch_private import foreach_lerp_
 
 _RECOVERY_START, _RECOVERY_STEPS = 1e-3, 50
 
 
-def make_optimizers(
-    recipe: Recipe, config: AdamConfig | SgdConfig
-) -> dict[str, torch.optim.Optimizer]:
-    """Make one for each of the recipe's objectives. "main" has what no other claims.
+class ObjectiveOptimizers(dict[str, torch.optim.Optimizer]):
+    """One optimizer for each of a recipe's objectives. "main" has what no other one claims.
 
     Frozen parameters are included, since a recipe may release them later.
     """
-    groups = {name: list(part.parameters()) for name, part in recipe.objectives().items()}
-    claimed = {parameter for group in groups.values() for parameter in group}
-    rest = [parameter for parameter in recipe.parameters() if parameter not in claimed]
-    optimizers = {name: _make_optimizer(x, config) for name, x in {MAIN: rest, **groups}.items()}
-    for optimizer in optimizers.values():
-        optimizer.register_step_pre_hook(_make_gradients_dense)
-    return optimizers
 
+    def __init__(self, recipe: Recipe, config: AdamConfig | SgdConfig) -> None:
+        groups = {name: list(part.parameters()) for name, part in recipe.objectives().items()}
+        claimed = {parameter for group in groups.values() for parameter in group}
+        rest = [parameter for parameter in recipe.parameters() if parameter not in claimed]
+        super().__init__({n: _make_optimizer(x, config) for n, x in {MAIN: rest, **groups}.items()})
+        self._recipe = recipe
+        # Set when an update begins. Until it is cleared, the weights belong to no step.
+        self.mid_update = False
+        for optimizer in self.values():
+            optimizer.register_step_pre_hook(self._before_update)
 
-def parameter_names(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[str]:
-    """Name the parameters that the optimizer's state refers to by number."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    return [names[parameter] for parameter in optimizer.param_groups[0]["params"]]
+    @property
+    def rate(self) -> float:
+        """The learning rate, which all objectives share."""
+        return self[MAIN].param_groups[0]["lr"]
 
+    @rate.setter
+    def rate(self, rate: float) -> None:
+        for optimizer in self.values():
+            optimizer.param_groups[0]["lr"] = rate
 
-def load_optimizer(
-    optimizer: torch.optim.Optimizer,
-    model: nn.Module,
-    stored: Mapping[str, Any],
-    stored_names: Sequence[str] | None,
-) -> None:
-    """Load each parameter's state by its name. The settings stay those of the config.
+    def state_dict(self) -> dict[str, Any]:
+        return {n: x.state_dict() | {"parameter_names": self._names(x)} for n, x in self.items()}
 
-    A format 1 checkpoint has no `stored_names`. It numbers the parameters that the recipe's
-    constructor leaves trainable, so `model` must be as that left it.
-    """
-    names = parameter_names(optimizer, model)
-    if stored_names is None:
-        stored_names = [name for name in names if model.get_parameter(name).requires_grad]
-    by_name = {stored_names[number]: state for number, state in stored["state"].items()}
-    state = {number: by_name[name] for number, name in enumerate(names) if name in by_name}
-    groups = optimizer.state_dict()["param_groups"]
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load each parameter's state by its name. The settings stay those of the config."""
+        for objective, optimizer in self.items():
+            stored, names = state[objective], self._names(optimizer)
+            stored_names = stored["parameter_names"]
+            if stored_names is None:
+                # Format 1 numbers only the parameters that the constructor leaves trainable.
+                stored_names = [x for x in names if self._recipe.get_parameter(x).requires_grad]
+            by_name = {stored_names[number]: x for number, x in stored["state"].items()}
+            moments = {number: by_name[x] for number, x in enumerate(names) if x in by_name}
+            groups = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict({"state": moments, "param_groups": groups})
+
+    def _names(self, optimizer: torch.optim.Optimizer) -> list[str]:
+        names = {parameter: name for name, parameter in self._recipe.named_parameters()}
+        return [names[parameter] for parameter in optimizer.param_groups[0]["params"]]
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.mid_update = True
+        # Adam and weight decay refuse the gradient of an `nn.Embedding(sparse=True)`.
+        for parameter in optimizer.param_groups[0]["params"]:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
 
 
 def _make_optimizer(
@@ -76,14 +90,8 @@ def _can_learn(parameter: Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
 
 
-def _make_gradients_dense(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Adam and weight decay refuse the gradient of an `nn.Embedding(sparse=True)`."""
-    for parameter in optimizer.param_groups[0]["params"]:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.to_dense()
-
-
 def rate_factor(config: SchedulerConfig, applied: int) -> float:
+    """Return the share of the peak learning rate to use after `applied` steps."""
     if applied < config.warmup:
         return (applied + 1) / config.warmup
     done = min((applied - config.warmup) / max(config.steps - config.warmup, 1), 1.0)
@@ -109,19 +117,24 @@ def recovery_factor(steps: int) -> float:
 
 
 class WeightAverage:
-    """An exponential moving average of the parameters. Buffers are averages already."""
+    """An exponential moving average of the parameters. With no `decay`, it holds nothing.
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    Buffers are left out, since running statistics are averages already.
+    """
+
+    def __init__(self, model: nn.Module, decay: float | None) -> None:
         self._decay = decay
         # The parameters themselves, since a forward pass may give one new `.data`.
-        self._live = {name: x for name, x in model.named_parameters() if _can_learn(x)}
+        self._live = {name: x for name, x in model.named_parameters() if decay and _can_learn(x)}
         self._mean = {name: tensor.detach().clone() for name, tensor in self._live.items()}
 
     @torch.no_grad()
     def update(self, applied: int) -> None:
+        if not self._decay:
+            return
         # The decay starts low, or a short run's average would be mostly its initial weights.
         decay = min(self._decay, (1 + applied) / (10 + applied))
-        torch._foreach_lerp_(list(self._mean.values()), list(self._live.values()), 1 - decay)
+        foreach_lerp_(list(self._mean.values()), list(self._live.values()), 1 - decay)
 
     @contextmanager
     def in_model(self) -> Iterator[None]:
@@ -133,16 +146,12 @@ class WeightAverage:
         finally:
             _copy(self._live, kept)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return self._mean
+    def state_dict(self) -> dict[str, Tensor] | None:
+        return self._mean or None
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        _copy(self._mean, state)
-
-
-def put_average(model: nn.Module, average: Mapping[str, Tensor]) -> None:
-    """Give `model` the stored average of each parameter that has one."""
-    _copy({name: x for name, x in model.named_parameters() if name in average}, average)
+    def load_state_dict(self, state: dict[str, Tensor] | None) -> None:
+        if state:  # Otherwise a resume has just turned the average on, and it starts here.
+            _copy(self._mean, state)
 
 
 def _copy(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:

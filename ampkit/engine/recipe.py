@@ -1,19 +1,28 @@
-"""`Recipe`: a model, its data and its loss. The harness does the rest."""
+"""`Recipe`, which is a model with its data and its loss, and building one from stored data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from ampkit.config.sections import Synthesis
-from ampkit.data.dataset import Batch, Item, Items, pad_collate
-from ampkit.errors import UsageError
+from ampkit.config.sections import RunConfig, Synthesis
+from ampkit.data.dataset import Batch, Item, Items, SizedDataset, pad_collate
+from ampkit.data.loader import derive_seed
+from ampkit.errors import BadFile, UsageError, suggest
+from ampkit.guard.exceptions import summarise
 from ampkit.loss import Loss
+from ampkit.numerics import fp32_island
+from ampkit.precision.hardware import set_up
 
 if TYPE_CHECKING:
     from ampkit.report.tensorboard import TensorBoardLogger
+
+Checkpoint = dict[str, Any]
+R = TypeVar("R", bound="Recipe")
 
 
 class Recipe(nn.Module, ABC):
@@ -38,31 +47,11 @@ class Recipe(nn.Module, ABC):
     synthesis_options: ClassVar[type[Any]] = Synthesis
     """A dataclass whose fields are the keys of `ampkit-synth`. `synthesise` is given one."""
 
-    _origin: ClassVar[tuple[Path, str] | None] = None  # The file and the name of a user's class.
+    _origin: ClassVar[tuple[Path, str] | None] = None  # See `registry.source_file`.
 
     def __init__(self, config: Any = None, prepared: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         self.config, self.prepared = config, prepared or {}
-
-    @classmethod
-    def _build(cls, config: Any, prepared: Mapping[str, Any]) -> Self:
-        recipe = cls(config, prepared)
-        recipe.config, recipe.prepared = config, prepared  # Its constructor may not pass them on.
-        if not any(True for _ in recipe.parameters()):
-            raise UsageError(f"{cls.__name__} has no parameters. Make its layers in __init__.")
-        if any(map(nn.parameter.is_lazy, recipe.parameters())):
-            raise UsageError(f"{cls.__name__} has lazy layers. Give them their sizes.")
-        return recipe
-
-    def _load(self, weights: Mapping[str, Tensor]) -> None:
-        try:
-            self.load_state_dict(weights)
-        except RuntimeError as error:
-            first = str(error).partition("\n")[2].strip().partition("\n")[0][:300].rstrip(". ")
-            raise UsageError(
-                f"The stored weights do not fit {type(self).__name__}: {first}. Use the code that "
-                "they were trained with, or start a new run."
-            ) from error
 
     @classmethod
     def prepare(cls, config: Any) -> dict[str, Any]:
@@ -72,7 +61,7 @@ class Recipe(nn.Module, ABC):
     @classmethod
     def from_corpus(cls, config: Any) -> Self:
         """Build the model of a new run. Override this to keep a corpus that `prepare` has read."""
-        return cls._build(config, cls.prepare(config))
+        return _construct(cls, config, cls.prepare(config))
 
     @abstractmethod
     def dataset(self, split: str) -> Items:
@@ -109,7 +98,7 @@ class Recipe(nn.Module, ABC):
 
     @staticmethod
     def recording_of(item: str) -> str:
-        """Return the name in `data.exclude` that leaves out the item with this id."""
+        """Return the recording that an item was cut from, by its name in `data.exclude`."""
         return item
 
     def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
@@ -127,7 +116,7 @@ class Recipe(nn.Module, ABC):
         raise UsageError(f"{type(self).__name__} has no synthesise method. Add one to its class.")
 
     def synthesis_example(self, samples: Path) -> dict[str, Path]:
-        """Write something to try into `samples`, and return its keys for `ampkit-synth`."""
+        """Return input files to try the voice on, by their keys of `ampkit-synth`."""
         return {}
 
     def export(self, format: str, out: Path) -> None:
@@ -139,18 +128,9 @@ class Recipe(nn.Module, ABC):
 
     def init_from(self, config: Any) -> Self:
         """Return a model for `config` and its corpus, which starts from this one's weights."""
-        child = self._build(config, self.prepared)
-        child._load(self.state_dict())
+        child = _construct(type(self), config, self.prepared)
+        _load_weights(child, self.state_dict())
         return child
-
-
-def checked(loss: Loss) -> Loss:
-    if not isinstance(loss, Loss):
-        raise UsageError(
-            f"The recipe's loss returns a {type(loss).__name__}. Return ampkit.Loss, as in "
-            'Loss({"mse": error.mean()}, frames=lengths.sum()).'
-        )
-    return loss
 
 
 class PretrainedSource(Protocol):
@@ -159,3 +139,107 @@ class PretrainedSource(Protocol):
     def inherited_config(self) -> dict[str, Any]: ...
 
     def init_from(self, config: Any) -> Recipe: ...
+
+
+def checked(loss: Loss) -> Loss:
+    """Return what a recipe's loss function has returned, if it is a `Loss`."""
+    if not isinstance(loss, Loss):
+        raise UsageError(
+            f"The recipe's loss returns a {type(loss).__name__}. Return ampkit.Loss, as in "
+            'Loss({"mse": error.mean()}, frames=lengths.sum()).'
+        )
+    return loss
+
+
+def rebuild(kind: type[Recipe], config: RunConfig, stored: Mapping[str, Any]) -> Recipe:
+    """Return the model of a checkpoint or an incident as it was being trained, on the CPU."""
+    with blaming_stored_file(kind):
+        recipe = _construct(kind, config, stored["prepared"])
+        _load_weights(recipe, stored["model"])
+    return recipe
+
+
+def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Recipe:
+    """Return the model with the weights that users get: averaged, if the run kept an average."""
+    device, _ = set_up(config.device, "fp32", tf32=config.train.tf32)
+    recipe, average = rebuild(kind, config, checkpoint), checkpoint["ema"] or {}
+    # By parameter: in a state dict, a tied weight's second name would overwrite its first.
+    with blaming_stored_file(kind):
+        for name, parameter in recipe.named_parameters():
+            if name in average:
+                parameter.detach().copy_(average[name])
+    recipe.set_step(last_step(checkpoint["progress"]["applied"]))
+    return recipe.to(device)
+
+
+@contextmanager
+def blaming_stored_file(kind: type[Recipe]) -> Iterator[None]:
+    """Report an error here as a flaw of the stored file, unless the recipe is the user's own."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        if kind._origin:
+            raise
+        raise UsageError(
+            f"The stored file does not hold what its recipe needs ({summarise(error)}). It has "
+            "been edited, or is from a later ampkit: name another, or upgrade."
+        ) from error
+
+
+def last_step(applied: int) -> int:
+    """Return the step to give `set_step` when using weights that have had `applied` steps.
+
+    The next step may have a setting that they were never trained with, such as a new r.
+    """
+    return max(applied - 1, 0)
+
+
+def make_islands(recipe: Recipe, names: Sequence[str]) -> None:
+    """Keep the layers that `guard.islands` names in fp32."""
+    # A ModuleList is never called, so an island around it would do nothing.
+    containers = (nn.ModuleList, nn.ModuleDict)
+    modules = {n: m for n, m in recipe.named_modules() if n and not isinstance(m, containers)}
+    for name in names:
+        if name not in modules:
+            raise UsageError(f"guard.islands: there is no layer {name}. {suggest(name, modules)}")
+        fp32_island(modules[name])
+
+
+def load_split(recipe: Recipe, split: str) -> SizedDataset:
+    """Return the recipe's dataset for "train", "valid" or "all", without `data.exclude`."""
+    data = recipe.config.data
+    # Items that are made of random numbers are then the same on every rank, and in every command.
+    torch.manual_seed(derive_seed(recipe.config.seed, "dataset", split))
+    clips = SizedDataset.of(recipe.dataset(split), data.exclude)
+    if not clips and data.root and not Path(data.root).exists():
+        raise BadFile(Path(data.root), "does not exist", "Set data.root to the corpus's folder")
+    if not clips:
+        raise UsageError(f"The {split} set is empty. Check data.root, data.valid and data.exclude.")
+    return clips
+
+
+def load_splits(recipe: Recipe) -> tuple[SizedDataset, SizedDataset]:
+    """Return the training clips and the validation clips."""
+    train, valid = load_split(recipe, "train"), load_split(recipe, "valid")
+    return train.without_copies_of(valid), valid
+
+
+def _construct(kind: type[R], config: Any, prepared: Mapping[str, Any]) -> R:
+    recipe = kind(config, prepared)
+    recipe.config, recipe.prepared = config, prepared  # Its constructor may not pass them on.
+    if not any(True for _ in recipe.parameters()):
+        raise UsageError(f"{kind.__name__} has no parameters. Make its layers in __init__.")
+    if any(map(nn.parameter.is_lazy, recipe.parameters())):
+        raise UsageError(f"{kind.__name__} has lazy layers. Give them their sizes.")
+    return recipe
+
+
+def _load_weights(recipe: Recipe, weights: Mapping[str, Tensor]) -> None:
+    try:
+        recipe.load_state_dict(weights)
+    except RuntimeError as error:
+        first = str(error).partition("\n")[2].strip().partition("\n")[0][:300].rstrip(". ")
+        raise UsageError(
+            f"The stored weights do not fit {type(recipe).__name__}: {first}. Use the code that "
+            "they were trained with, or start a new run."
+        ) from error

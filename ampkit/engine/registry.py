@@ -9,11 +9,13 @@ import importlib.util
 import inspect
 import sys
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ampkit.config.schema import Values, build, choices
 from ampkit.config.sections import OWN, OwnConfig, RunConfig
 from ampkit.errors import BadFile, UsageError, suggest
 from ampkit.io import full_path, open_file
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe
 
 
-OWN_SECTIONS = ("model", "loss")  # In which a recipe's defaults make new settings.
+OWN_SECTIONS = ("model", "loss")  # A recipe's `defaults` may add new settings to these.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ def built_in() -> dict[str, BuiltIn]:
     return importlib.import_module("ampkit.recipes").BUILT_IN
 
 
+def fault_demo() -> str:
+    return importlib.import_module("ampkit.recipes").FAULT_DEMO
+
+
 def resolve(part: str) -> Any:
     """Import one part of a built-in recipe."""
     module, _, name = part.partition(":")
@@ -56,6 +62,32 @@ def typed_recipes() -> list[str]:
 def config_class(name: str) -> type[RunConfig]:
     part = None if name.startswith(OWN) else _entry(name).config
     return resolve(part) if part else OwnConfig
+
+
+def typed(values: Values) -> RunConfig:
+    """Check a run's settings against its recipe's schema, and return them as its dataclass."""
+    if "recipe" not in values:
+        choices = " or ".join(f"recipe={name}" for name in typed_recipes())
+        raise UsageError(f"Set {choices}, or name a run to resume with run=.")
+    return build(config_class(values["recipe"]), values)
+
+
+def stored_values(stored: Mapping[str, Any], path: Path) -> Values:
+    """Return the settings of a checkpoint or an incident, once they are known to be whole."""
+    values: Values = stored["config"]
+    try:
+        if not isinstance(values.get("recipe"), str) or values.get("size") not in choices("size"):
+            raise UsageError("It names no recipe or size that is known.")
+        typed(values)
+    except UsageError as error:
+        cause = f"has settings that this ampkit cannot read ({str(error).rstrip('.')})"
+        raise BadFile(path, cause, "Upgrade ampkit, or name another file") from error
+    return values
+
+
+def source_file(kind: type["Recipe"]) -> tuple[Path, str] | None:
+    """Return the file and the class name that the user gave, or None for a built-in recipe."""
+    return kind._origin
 
 
 def recipe_class(name: str) -> type["Recipe"]:
@@ -86,7 +118,8 @@ def load_recipe(given: str) -> type["Recipe"]:
     if name not in found:
         remedy = suggest(name, found) if found else "Derive its class from ampkit.Recipe."
         raise UsageError(f"{path}: has no Recipe called {name}. {remedy}")
-    if missing := sorted(found[name].__abstractmethods__):
+    missing = sorted(found[name].__abstractmethods__)
+    if missing:
         raise BadFile(path, f"{name} has no {' and no '.join(missing)} method", "Add it")
     for method, count, form in _forms(found[name]):
         try:
@@ -99,7 +132,8 @@ def load_recipe(given: str) -> type["Recipe"]:
 
 def recipe_of(values: dict[str, Any], given: str | None, source: Path) -> type["Recipe"]:
     """Return the class that `source` was made with, and add to its `values` any new defaults."""
-    own = (stored := values["recipe"]).startswith(OWN)
+    stored = values["recipe"]
+    own = stored.startswith(OWN)
     wanted = f"recipe=path/to/file.py:{stored.removeprefix(OWN)}" if own else f"recipe={stored}"
     if given is None and own:
         cause = "was made with a recipe of its author's, which is never loaded unless you name it"
@@ -122,7 +156,7 @@ def _entry(name: str) -> BuiltIn:
 
 
 def _forms(kind: type["Recipe"]) -> list[tuple[Any, int, str]]:
-    """List what is called before there is a recipe, with its number of arguments."""
+    """List what is called on the class itself, with its number of arguments and its right form."""
     return [
         (kind, 2, "def __init__(self, config, prepared)"),
         (kind.prepare, 1, "a @classmethod, def prepare(cls, config)"),
@@ -137,9 +171,10 @@ def _split(given: str) -> tuple[Path, str]:
 
 
 def _import(path: Path) -> ModuleType:
-    """Import it by its own name, so that it finds the files beside it and workers find it."""
+    """Import a file under its own name, so that it can import its neighbours, and workers it."""
     name, folder = path.stem, str(path.parent)
-    sys.path[:0] = [folder] * (sys.path[0] != folder)
+    if sys.path[0] != folder:
+        sys.path.insert(0, folder)
     spec = (
         None if "." in name or name in sys.stdlib_module_names else importlib.util.find_spec(name)
     )
@@ -155,4 +190,4 @@ def _import(path: Path) -> ModuleType:
             places.append((Path(error.filename), error.lineno))
         file, line = places[-1] if places else (path, None)
         cause = f"raises {type(error).__name__} when it is imported: {error}"
-        raise BadFile(file, cause, "Mend it; `python FILE` shows the traceback", line) from error
+        raise BadFile(file, cause, "Fix it; `python FILE` shows the traceback", line) from error

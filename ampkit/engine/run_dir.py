@@ -45,6 +45,8 @@ def to_json(values: Mapping[str, Any], indent: int | None = None) -> str:
 
 @dataclass(frozen=True)
 class RunDir:
+    """The paths in a run's folder, its lock, and its config.yaml and summary.json."""
+
     path: Path
 
     @property
@@ -80,16 +82,19 @@ class RunDir:
         return self.path / "incidents"
 
     def checkpoints(self) -> list[Path]:
-        """Return those that exist, last.pt first."""
-        paths = (self.last, *sorted(_matching(self.last.parent, _NUMBERED)), self.best)
+        """Return the checkpoints that exist, last.pt first."""
+        paths = (self.last, *self.numbered_checkpoints(), self.best)
         return [path for path in paths if path.is_file()]
+
+    def numbered_checkpoints(self) -> list[Path]:
+        return sorted(_matching(self.last.parent, _NUMBERED))
 
     def numbered(self, step: int) -> Path:
         return self.last.with_name(f"step-{step:08}.pt")
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder against other processes. If nothing is written, nothing is left."""
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. If no checkpoint is written, no folder is left behind."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         lock = FileLock(self.path / ".ampkit-lock")
         try:
@@ -103,7 +108,7 @@ class RunDir:
             raise unwritable(self.path, error) from error
         try:
             self._check_nothing_would_be_lost()
-            # A kill leaves these, and they are big.
+            # A killed process leaves half-written files, which are large.
             for folder in (self.last.parent, self.incidents):
                 remove_partial_files(folder)
             yield
@@ -119,7 +124,7 @@ class RunDir:
         """Refuse, before any work, if the run would replace a file of the user's."""
         samples = (path for pattern in sample_files for path in self.samples.glob(pattern))
         paths = [self._config, self._summary, self.best, *samples]
-        if not outputs.was_written(self.metrics):  # Else it has only grown, and no line is lost.
+        if not outputs.was_written(self.metrics):  # If it was, `begin` keeps the user's lines.
             paths.append(self.metrics)
         unrecorded = self._unrecorded()
         outputs.claim(path for path in paths if path not in unrecorded)
@@ -151,14 +156,6 @@ class RunDir:
         text = to_json({"format_version": FORMAT_VERSION, **summary}, indent=2)
         outputs.write(self._summary, text)
 
-    def prune(self, keep: int) -> None:
-        """Delete all of ampkit's own numbered checkpoints but the newest `keep`."""
-        paths = filter(outputs.was_written, _matching(self.last.parent, _NUMBERED))
-        # By age, not by step: the user may have gone back to an earlier checkpoint.
-        for path in sorted(paths, key=lambda x: (x.stat().st_mtime_ns, x), reverse=True)[keep:]:
-            with suppress(PermissionError):  # On Windows, while it is open. It goes next time.
-                outputs.remove(path)
-
     def _unrecorded(self) -> list[Path]:
         """Return a run's own files, known by their names, if the folder has no record of them.
 
@@ -170,14 +167,15 @@ class RunDir:
         if self._config.is_file() and self._config.read_bytes().startswith(_HEADER.encode()):
             paths += [self._config, self.metrics, self._summary, *self.samples.glob("*")]
             paths += [self.path / "audit.png", self.path / "audit.json"]
-            paths += _matching(self.last.parent, _NUMBERED) + _matching(self.incidents, _INCIDENT)
+            paths += self.numbered_checkpoints() + _matching(self.incidents, _INCIDENT)
         return paths
 
     def _check_nothing_would_be_lost(self) -> None:
         if self.checkpoints() or outputs.may_overwrite():
             return
         paths = [*self.last.parent.glob("*.pt"), self._config, self.metrics, self._summary]
-        if found := next(filter(Path.exists, paths), None):
+        found = next(filter(Path.exists, paths), None)
+        if found:
             raise UsageError(
                 f"{self.path}: holds {found.name}, but no checkpoints/last.pt to resume from. "
                 "Choose another run, copy a checkpoint to that name, or set overwrite=true."

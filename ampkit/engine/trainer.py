@@ -1,46 +1,76 @@
-"""The training loop, which every rank runs."""
+"""The training loop, which every rank runs, and the step that it repeats."""
 
 import logging
 import math
 import time
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
-from ampkit.data.loader import derive_seed
+import torch
+
+from ampkit.data.loader import NamedBatch, derive_seed
+from ampkit.engine.checkpoint import CheckpointManager
 from ampkit.engine.distributed import Ranks
-from ampkit.engine.faults.handler import Examiner
-from ampkit.engine.faults.remedies import out_of_memory_cure
+from ampkit.engine.faults.divergence import WINDOW
+from ampkit.engine.faults.handler import FaultHandler
+from ampkit.engine.faults.remedies import smaller_batches
 from ampkit.engine.faults.rollback import Rollback
-from ampkit.engine.interrupts import StopRequest, stop_requests
-from ampkit.engine.keeper import Keeper
-from ampkit.engine.loader import TrainLoader
-from ampkit.engine.state import TrainingState, Work
+from ampkit.engine.loader import MicroBatches, TrainLoader, joined_terms
+from ampkit.engine.metrics import MetricsLogger
+from ampkit.engine.signals import StopRequest, stop_requests
+from ampkit.engine.state import TrainingState
+from ampkit.engine.validation import Validator
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.exceptions import is_out_of_memory, summarise
-from ampkit.guard.step import UNDONE, StepResult
+from ampkit.guard.optimizers import MAIN
+from ampkit.guard.step import UNDONE, OnFault, StepResult
+from ampkit.precision.execution import compiled_path, plain_path
 from ampkit.report.console import Bar
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_SAVES = 300
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """The parts that only rank 0 has, since they write to the run's folder."""
+
+    checkpoints: CheckpointManager
+    validator: Validator
+    metrics: MetricsLogger
+
 
 class Trainer:
+    """Takes steps until a limit or a signal, and saves and validates between them."""
+
     def __init__(
         self,
         state: TrainingState,
-        feed: TrainLoader,
-        examiner: Examiner,
+        loader: TrainLoader,
+        faults: FaultHandler,
         ranks: Ranks,
-        keeper: Keeper | None,
+        reporting: Reporting | None,
     ) -> None:
-        """Only the leading rank has a `keeper`."""
-        self._state, self._progress, self._limits = state, state.progress, state.config.train
-        self._feed, self._examiner, self._ranks, self._keeper = feed, examiner, ranks, keeper
-        self._rollback = Rollback(state, feed, ranks)
-        self._first_applied = self._progress.applied
-        self._started = (self._progress.attempted, time.monotonic())
-        self._origin = self._started[1] - self._progress.seconds
+        self._state, self._counters, self._limits = state, state.counters, state.config.train
+        self._loader, self._faults, self._ranks, self._reporting = loader, faults, ranks, reporting
+        self._rollback = Rollback(state, loader, ranks)
+        self._first_attempted, self._first_applied = (
+            state.counters.attempted,
+            state.counters.applied,
+        )
+        self._started_at = self._saved_at = time.monotonic()
+        self._earlier_seconds = state.counters.seconds
+        self._skipping = self._save_wanted = self._validation_due = False
+        self._no_save_before = 0  # The step until which a save has been put off.
 
-    def run(self) -> str | None:
+    @property
+    def has_trained(self) -> bool:
+        """Whether a step has been applied since this process started."""
+        return self._counters.applied > self._first_applied
+
+    def train(self) -> str | None:
         """Train up to a limit, or until a signal, whose name is returned.
 
         On any error but `TrainingDiverged`, the last applied step is saved before it is raised.
@@ -48,114 +78,213 @@ class Trainer:
         with stop_requests() as stop, Bar("Training") as bar:
             try:
                 signal = self._loop(stop, bar)
-                if self._rollback.finish():
-                    self._after_rollback()
-                if self._keeper:
-                    self._keeper.finish()
+                self._finish()
             except BaseException as error:
-                if self._keeper:
-                    self._keeper.log_last_steps()
+                if self._reporting:
+                    self._reporting.metrics.flush()
                 if not isinstance(error, TrainingDiverged):
                     error.add_note(self.save_last_applied())
                 raise
             finally:
-                self._progress.seconds = time.monotonic() - self._origin
-                self._feed.close()
+                self._update_clock()
+                self._loader.close()
         return signal or stop.signal
 
-    @property
-    def has_trained(self) -> bool:
-        """Whether a step has been applied since this process started."""
-        return self._progress.applied > self._first_applied
-
     def save_last_applied(self) -> str:
-        """Save what can be saved of a run that has failed, with no other rank. Say what is kept."""
-        if not self._keeper:
+        """Save a run that has failed, without any other rank's help. Say what is kept."""
+        if not self._reporting:
             return "Rank 0 saves the run."
+        checkpoints = self._reporting.checkpoints
         try:
-            if self.has_trained and not self._state.mid_update:
-                self._rollback.salvage()
+            if self.has_trained and not self._state.optimizers.mid_update:
+                self._rollback.after_error()
                 self._state.rewind()
-                self._keeper.save()
+                checkpoints.save(self._state.checkpoint(), self._limits.keep)
         except Exception as error:  # It must not hide the error that ended the run.
             log.warning("The last step could not be saved: %s", summarise(error))
-        return self._keeper.what_is_kept()
+        return (
+            f"The checkpoint of step {checkpoints.saved_step} is whole, and a resume starts there."
+        )
 
     def _loop(self, stop: StopRequest, bar: Bar) -> str | None:
         while True:
-            # A signal may reach any one rank. The clock and the schedule of saves are the leader's.
-            due = bool(self._keeper and self._keeper.is_due)
+            # A signal may reach any one rank. Rank 0's clock decides the limits and the saves.
+            due = self._validation_due or self._save_due
             votes = self._ranks.gather((stop.signal, self._at_limit(), due))
             signal = next((name for name, _, _ in votes if name), None)
             _, at_limit, due = votes[0]
             if signal or at_limit:
                 return signal
-            if not due:
+            if due:
+                self._save_and_validate()
+            else:
                 self._step(bar)
-                continue
-            sound = self._rollback.is_sound()
-            if self._keeper:
-                self._keeper.attend(sound=sound)
 
     def _step(self, bar: Bar) -> None:
-        progress, rate, start = self._progress, self._state.learning_rate, time.perf_counter()
-        batches, progress.position = self._feed.draw(progress.position, progress.quarantined)
-        progress.load_seconds += time.perf_counter() - start
-        for batch in batches:
-            real, padded = self._feed.clips.frames(batch.indices)
-            progress.batched_frames += padded
-            progress.padding_frames += padded - real
+        counters, rate, start = self._counters, self._state.optimizers.rate, time.perf_counter()
+        batches = self._loader.next_step(counters)
+        counters.load_seconds += time.perf_counter() - start
         try:
-            result = self._state.step(batches, self._ranks.rank * len(batches), self._attempt)
+            first = self._ranks.rank * len(batches)
+            result = train_step(self._state, batches, self._take_turn, first)
         except TrainingDiverged as error:
-            self._rollback.after_skips(batches, error)
+            self._rollback.after_too_many_skips(batches, error)
             self._after_rollback()
             return
         if result.applied:
-            self._examiner.acquit(name for batch in batches for name in batch.ids)
+            self._faults.record_success([name for batch in batches for name in batch.ids])
         seconds = time.perf_counter() - start
-        progress.step_seconds += seconds
-        if self._keeper:
-            bar.update(*self._outlook(), f"step {progress.attempted}, loss {result.loss:.3f}")
-            self._keeper.after_step(result, seconds, rate)
+        counters.step_seconds += seconds
+
+        step, self._skipping = counters.attempted, not result.applied
+        overdue = time.monotonic() - self._saved_at + seconds > _SECONDS_BETWEEN_SAVES
+        self._save_wanted |= overdue or step % self._limits.checkpoint_every == 0
+        self._validation_due = step % self._limits.validate_every == 0
+        if self._reporting:
+            bar.update(*self._time_left(), f"step {step}, loss {result.loss:.3f}")
+            self._reporting.metrics.log_step(result, seconds, rate)
         if self._rollback.after_step(batches, result):
             self._after_rollback()
 
-    def _after_rollback(self) -> None:
-        self._examiner.cure = None  # It was found with weights that are gone.
-        if self._keeper:
-            self._keeper.after_rollback()
-
-    def _attempt(self, work: Work) -> StepResult:
-        """Take a turn, in ever smaller pieces while memory runs out."""
+    def _take_turn(self, micro_batches: MicroBatches) -> StepResult:
+        """Take a turn, and split its batches for as long as memory runs out."""
         while True:
-            self._state.guards[work.turn]._observer = partial(self._examiner.observe, work)
             try:
-                return self._state.attempt(work)
+                on_fault = partial(self._faults.on_fault, micro_batches)
+                return take_turn(self._state, micro_batches, on_fault)
             except (RuntimeError, MemoryError) as error:
-                divisible = any(len(batch.indices) > 1 for batch in work.batches)
                 undone = UNDONE in getattr(error, "__notes__", ())  # Not if the update had begun.
-                if not (is_out_of_memory(error) and undone and divisible and self._ranks.size == 1):
+                can_split = micro_batches.divisible and self._ranks.size == 1
+                if not (is_out_of_memory(error) and undone and can_split):
                     raise
-            # Outside the handler, whose traceback holds on to the failed pass's tensors.
+            # Outside the except block, whose traceback holds on to the failed pass's tensors.
             log.warning(
                 "A step ran out of memory, so its batch is split. That costs time, which %s saves.",
-                out_of_memory_cure(self._state.config),
+                smaller_batches(self._state.config),
             )
-            halves = [half for batch in work.batches for half in self._feed.halve(batch)]
-            seeds = [derive_seed(work.seeds[0], index) for index in range(len(halves))]
-            work = replace(work, batches=halves, seeds=seeds)
+            micro_batches = self._loader.halve(micro_batches)
+
+    def _after_rollback(self) -> None:
+        """Save at once, so that a resume has the lower rate too."""
+        self._faults.suggested_override = None  # It was found with weights that are gone.
+        self._skipping, self._save_wanted, self._no_save_before = False, True, 0
+        if self._reporting:
+            self._reporting.metrics.log_notices()
+
+    @property
+    def _save_due(self) -> bool:
+        # While steps are being skipped, the weights may be the cause, so a save waits.
+        waiting = self._skipping or self._counters.attempted < self._no_save_before
+        return self._save_wanted and not waiting
+
+    def _save_and_validate(self) -> None:
+        saving, validating, self._validation_due = self._save_due, self._validation_due, False
+        if not self._rollback.is_sound():  # Unsound weights are neither saved nor scored.
+            self._no_save_before = self._counters.attempted + WINDOW
+            return
+        if saving:
+            self._saved_at, self._save_wanted = time.monotonic(), False
+        if not self._reporting:
+            return
+        if not self._skipping:  # Also before a validation, which may be slow, hang or be killed.
+            self._try_to_save(self._reporting, numbered=saving)
+        if validating:
+            self._reporting.validator.run(final=False)
+
+    def _finish(self) -> None:
+        if self._rollback.at_end():
+            self._after_rollback()
+        if not self._reporting:
+            return
+        self._reporting.metrics.flush()
+        if not self._skipping:  # First, since a machine that has sent SIGTERM will not wait long.
+            self._try_to_save(self._reporting, numbered=True)
+        self._reporting.validator.run(final=True)
+        if self._skipping and not math.isfinite(self._counters.valid["loss"]):
+            raise TrainingDiverged(
+                f"Training diverged: step {self._counters.attempted} was skipped, and the "
+                "validation loss is not finite either, so these weights are not saved."
+            )
+        self._reporting.checkpoints.save(self._state.checkpoint(), self._limits.keep)
+
+    def _try_to_save(self, reporting: Reporting, *, numbered: bool) -> None:
+        with reporting.checkpoints.tolerating_failure():
+            keep = self._limits.keep if numbered else None
+            reporting.checkpoints.save(self._state.checkpoint(), keep)
+
+    def _update_clock(self) -> float:
+        self._counters.seconds = self._earlier_seconds + time.monotonic() - self._started_at
+        return self._counters.seconds
 
     def _at_limit(self) -> bool:
-        self._progress.seconds = time.monotonic() - self._origin
-        out_of_time = self._progress.seconds >= 60 * (self._limits.max_minutes or math.inf)
-        return out_of_time or self._progress.attempted >= self._limits.max_steps
+        out_of_time = self._update_clock() >= 60 * (self._limits.max_minutes or math.inf)
+        return out_of_time or self._counters.attempted >= self._limits.max_steps
 
-    def _outlook(self) -> tuple[float, float]:
+    def _time_left(self) -> tuple[float, float]:
         """Return the share of the run that is done, and the seconds to the nearer limit."""
-        limits, progress, now = self._limits, self._progress, time.monotonic()
-        pace = (now - self._started[1]) / (progress.attempted - self._started[0])
-        by_steps = (limits.max_steps - progress.attempted) * pace
-        spent = now - self._origin
-        left = max(0.0, min(by_steps, 60 * (limits.max_minutes or math.inf) - spent))
+        limits, step, spent = self._limits, self._counters.attempted, self._update_clock()
+        pace = (spent - self._earlier_seconds) / (step - self._first_attempted)
+        by_steps, by_time = (limits.max_steps - step) * pace, 60 * (limits.max_minutes or math.inf)
+        left = max(0.0, min(by_steps, by_time - spent))
         return spent / (spent + left or 1.0), left
+
+
+def train_step(
+    state: TrainingState,
+    batches: Sequence[NamedBatch],
+    run_turn: Callable[[MicroBatches], StepResult],
+    first_index: int = 0,
+) -> StepResult:
+    """Take one step: each turn in order until one is skipped, and then the average and schedules.
+
+    `first_index` is the place of this rank's first micro-batch among those of all ranks.
+    """
+    counters, results = state.counters, {}
+    indices = range(first_index, first_index + len(batches))
+    seeds = [derive_seed(state.config.seed, counters.attempted, index) for index in indices]
+    counters.attempted += 1
+    for turn, loss in state.losses.items():
+        result = results[turn] = run_turn(MicroBatches(turn, loss, batches, seeds))
+        state.notices += result.notices
+        for name in result.overflowed:
+            counters.overflows[name] += 1
+        if not result.applied:
+            break
+        if turn != MAIN:  # After the main turn, the counters and the average have yet to follow.
+            state.optimizers.mid_update = False
+    result = _joined(results)
+    counters.retried += result.retried
+    counters.frames += result.frames
+    if result.applied:
+        counters.applied += 1
+        state.average.update(counters.applied)
+        state.mark_resume_point()
+        state.set_schedules()
+    return result
+
+
+def take_turn(
+    state: TrainingState, micro_batches: MicroBatches, on_fault: OnFault | None = None
+) -> StepResult:
+    """Run one turn's forward pass, backward pass and update, under its guard."""
+    config, guard = state.config, state.guards[micro_batches.turn]
+    guard.on_fault = on_fault
+    with (
+        plain_path(config.debug.plain_path),
+        compiled_path(config.train.compile),
+        torch.autograd.set_detect_anomaly(config.debug.detect_anomaly),
+    ):
+        closures, number = micro_batches.closures(), state.counters.attempted
+        return guard.step(closures, ids=micro_batches.ids, number=number)
+
+
+def _joined(results: dict[str, StepResult]) -> StepResult:
+    """Return the last turn's result, with the terms, norms and faults of those before it."""
+    turns = list(results.values())
+    return replace(
+        turns[-1],
+        terms=joined_terms({turn: result.terms for turn, result in results.items()}),
+        grad_norms={name: x for result in turns for name, x in result.grad_norms.items()},
+        retried=any(result.retried for result in turns),
+        diagnosis="\n".join(result.diagnosis for result in turns if result.diagnosis) or None,
+    )

@@ -2,41 +2,156 @@
 
 import logging
 import math
+import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
+from ampkit import outputs
 from ampkit.config.sections import RunConfig
 from ampkit.data.dataset import Batch, SizedDataset
 from ampkit.data.loader import by_budget, derive_seed, load_batches
-from ampkit.engine.recipe import Recipe, checked
-from ampkit.errors import UsageError, some_of
+from ampkit.engine.checkpoint import CheckpointManager, load_checkpoint
+from ampkit.engine.metrics import MetricsLogger
+from ampkit.engine.recipe import Recipe, checked, load_split, restore
+from ampkit.engine.state import TrainingState
+from ampkit.errors import BadFile, UsageError, some_of
 from ampkit.guard.exceptions import is_numerical, summarise
+from ampkit.guard.optimizers import MAIN
 from ampkit.guard.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
+# The largest share of a run's time that previews may take. On a GPU, validations come seconds
+# apart, and a preview for each would cost more than the training.
+_PREVIEW_SHARE = 0.02
+
 
 @dataclass(frozen=True)
 class Scores:
+    """The result of one validation."""
+
     values: dict[str, float]  # `loss`, each of its terms, and the recipe's own metrics.
     failure: str | None = None  # Why the loss, or the metric that picks best.pt, is not finite.
     left_out: list[str] = field(default_factory=list)  # The clips that fail on their own.
     notice: str | None = None  # What the user is told of either.
 
 
+class Validator:
+    """Validates a run's averaged weights, writes its previews, and keeps best.pt."""
+
+    def __init__(
+        self,
+        state: TrainingState,
+        clips: SizedDataset,
+        checkpoints: CheckpointManager,
+        metrics: MetricsLogger,
+    ) -> None:
+        self._state, self._counters, self._config = state, state.counters, state.config
+        self._clips, self._checkpoints, self._metrics = clips, checkpoints, metrics
+        self._left_out_of_best: list[str] = []
+        self._next_preview = -math.inf
+
+    def run(self, *, final: bool) -> None:
+        state, counters, step = self._state, self._counters, self._counters.attempted
+        # A fused MDN head computes its sigmas only in eval mode, so the guard watches them here.
+        monitoring = state.guards[MAIN].monitoring()
+        with state.average.in_model(), state.as_after(counters.applied), monitoring as notices:
+            scores = validate(state.recipe, self._clips, self._config)
+            counters.valid, counters.valid_left_out = scores.values, scores.left_out
+            if counters.valid_step != step:  # A resume that took no step has logged it before.
+                self._metrics.log_validation(scores.values, scores.notice)
+            counters.valid_step = step
+            if final or time.monotonic() >= self._next_preview:
+                self._preview(scores.left_out)
+        state.notify(notices)
+        self._metrics.log_notices()
+        self._keep_if_best(scores)
+
+    def score_best(self, left_out: Sequence[str] = ()) -> None:
+        """Score best.pt afresh, without the clips `left_out`, so that the next score compares."""
+        counters, path = self._counters, self._checkpoints.run_dir.best
+        counters.best = counters.best_step = None
+        if not path.exists():
+            return
+        best, ids = load_checkpoint(path), self._clips.ids
+        clips = self._clips.select([index for index, x in enumerate(ids) if x not in left_out])
+        scores = validate(
+            restore(type(self._state.recipe), self._config, best), clips, self._config
+        )
+        self._left_out_of_best = [*left_out, *scores.left_out]
+        value = scores.values[self._config.train.monitor]
+        if math.isfinite(value):
+            counters.best, counters.best_step = value, best["steps_attempted"]
+
+    def _keep_if_best(self, scores: Scores) -> None:
+        counters, monitor = self._counters, self._config.train.monitor
+        if not set(scores.left_out).issubset(self._left_out_of_best):
+            try:
+                self.score_best(scores.left_out)
+            except BadFile as error:
+                log.warning("%s", error)
+        value, step = scores.values[monitor], counters.attempted
+        best = math.isfinite(value) and (counters.best is None or value < counters.best)
+        log.info("Step %d: validation %s %.4g%s", step, monitor, value, " (best)" if best else "")
+        if best:
+            checkpoint = self._state.checkpoint()
+            checkpoint["progress"] |= {"best": value, "best_step": step}
+            with self._checkpoints.tolerating_failure():
+                self._checkpoints.save_best(checkpoint)
+                counters.best, counters.best_step = value, step
+                self._left_out_of_best = scores.left_out
+
+    def _preview(self, failed: Sequence[str]) -> None:
+        """Let the recipe draw and play the longest clip that has not `failed`."""
+        recipe, clips, start = self._state.recipe, self._clips, time.monotonic()
+        index = max(range(len(clips)), key=lambda i: (clips.ids[i] not in failed, clips.lengths[i]))
+        try:
+            (batch,) = batches_of(recipe, clips.select([index]), clips.lengths[index])
+            # A recipe writes as it likes, so it is given a folder where nothing can be lost.
+            with evaluating(recipe), tempfile.TemporaryDirectory() as scratch:
+                try:
+                    board, step = self._metrics.board, self._counters.attempted
+                    recipe.preview(batch, board, step, Path(scratch))
+                finally:
+                    self._keep_samples(Path(scratch))
+        except Exception as error:  # A failed preview must not end the run.
+            log.warning("The preview failed, and training goes on. %r", error)
+        self._next_preview = start + (time.monotonic() - start) / _PREVIEW_SHARE
+
+    def _keep_samples(self, scratch: Path) -> None:
+        samples = self._checkpoints.run_dir.samples
+        for path in filter(Path.is_file, scratch.rglob("*")):
+            try:
+                outputs.write(samples / path.relative_to(scratch), path.read_bytes())
+            except UsageError as error:
+                log.warning("%s Training goes on without that sample.", error)
+
+
+def evaluate(recipe: Recipe, split: str) -> dict[str, float]:
+    """Return what `ampkit-eval` prints: the scores, and the number of recordings behind them."""
+    clips = load_split(recipe, split)
+    scores = validate(recipe, clips, recipe.config)
+    scored = (name for name in clips.ids if name not in scores.left_out)
+    lost = set(map(recipe.recording_of, scores.left_out)) - set(map(recipe.recording_of, scored))
+    return {**scores.values, "clips": len(clips.recordings) - len(lost)}
+
+
 @contextmanager
 def evaluating(recipe: Recipe) -> Iterator[None]:
+    """Run the block in eval mode and without gradients."""
     modes = [(module, module.training) for module in recipe.modules()]
     recipe.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes:  # train() would also wake layers that a recipe froze.
+        for module, training in modes:  # train() would undo a recipe's own eval() calls.
             module.training = training
 
 
@@ -99,7 +214,7 @@ def _mean_terms(recipe: Recipe, batches: "_Batches") -> dict[str, float]:
 
 @dataclass(frozen=True)
 class _Batches:
-    """They are loaded afresh, and alike, each time that they are gone through."""
+    """The validation batches. Each pass over them loads the same ones again."""
 
     recipe: Recipe
     clips: SizedDataset

@@ -1,1 +1,1 @@
-"""The guarded step. Private, apart from `ampkit.StepGuard`."""
+"""The guarded optimizer step. It needs only torch. Start reading at step.py."""

@@ -1,136 +1,226 @@
 """Finding out why a step failed, by running it again, and what would fix it."""
 
-import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
 
-from ampkit.guard.distributed import Peers
-from ampkit.guard.exceptions import summarise
-from ampkit.guard.promotion import Promotions, find_islands
-from ampkit.guard.runner import FP32, Attempt, Closure, NoGradient, Trial, with_terms
-from ampkit.guard.tracing import Origin, Place, Tracer
-from ampkit.guard.verdict import Fault
-from ampkit.loss import Loss
-from ampkit.precision.execution import plain_path
+from ampkit.guard.promotion import find_islands
+from ampkit.guard.runner import FP32, Failure, NoGradient, PassResult, StepRunner, with_terms
+from ampkit.guard.spikes import SpikeDetector
+from ampkit.guard.tracing import Origin, Place, trace
 from ampkit.precision.hardware import DTYPES, Precision, choose_precision, runs_bf16
+
+Fix = Literal["closure", "islands", "plain_path", "precision", "clips", "spike", "model"]
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LISTED_INPUTS = 4
-
-
-_FIRST_FEW = 3  # Of a run of faults are diagnosed. After them, only the 8th, the 64th and so on.
-_STREAKS = (3, 24)  # Rescues in a row that are diagnosed in any case.
-_CALM_STEPS = 200  # End a run of faults.
+# In a series of faults, diagnose the first three, then the 8th, the 64th and so on.
+_FIRST_FAULTS = 3
+_DIAGNOSED_STREAKS = (3, 24)  # The 3rd and the 24th rescue in a row are diagnosed in any case.
+_CALM_STEPS = 200  # This many steps without a fault end a series.
 
 
 @dataclass(frozen=True)
-class Blame:
-    """Plain data, since it travels between ranks."""
+class Cause:
+    """What running a failed step again has shown. It is plain data, and travels between ranks."""
 
     what: str
-    place: Place | None = None  # None if the step could not be made to fail again.
-    backward: bool = False
-    terms: tuple[str, ...] = ()
-    clips: tuple[str, ...] = ()
-    fast_path_only: bool = False
-    repeatable: bool = True
-    spike: bool = False
+    module: str | None = None  # "" is outside every submodule, and None is not known.
+    source: str = ""  # The operation's file:line.
+    backward: bool = False  # Whether the value arose in the backward pass.
+    terms: tuple[str, ...] = ()  # The loss terms that it reached.
+    clips: tuple[str, ...] = ()  # The ids of the batch's rows that came in non-finite.
+    islands: tuple[str, ...] = ()  # Modules that fix it if they stay in fp32.
+    safe_precision: str | None = None  # Another precision, in which the step succeeds.
+    fast_path_only: bool = False  # Whether stock torch operations succeed where fused ones fail.
+    repeatable: bool = True  # Whether it failed in the same way when it was run again.
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A step that failed, as `on_fault` receives it. `str` gives the text that is logged."""
+
+    headline: str
+    applied: bool  # Whether fp32 rescued the step.
+    failure: Failure
+    precision: str  # The widest in which it is known to fail.
+    loss_scale: float  # That of the failing pass.
+    ranks: tuple[int, ...]  # Those on which it failed.
+    cause: Cause | None = None  # None for most faults of a long series, which are not traced.
+    clips: tuple[str, ...] | None = None  # Those at fault. None if they have not been looked for.
+    replay: str | None = None  # A command that runs the step again.
+    remedy: str | None = None
 
     @property
-    def module(self) -> str | None:
-        return self.place.module if self.place else None
+    def fix(self) -> Fix:
+        """The kind of change that would stop this fault. Every remedy is worded from this."""
+        cause = self.cause or Cause("")
+        if not cause.repeatable:
+            return "closure"
+        if cause.islands:
+            return "islands"
+        if cause.safe_precision:
+            return "plain_path" if cause.fast_path_only else "precision"
+        if cause.fast_path_only:
+            return "plain_path"
+        if self.clips:
+            return "clips"
+        return "spike" if self.failure is Failure.SPIKE else "model"
 
-    def lines(self) -> dict[str, str]:
-        found = {"What": self.what, "Terms": ", ".join(self.terms), "Clips": ", ".join(self.clips)}
-        if self.place:
-            phase = "backward" if self.backward else "forward"
-            source = f" ({self.place.source})" * bool(self.place.source)
-            where = self.place.module or "outside every submodule"
-            found = {"Where": f"{where}, in the {phase} pass{source}", **found}
-        return {label: text for label, text in found.items() if text}
+    def report(self) -> str:
+        """Return the lines below the headline, or "" if the fault was not traced."""
+        cause = self.cause
+        if cause is None:
+            return ""
+        where = clips = None
+        if cause.module is not None:
+            phase = "backward" if cause.backward else "forward"
+            where = f"{cause.module or 'outside every submodule'}, in the {phase} pass"
+            where += f" ({cause.source})" if cause.source else ""
+        if self.clips is not None:
+            clips = ", ".join(self.clips) or "no single clip causes this"
+        lines = {"Where": where, "What": cause.what, "Terms": ", ".join(cause.terms)}
+        lines |= {"Clips": clips, "Replay": self.replay, "Remedy": self.remedy}
+        return "\n".join(f"  {label + ':':<10}{text}" for label, text in lines.items() if text)
+
+    def __str__(self) -> str:
+        return f"{self.headline}\n{self.report()}".rstrip()
 
 
-def blame(trial: Trial, precision: Precision, scale: float | None, ids: Sequence[object]) -> Blame:
-    """Explain a fault that the step shows in `precision`. Call this within `trial.aside`.
+def library_remedy(diagnosis: Diagnosis) -> str:
+    """Word the fix for a loop of the user's own. The trainer words it as an override."""
+    cause = diagnosis.cause or Cause("")
+    match diagnosis.fix:
+        case "closure":
+            return "fetch the batch before the closure, and do the whole forward pass inside it"
+        case "islands":
+            return f"keep {', '.join(cause.islands)} in fp32, with fp32_island"
+        case "precision" | "plain_path" if cause.safe_precision:
+            return f'use precision="{cause.safe_precision}"'
+        case "clips":
+            return "check those clips"
+        case "spike":
+            return "check this batch's data. If such steps are meant, pass spike_factor=None"
+    return "check the data and the operation, or lower the learning rate"
 
-    A `scale` of None spares the backward pass, for a fault that is known to come before it.
-    """
-    attempt, origin, place = trace(trial, precision, scale)
-    if attempt.bug and (precision.name == "fp32" or trial.probe(FP32, None).bug):
-        return Blame(f"The closure cannot be run again: {attempt.reason}", repeatable=False)
-    if attempt.fault is None:
-        if trial.probe(precision, scale).fault is None:
-            return Blame("The step was sound when it was run again.", repeatable=False)
-        return Blame(
-            "Only the fast path fails: stock torch operations do not.", fast_path_only=True
-        )
-    backward = attempt.fault is Fault.BACKWARD
-    if origin and not attempt.bug:
+
+class DiagnosisSchedule:
+    """Chooses the faults to trace, since tracing one costs several steps."""
+
+    def __init__(self) -> None:
+        self._faults = {"rescued": 0, "skipped": 0}  # In the present series.
+        self._last_step = 0
+        self._streak = 0  # Of rescues in a row.
+        # Whether the last rescue found layers to promote. Until they are, each rescue is traced.
+        self.promotion_pending = False
+
+    def is_due(self, step: int, *, applied: bool) -> bool:
+        """Count a fault, and tell whether to trace it."""
+        if step - self._last_step > _CALM_STEPS:
+            self._faults = dict.fromkeys(self._faults, 0)
+        self._streak = self._streak + 1 if applied and step == self._last_step + 1 else int(applied)
+        self._last_step, kind = step, "rescued" if applied else "skipped"
+        self._faults[kind] += 1
+        if applied and (self.promotion_pending or self._streak in _DIAGNOSED_STREAKS):
+            return True
+        count = self._faults[kind]
+        return count <= _FIRST_FAULTS or (math.log2(count) / 3).is_integer()
+
+    def after_promotion(self) -> None:
+        """Any later rescue has another cause, so it starts a new series."""
+        self._faults["rescued"], self._streak, self.promotion_pending = 0, 0, False
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"faults": dict(self._faults), "last_step": self._last_step}
+        return counts | {"streak": self._streak, "on_trial": self.promotion_pending}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._faults, self._last_step = dict(state["faults"]), state["last_step"]
+        self._streak, self.promotion_pending = state["streak"], state["on_trial"]
+
+
+def diagnose(
+    runner: StepRunner,
+    fault: Diagnosis,
+    failed: PassResult,
+    spikes: SpikeDetector,
+    ids: Sequence[str],
+) -> Diagnosis:
+    """Return `fault` with its cause. Call this within `runner.preserving_state`."""
+    in_fp32 = failed if fault.precision == "fp32" else spikes.check(runner.probe(FP32, 1.0))
+    if in_fp32.failure:
+        fault = replace(fault, failure=in_fp32.failure, precision="fp32", loss_scale=1.0)
+        return replace(fault, cause=_find_cause(runner, in_fp32, FP32, 1.0, ids))
+    precision = choose_precision(fault.precision, runner.device)
+    cause = _find_cause(runner, failed, precision, fault.loss_scale, ids)
+    if not cause.repeatable:
+        return replace(fault, cause=cause)
+    islands = find_islands(runner, precision) if failed.failure is Failure.FORWARD else []
+    safe = "fp32"
+    if precision.name == "fp16" and not (islands or failed.finite) and runs_bf16(runner.device):
+        bf16 = choose_precision("bf16", runner.device)
+        safe = "fp32" if runner.probe(bf16, 1.0).failure else "bf16"
+    return replace(fault, cause=replace(cause, islands=tuple(islands), safe_precision=safe))
+
+
+def _find_cause(
+    runner: StepRunner, failed: PassResult, precision: Precision, scale: float, ids: Sequence[str]
+) -> Cause:
+    if failed.failure is Failure.SPIKE:
+        return _describe_spike(runner, failed, precision)
+    # A failure of the forward pass needs no backward pass to show.
+    traced_scale = None if failed.failure is Failure.FORWARD else scale
+    result, origin, place = trace(runner, precision, traced_scale)
+    if result.bug and (precision.name == "fp32" or runner.probe(FP32, None).bug):
+        return Cause(f"The closure cannot be run again: {result.reason}", repeatable=False)
+    if result.failure is None:
+        if runner.probe(precision, traced_scale).failure is None:
+            return Cause("The step was sound when it was run again.", repeatable=False)
+        what = "Only the fast path fails: stock torch operations do not."
+        return Cause(what, fast_path_only=True)
+    backward = result.failure is Failure.BACKWARD
+    terms = [name for name, value in result.terms.items() if not math.isfinite(value)]
+    if origin and not result.bug:
+        what, place = _describe_origin(origin, traced_scale or 1.0), origin.place
+        cause = Cause(what, backward=origin.backward)
         size, rows = origin.rows
-        clips = [str(ids[row]) for row in rows] if size == len(ids) > len(rows) else []
-        found = Blame(
-            _describe(origin, scale or 1.0), origin.place, origin.backward, clips=tuple(clips)
+        if size == len(ids) > len(rows):
+            cause = replace(cause, clips=tuple(ids[row] for row in rows))
+    elif result.overflowed:
+        name, peak = _largest_gradient(runner)
+        what = (
+            f"The gradients are finite, but their norm overflows: that of {name} reaches "
+            f"{peak:.3g}, and fp32 can square no more than 1.8e+19."
         )
-    elif attempt.overflowed:
-        found = _largest_gradient(trial)
+        cause, place = Cause(what, backward=True), Place(name.rpartition(".")[0])
     else:
-        found = Blame(f"{attempt.reason}", place, backward)
-    terms = [name for name, value in attempt.terms.items() if not math.isfinite(value)]
-    if backward and scale:
-        terms = [name for name in attempt.terms if _fails_alone(trial, precision, scale, name)]
-    return replace(found, terms=tuple(terms))
+        cause = Cause(f"{result.reason}", backward=backward)
+    if backward and traced_scale:
+        terms = [name for name in result.terms if _overflows_alone(runner, precision, scale, name)]
+    return replace(cause, module=place.module, source=place.source, terms=tuple(terms))
 
 
-def blame_spike(trial: Trial, spike: Attempt, precision: Precision) -> Blame:
+def _describe_spike(runner: StepRunner, spike: PassResult, precision: Precision) -> Cause:
     """No operation has failed, so point to the largest term and the largest gradient."""
-    trial.probe(precision, 1.0)
-    name, peak = _largest_element(trial)
+    runner.probe(precision, 1.0)
+    name, peak = _largest_gradient(runner)
     what = f"All is finite, but {spike.reason}. The largest gradient is {name}'s, at {peak:.3g}."
     by_size = sorted(spike.terms, key=lambda term: -abs(spike.terms[term]))
-    return Blame(what, terms=tuple(by_size[:1]), spike=True)
+    return Cause(what, terms=tuple(by_size[:1]))
 
 
-def trace(
-    trial: Trial, precision: Precision, scale: float | None
-) -> tuple[Attempt, Origin | None, Place]:
-    """Run on the plain path under a tracer. Return the fault's origin, and where the run ended."""
-    tracer, losses = Tracer(trial.model), list[Tensor]()
-
-    def keeping(closure: Closure) -> Tensor | Loss:
-        value = closure()
-        losses.extend(value.terms.values() if isinstance(value, Loss) else [value])
-        return value
-
-    closures = [functools.partial(keeping, closure) for closure in trial.closures]
-    with plain_path(), tracer.watching():
-        attempt = trial.probe(precision, scale, closures)
-    if attempt.raised:
-        return attempt, tracer.latest, tracer.last_place
-    if attempt.fault is Fault.BACKWARD:
-        return attempt, tracer.origin_of(x.grad for x in trial.parameters), tracer.last_place
-    if not attempt.poisoned:
-        return attempt, tracer.origin_of(losses), tracer.last_place
-    tensors = dict([*trial.model.named_buffers(), *trial.model.named_parameters()])
-    origin = tracer.origin_of([tensors.get(attempt.poisoned[0])])
-    owner = Place(attempt.poisoned[0].rpartition(".")[0], origin.place.source if origin else "")
-    if origin and not origin.place.module:
-        origin = replace(origin, place=owner)
-    return attempt, origin, owner
-
-
-def _describe(origin: Origin, scale: float) -> str:
+def _describe_origin(origin: Origin, scale: float) -> str:
     if origin.given:
         return f"{origin.operation} was given {origin.given}, which holds {origin.inputs[0]}."
     dtype = _DTYPE_NAMES.get(origin.dtype, str(origin.dtype))
     operation = f"the cast to {dtype}" if origin.operation == "to_copy" else origin.operation
     limit = f"{dtype} ends at {torch.finfo(origin.dtype).max:.5g}"
-    inputs = "; ".join(origin.inputs[:_LISTED_INPUTS])
-    sentences = [f"{operation} gave {origin.made}" + f" from inputs of {inputs}" * bool(inputs)]
+    sentences = [f"{operation} gave {origin.made}"]
+    if origin.inputs:
+        sentences[0] += f" from inputs of {'; '.join(origin.inputs[:_LISTED_INPUTS])}"
     peak = origin.true_peak
     sentences.append(f"The true result reaches {peak:.3g}, and {limit}" if peak else limit)
     if origin.backward and scale != 1:
@@ -138,138 +228,20 @@ def _describe(origin: Origin, scale: float) -> str:
     return ". ".join(sentences) + "."
 
 
-def _largest_element(trial: Trial) -> tuple[str, float]:
+def _largest_gradient(runner: StepRunner) -> tuple[str, float]:
     """Return the parameter whose gradient holds the largest element, and that element's size."""
     peaks = {
-        name: float((x.grad.to_dense()).abs().max())
-        for name, x in trial.model.named_parameters()
+        name: float(x.grad.to_dense().abs().max())
+        for name, x in runner.model.named_parameters()
         if x.grad is not None and x.numel()
     }
     name = max(peaks, key=peaks.__getitem__, default="")
     return name, peaks.get(name, math.nan)
 
 
-def _largest_gradient(trial: Trial) -> Blame:
-    name, peak = _largest_element(trial)
-    what = (
-        f"The gradients are finite, but their norm overflows: that of {name} reaches "
-        f"{peak:.3g}, and fp32 can square no more than 1.8e+19."
-    )
-    return Blame(what, Place(name.rpartition(".")[0]), backward=True)
-
-
-def _fails_alone(trial: Trial, precision: Precision, scale: float, name: str) -> bool:
-    closures = with_terms(trial.closures, lambda term: term == name)
+def _overflows_alone(runner: StepRunner, precision: Precision, scale: float, term: str) -> bool:
+    closures = with_terms(runner.closures, lambda name: name == term)
     try:
-        return bool(trial.probe(precision, scale, closures).overflowed)
+        return bool(runner.probe(precision, scale, closures).overflowed)
     except NoGradient:  # The term is for another optimizer's parameters.
         return False
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    blame: Blame
-    precision: str  # That the fault was looked into in: fp32 if it shows there too.
-    islands: list[str] = field(default_factory=list)  # Modules that cure it by staying in fp32.
-    safe_precision: str | None = None  # Another in which the step is sound.
-
-    def remedy(self) -> str:
-        """For a loop of the user's own. The trainer gives overrides instead."""
-        if not self.blame.repeatable:
-            return "fetch the batch before the closure, and do the whole forward pass inside it"
-        if self.islands:
-            return f"keep {', '.join(self.islands)} in fp32, with fp32_island"
-        if self.safe_precision:
-            return f'use precision="{self.safe_precision}"'
-        if self.blame.clips:
-            return "check those clips"
-        if self.blame.spike:
-            return "check this batch's data. If such steps are meant, pass spike_factor=None"
-        return "check the data and the operation, or lower the learning rate"
-
-
-def report(lines: dict[str, str]) -> str:
-    return "\n".join(f"  {label + ':':<10}{text}" for label, text in lines.items())
-
-
-class Doctor:
-    def __init__(self, model: nn.Module, peers: Peers, *, promote: bool) -> None:
-        self._peers, self._promote = peers, promote
-        self.promotions = Promotions(model)
-        # Its forward pass waits for the other ranks, so one of them cannot run it alone.
-        self._able = not any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
-        self._faults, self._last_step = {"rescued": 0, "skipped": 0}, 0
-        self._streak = 0  # Of rescues in a row.
-        self._on_trial = False  # The last rescue's diagnosis found layers that may be promoted.
-
-    def is_due(self, step: int, applied: bool, *, urgent: bool) -> bool:
-        """Count a fault, and tell whether it is one of those to look into."""
-        if step - self._last_step > _CALM_STEPS:
-            self._faults = dict.fromkeys(self._faults, 0)
-        self._streak = self._streak + 1 if applied and step == self._last_step + 1 else int(applied)
-        self._last_step, kind = step, "rescued" if applied else "skipped"
-        self._faults[kind] += 1
-        count = self._faults[kind]
-        # However many went before, a layer that now fails in every step is soon promoted.
-        urgent |= applied and (self._on_trial or self._streak in _STREAKS)
-        return self._able and (urgent or count <= _FIRST_FEW or (math.log2(count) / 3).is_integer())
-
-    def examine(
-        self,
-        trial: Trial,
-        failed: Attempt,
-        precision: Precision,
-        scale: float,
-        ids: Sequence[object],
-    ) -> Diagnosis:
-        """Diagnose on each rank that `failed` in `precision`. Call this within `trial.aside`."""
-        own = None
-        if self._peers.rank in failed.ranks:
-            try:
-                own = _diagnose(trial, failed, precision, scale, ids)
-            except Exception as error:  # No explanation is worth the run.
-                own = Diagnosis(Blame(f"The diagnosis failed: {summarise(error)}"), precision.name)
-        first, *others = filter(None, self._peers.gather(own))
-        islands = list(dict.fromkeys(x for each in (first, *others) for x in each.islands))
-        return replace(first, islands=islands)
-
-    def heal(self, diagnosis: Diagnosis) -> list[str]:
-        """After a rescue, promote the modules that keep causing them. Return those promoted."""
-        fresh = [name for name in diagnosis.islands if name not in self.promotions.names]
-        self._on_trial = bool(self._promote and fresh)
-        if not (self._on_trial and self.promotions.strike(diagnosis.blame.module or "")):
-            return []
-        self.promotions.promote(fresh)
-        # Any fault from now on is another.
-        self._faults["rescued"], self._streak, self._on_trial = 0, 0, False
-        return fresh
-
-    def state_dict(self) -> dict[str, Any]:
-        counts = {"last_step": self._last_step, "streak": self._streak, "on_trial": self._on_trial}
-        return {"faults": dict(self._faults), **counts, **self.promotions.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._faults, self._last_step = dict(state["faults"]), state["last_step"]
-        self._streak, self._on_trial = state["streak"], state["on_trial"]
-        self.promotions.load_state_dict(state, promote=self._promote)
-
-
-def _diagnose(
-    trial: Trial, failed: Attempt, precision: Precision, scale: float, ids: Sequence[object]
-) -> Diagnosis:
-    exact = failed if precision.name == "fp32" else trial.spikes.check(trial.probe(FP32, 1.0))
-    if exact.fault is Fault.SPIKE:
-        return Diagnosis(blame_spike(trial, exact, FP32), "fp32")
-    if exact.fault:
-        depth = None if exact.fault is Fault.FORWARD else 1.0
-        return Diagnosis(blame(trial, FP32, depth, ids), "fp32")
-    if failed.fault is Fault.SPIKE:
-        return Diagnosis(blame_spike(trial, failed, precision), precision.name, [], "fp32")
-    found = blame(trial, precision, None if failed.fault is Fault.FORWARD else scale, ids)
-    if not found.repeatable:
-        return Diagnosis(found, precision.name)
-    islands = find_islands(trial, precision) if failed.fault is Fault.FORWARD else []
-    safe = "fp32"
-    if precision.name == "fp16" and not islands and runs_bf16(trial.device):
-        safe = "fp32" if trial.probe(choose_precision("bf16", trial.device), 1.0).fault else "bf16"
-    return Diagnosis(found, precision.name, islands, safe)

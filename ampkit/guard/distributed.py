@@ -1,8 +1,8 @@
-"""One verdict for all ranks of a distributed run.
+"""Averaging gradients over the ranks of a distributed run, so that all reach the same verdict.
 
-DDP averages gradients during the backward pass. A rank whose forward pass has raised never gets
-there, and the others then hang, or average with its next step. So the guard turns that off, lets
-each rank finish or fail by itself, and averages only once all have said that they are sound.
+DDP averages during the backward pass. A rank whose forward pass has raised never gets there, and
+the others then hang, or average with its next step. So the guard turns that off, lets each rank
+finish or fail by itself, and averages only once all have reported success.
 """
 
 from collections import defaultdict
@@ -15,8 +15,15 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ampkit.guard.exceptions import is_out_of_memory, summarise
-from ampkit.guard.runner import NO_FRAMES, Attempt, Trial, gradient_norms, judge_norms
-from ampkit.guard.verdict import Fault
+from ampkit.guard.runner import (
+    NO_FRAMES,
+    Failure,
+    PassResult,
+    StepRunner,
+    gradient_norms,
+    judge_norms,
+)
+from ampkit.torch_private import foreach_copy_, foreach_mul_, is_persistent
 
 T = TypeVar("T")
 
@@ -25,126 +32,149 @@ class RankFailed(RuntimeError):
     """Another rank has raised an exception, which it shows itself."""
 
 
-class _Word(NamedTuple):
-    """What a rank tells the others of its attempt."""
+class GradientReducer:
+    """Combines the passes of all ranks. This base class is for one process, and does nothing."""
 
-    attempt: Attempt | None
-    sparse: list[bool | None]  # For each gradient, and None where there is none.
+    rank, size = 0, 1
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`."""
+        return [value]
+
+    def reduce(self, runner: StepRunner, result: PassResult) -> PassResult:
+        """Return one result for all ranks. If it is a success, each has the mean gradient."""
+        return result
+
+    def report_error(self, error: Exception) -> None:
+        """Call this in place of `reduce` if the pass has raised, so that no rank waits for ever."""
+
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, as DDP does."""
+
+
+def make_reducer(
+    model: nn.Module, group: "distributed.ProcessGroup | None", device: torch.device
+) -> GradientReducer:
+    """Reduce over `group`, or else over the ranks of any DDP in `model`, or else not at all."""
+    unshared: set[nn.Module] = set()
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            if module.static_graph:
+                raise ValueError("StepGuard averages the gradients itself. Drop static_graph.")
+            group = group or module.process_group
+            # This is what no_sync does, but for good: the forward pass may be outside the closure.
+            module.require_backward_grad_sync = module.require_forward_param_sync = False
+            settings = vars(module)  # torch 2.13 renamed the setting.
+            if not settings.get("forward_sync_buffers", settings.get("broadcast_buffers")):
+                unshared.update(module.modules())
+    if group is None or group.size() == 1:
+        return GradientReducer()
+    return _AllReducer(model, group, device, unshared)
+
+
+class _Vote(NamedTuple):
+    """What a rank tells the others about its pass."""
+
+    result: PassResult | None
+    sparse: list[bool | None]  # Whether each gradient is sparse, or None if there is none.
     error: str | None = None
     out_of_memory: bool = False
 
 
-class Peers:
-    """The ranks of `group`, or else those of any DDP in `model`, or else this process alone."""
+class _AllReducer(GradientReducer):
+    """Votes on each pass, and then averages the gradients in one all-reduce, weighted by frames."""
 
     def __init__(
-        self, model: nn.Module, group: "distributed.ProcessGroup | None", device: torch.device
+        self,
+        model: nn.Module,
+        group: "distributed.ProcessGroup",
+        device: torch.device,
+        unshared: set[nn.Module],
     ) -> None:
-        self._model, self._device = model, device
-        self._private: set[nn.Module] = set()  # Whose buffers each rank keeps to itself.
-        for module in model.modules():
-            if isinstance(module, DistributedDataParallel):
-                if module.static_graph:
-                    raise ValueError("StepGuard averages the gradients itself. Drop static_graph.")
-                group = group or module.process_group
-                # What no_sync does, but for good: the forward pass may lie outside the closure.
-                module.require_backward_grad_sync = module.require_forward_param_sync = False
-                settings = vars(module)  # torch 2.13 renamed the setting.
-                if not settings.get("forward_sync_buffers", settings.get("broadcast_buffers")):
-                    self._private.update(module.modules())
-        self._group = group
-        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        self._model, self._group, self._device = model, group, device
+        self._unshared = unshared  # The modules whose buffers each rank keeps to itself.
+        self.rank, self.size = group.rank(), group.size()
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
-        if self.size > 1:
-            # NCCL sends objects through the current GPU, which a user may not have set.
-            with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
-                distributed.all_gather_object(values, value, self._group)
+        # NCCL sends objects through the current GPU, which a user may not have set.
+        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+            distributed.all_gather_object(values, value, self._group)
         return values
 
-    def agree(self, trial: Trial, run: Callable[[], Attempt]) -> Attempt:
-        """Call `run` on every rank. If all are sound, leave their mean gradient on each."""
-        if self.size == 1:
-            return run()
-        try:
-            own = run()
-            if own.reason == NO_FRAMES:  # Its mean over nothing may have left NaN behind.
-                trial.undo()
-        except Exception as error:
-            self.gather(_Word(None, [], summarise(error), is_out_of_memory(error)))
-            raise
-        present = [None if x.grad is None else x.grad.is_sparse for x in trial.parameters]
-        words = self.gather(_Word(replace(own, outputs={}), present))
-        for rank, word in enumerate(words):
-            if word.error:
-                kind = torch.OutOfMemoryError if word.out_of_memory else RankFailed
-                raise kind(f"Rank {rank} raised {word.error}")
-        attempts = [word.attempt for word in words if word.attempt]
-        if any(attempt.reason != NO_FRAMES for attempt in attempts):  # Then it only has no weight.
-            idle = Attempt(None, None, loss=0.0)
-            attempts = [idle if attempt.reason == NO_FRAMES else attempt for attempt in attempts]
-            own = replace(attempts[self.rank], outputs=own.outputs)
-        if any(attempt.fault for attempt in attempts):
-            return replace(_worst(attempts), outputs=own.outputs)
-        frames = sum(attempt.frames for attempt in attempts)
-        shares = [attempt.frames / frames if frames else 1 / self.size for attempt in attempts]
-        for parameter, *held in zip(trial.parameters, *(x.sparse for x in words), strict=True):
-            if parameter.grad is None and set(held) != {None}:
-                zeros = torch.zeros_like(parameter)
-                parameter.grad = zeros.to_sparse(1) if any(held) else zeros
-        self._average([x.grad for x in trial.parameters if x.grad is not None], shares[self.rank])
+    def report_error(self, error: Exception) -> None:
+        self.gather(_Vote(None, [], summarise(error), is_out_of_memory(error)))
+
+    def reduce(self, runner: StepRunner, result: PassResult) -> PassResult:
+        if result.reason == NO_FRAMES:  # Its mean over no frames may have left NaN behind.
+            runner.undo()
+        sparse = [None if x.grad is None else x.grad.is_sparse for x in runner.parameters]
+        votes = self.gather(_Vote(replace(result, outputs={}), sparse))
+        for rank, vote in enumerate(votes):
+            if vote.error:
+                kind = torch.OutOfMemoryError if vote.out_of_memory else RankFailed
+                raise kind(f"Rank {rank} raised {vote.error}")
+        results = [vote.result for vote in votes if vote.result]
+        if any(each.reason != NO_FRAMES for each in results):
+            # An empty batch on one rank gets weight 0, and is not a failure.
+            idle = PassResult(None, None, loss=0.0)
+            results = [idle if each.reason == NO_FRAMES else each for each in results]
+        if any(each.failure for each in results):
+            return replace(_worst(results), outputs=result.outputs)
+        frames = sum(each.frames for each in results)
+        shares = [each.frames / frames if frames else 1 / self.size for each in results]
+        self._average_gradients(runner, votes, shares[self.rank])
         terms: dict[str, float] = defaultdict(float)
-        for attempt, share in zip(attempts, shares, strict=True):
-            for name, value in attempt.terms.items():
+        for each, share in zip(results, shares, strict=True):
+            for name, value in each.terms.items():
                 terms[name] += share * value
-        norms = gradient_norms(trial.objectives)
+        norms = gradient_norms(runner.objectives)
         values = dict(zip(norms, torch.stack(list(norms.values())).tolist(), strict=True))
-        loss = sum(share * attempt.loss for attempt, share in zip(attempts, shares, strict=True))
+        loss = sum(share * each.loss for each, share in zip(results, shares, strict=True))
         return judge_norms(
-            replace(own, loss=loss, terms=dict(terms), frames=frames, grad_norms=values)
+            PassResult(None, None, loss, values, dict(terms), result.outputs, frames)
         )
 
     @torch.no_grad()
     def share_buffers(self) -> None:
-        """Give every rank the first one's buffers, as DDP does."""
-        if self.size > 1:
-            # Through .data, or a graph from outside the closure would take them to have changed.
-            buffers = (
-                buffer.data
-                for module in self._model.modules()
-                for name, buffer in module.named_buffers(recurse=False)
-                if module not in self._private and name not in module._non_persistent_buffers_set
-            )
-            _coalesced(buffers, lambda x: distributed.broadcast(x, group=self._group, group_src=0))
+        modules = (module for module in self._model.modules() if module not in self._unshared)
+        # Through .data, or autograd would refuse a graph that was built outside the closure.
+        buffers = (
+            buffer.data
+            for module in modules
+            for name, buffer in module.named_buffers(recurse=False)
+            if is_persistent(module, name)
+        )
+        _coalesced(buffers, lambda x: distributed.broadcast(x, group=self._group, group_src=0))
 
-    def _average(self, gradients: list[Tensor], share: float) -> None:
-        torch._foreach_mul_(gradients, share)
+    def _average_gradients(self, runner: StepRunner, votes: list[_Vote], share: float) -> None:
+        for parameter, *sparse in zip(runner.parameters, *(x.sparse for x in votes), strict=True):
+            if parameter.grad is None and set(sparse) != {None}:  # Only other ranks have used it.
+                zeros = torch.zeros_like(parameter)
+                parameter.grad = zeros.to_sparse(1) if any(sparse) else zeros
+        gradients = [x.grad for x in runner.parameters if x.grad is not None]
+        foreach_mul_(gradients, share)
         _coalesced(gradients, lambda flat: distributed.all_reduce(flat, group=self._group))
 
 
-def _worst(attempts: list[Attempt]) -> Attempt:
-    ranks = tuple(rank for rank, attempt in enumerate(attempts) if attempt.fault)
-    rank = max(ranks, key=lambda rank: (attempts[rank].bug, attempts[rank].fault is Fault.FORWARD))
-    frames = sum(attempt.frames for attempt in attempts)
-    return replace(
-        attempts[rank],
-        reason=f"on rank {rank}, {attempts[rank].reason}",
-        ranks=ranks,
-        frames=frames,
-    )
+def _worst(results: list[PassResult]) -> PassResult:
+    """Choose the failure to report: a bug first, and then one of the forward pass."""
+    ranks = tuple(rank for rank, result in enumerate(results) if result.failure)
+    rank = max(ranks, key=lambda x: (results[x].bug, results[x].failure is Failure.FORWARD))
+    reason, frames = f"on rank {rank}, {results[rank].reason}", sum(x.frames for x in results)
+    return replace(results[rank], reason=reason, ranks=ranks, frames=frames)
 
 
 def _coalesced(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any]) -> None:
-    """Run `collective` in place on all of `tensors`, once for each dtype."""
-    kinds = defaultdict(list)
+    """Run `collective` in place on all of `tensors`, in one call for each dtype."""
+    groups = defaultdict(list)
     for tensor in tensors:
         if tensor.is_sparse:
             collective(tensor)
         else:
-            kinds[tensor.dtype, tensor.device].append(tensor)
-    for alike in kinds.values():
-        flat = torch.cat([tensor.flatten() for tensor in alike])
+            groups[tensor.dtype, tensor.device].append(tensor)
+    for group in groups.values():
+        flat = torch.cat([tensor.flatten() for tensor in group])
         collective(flat)
-        parts = flat.split([tensor.numel() for tensor in alike])
-        torch._foreach_copy_(alike, [part.view_as(x) for part, x in zip(parts, alike, strict=True)])
+        parts = flat.split([tensor.numel() for tensor in group])
+        foreach_copy_(group, [part.view_as(x) for part, x in zip(parts, group, strict=True)])

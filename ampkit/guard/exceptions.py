@@ -50,7 +50,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def summarise(error: BaseException) -> str:
-    """Keep the message, but not the whole tensor that some of them print."""
+    """Return an exception on one line, cut short, since some messages print a whole tensor."""
     message = " ".join(str(error).split())
     message = message if len(message) <= 300 else f"{message[:300]}..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

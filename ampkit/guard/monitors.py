@@ -1,4 +1,4 @@
-"""Warnings of a run that is finite, and yet is not learning. Each is given once."""
+"""Early warnings about a run whose numbers are finite, but which is not learning."""
 
 import functools
 import math
@@ -10,22 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from ampkit.guard.optimizers import Optimizers
-from ampkit.guard.runner import FP32, Attempt, Trial
+from ampkit.guard.runner import FP32, PassResult, StepRunner, of_objective
 from ampkit.guard.scaler import CAP
 from ampkit.numerics import MDNHead
 from ampkit.numerics.mdn import Mixture
 from ampkit.precision.hardware import Precision, runs_bf16
+from ampkit.torch_private import foreach_norm
 
 _EARLY_CHECKS, _CHECK_EVERY = (10, 40), 250  # In applied steps.
 _OVERFLOWS_AT_FLOOR = 10
 _MOSTLY_ZERO = 0.9  # Rectifiers and embeddings leave many gradients at 0, but not this many.
-_LOST = 0.25
+_LOST = 0.25  # The share of a parameter's gradients that must underflow for it to be named.
 _ZERO_STEPS = 10
-_SAME_LOSS = 0.01
-_COLLAPSED = 0.5
+_SAME_LOSS = 0.01  # Relative.
+_COLLAPSED = 0.5  # The share of a mixture's weight that must be at the sigma floor.
 
 
-class Alarms:
+class HealthMonitor:
+    """Looks at gradients, weights and MDN sigmas now and then. Each warning is given once."""
+
     def __init__(self, model: nn.Module, optimizers: Optimizers, precision: Precision) -> None:
         self._model, self._optimizers, self._precision = model, optimizers, precision
         self._safer = "precision=bf16" if runs_bf16(optimizers.device) else "precision=fp32"
@@ -35,14 +38,14 @@ class Alarms:
         self._pending: list[str] = []
         self._groups: dict[str, tuple[list[float], bool]] = {}
 
-    def take(self) -> tuple[str, ...]:
-        taken, self._pending = tuple(self._pending), []
+    def take_notices(self) -> list[str]:
+        taken, self._pending = self._pending, []
         return taken
 
     def note_overflow_at_floor(self) -> None:
         self._at_floor += 1
         if self._at_floor == _OVERFLOWS_AT_FLOOR:
-            self._give(
+            self._warn_once(
                 "floor",
                 f"The loss scale is stuck at its floor of 1, where the gradients of "
                 f"{self._at_floor} steps have still overflowed. Use {self._safer}.",
@@ -59,24 +62,24 @@ class Alarms:
             yield
 
     def check(
-        self, trial: Trial, attempt: Attempt, scale: float | None, *, may_probe: bool
+        self, runner: StepRunner, result: PassResult, scale: float | None, *, may_probe: bool
     ) -> None:
         """Look over a step that is about to be applied. `scale` is None unless it ran in fp16."""
         due = self._is_due()
         self._applied += 1
-        for name, parameters in trial.objectives.items():
+        for name, parameters in runner.objectives.items():
             # One batch may rightly give no gradient, as when a hinge loss is satisfied.
-            zero = not attempt.grad_norms[name] and any(x.grad is not None for x in parameters)
+            zero = not result.grad_norms[name] and any(x.grad is not None for x in parameters)
             zeros = self._zeros[name] = self._zeros[name] + 1 if zero else 0
             wanted = (due or zeros == _ZERO_STEPS) and f"underflow {name}" not in self._given
-            whose = f" of objective {name}" * (len(trial.objectives) > 1)
+            whose = of_objective(name, runner.objectives)
             if scale and may_probe and wanted and _looks_lost(parameters):
-                self._check_underflow(trial, attempt, name, whose, scale)
+                self._check_underflow(runner, result, name, whose, scale)
             if zeros == _ZERO_STEPS and f"underflow {name}" not in self._given:
                 cure = (
                     f"Use {self._safer}" if scale and not may_probe else "Check the loss's weights"
                 )
-                self._give(
+                self._warn_once(
                     f"zeros {name}",
                     f"The gradient{whose} has been zero, or has underflowed to it, for {zeros} "
                     f"steps, so nothing is learned. {cure}.",
@@ -88,32 +91,33 @@ class Alarms:
     def _is_due(self) -> bool:
         return self._applied + 1 in _EARLY_CHECKS or (self._applied + 1) % _CHECK_EVERY == 0
 
-    def _give(self, key: str, message: str) -> None:
+    def _warn_once(self, key: str, message: str) -> None:
         if key not in self._given:
             self._given.add(key)
             self._pending.append(message)
 
     def _check_underflow(
-        self, trial: Trial, attempt: Attempt, name: str, whose: str, scale: float
+        self, runner: StepRunner, result: PassResult, name: str, whose: str, scale: float
     ) -> None:
         zeros = {
             x: torch.eq(x.grad, 0)
-            for x in trial.objectives[name]
+            for x in runner.objectives[name]
             if x.grad is not None and not x.grad.is_sparse
         }
         lost: dict[Tensor, float] = {}
-        # The step is sound, and must not be lost because fp32 does not fit in memory.
-        with trial.aside(), suppress(RuntimeError, MemoryError):
-            exact = trial.probe(FP32, 1.0)
-            # Another loss means another batch, from a closure that fetches its own.
-            if not exact.fault and math.isclose(exact.loss, attempt.loss, rel_tol=_SAME_LOSS):
+        # If the fp32 pass does not fit in memory, give up the check and keep the step.
+        with runner.preserving_state(), suppress(RuntimeError, MemoryError):
+            exact = runner.probe(FP32, 1.0)
+            # A different loss means that the closure has fetched another batch.
+            if not exact.failure and math.isclose(exact.loss, result.loss, rel_tol=_SAME_LOSS):
                 needed = {x: x.grad != 0 for x in zeros if x.grad is not None}
                 lost = {
                     x: float((zeros[x] & y).sum() / y.sum().clamp_min(1)) for x, y in needed.items()
                 }
-        if names := [n for n, x in self._model.named_parameters() if lost.get(x, 0) > _LOST]:
-            faster = " A lower growth_interval lets the scale rise sooner." * (scale < CAP)
-            self._give(
+        names = [name for name, x in self._model.named_parameters() if lost.get(x, 0) > _LOST]
+        if names:
+            faster = " A lower growth_interval lets the scale rise sooner." if scale < CAP else ""
+            self._warn_once(
                 f"underflow {name}",
                 f"Gradients{whose} underflow to zero in fp16 at a loss scale of {scale:g}, in "
                 f"{len(names)} of {len(zeros)} parameters, such as {', '.join(names[:3])}."
@@ -122,8 +126,9 @@ class Alarms:
 
     def _check_buffers(self) -> None:
         buffers = {n: x for n, x in self._model.named_buffers() if x.layout == torch.strided}
-        if name := next((name for name, x in buffers.items() if x.isnan().any()), None):
-            self._give(
+        name = next((name for name, x in buffers.items() if x.isnan().any()), None)
+        if name:
+            self._warn_once(
                 "buffers",
                 f"Buffer {name} holds NaN from outside a guarded step, which will spoil the model "
                 "in eval mode. Do the whole forward pass inside the closure.",
@@ -131,10 +136,11 @@ class Alarms:
 
     def _check_groups(self) -> None:
         for label, group in self._optimizers.groups().items():
-            if not (parameters := [x for x in group["params"] if x.requires_grad]):
+            parameters = [x for x in group["params"] if x.requires_grad]
+            if not parameters:
                 continue  # Frozen on purpose.
             gradients = [x.grad for x in parameters if x.grad is not None]
-            sizes = torch.stack(torch._foreach_norm([x.detach() for x in parameters])).tolist()
+            sizes = torch.stack(foreach_norm([x.detach() for x in parameters])).tolist()
             unreached = not any(x.is_sparse or x.any() for x in gradients)
             sizes_before, unreached_before = self._groups.get(label, (None, False))
             self._groups[label] = sizes, unreached
@@ -146,14 +152,15 @@ class Alarms:
                 continue
             first = next((n for n, x in self._model.named_parameters() if x is parameters[0]), None)
             holding = f", which holds {first}," if first else ""
-            self._give(label, f"Parameter group {label}{holding} never updates: {cause}.")
+            self._warn_once(label, f"Parameter group {label}{holding} never updates: {cause}.")
 
     def _check_sigmas(self, name: str, head: MDNHead, _: object, mixture: Mixture) -> None:
         floored = (mixture.log_sigma.detach() <= head.log_sigma_min).float()
         weighted = mixture._replace(logit_pi=mixture.logit_pi.detach(), mu=floored).mean()
         shares = weighted.reshape(-1, head.out_features).mean(dim=0)
-        if outputs := (shares > _COLLAPSED).nonzero()[:, 0].tolist():
-            self._give(
+        outputs = (shares > _COLLAPSED).nonzero()[:, 0].tolist()
+        if outputs:
+            self._warn_once(
                 f"sigmas {name}",
                 f"The sigmas of {name} have collapsed to their floor for {len(outputs)} of "
                 f"{head.out_features} outputs, such as {', '.join(map(str, outputs[:5]))}. Their "

@@ -12,10 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ampkit.torch_private import foreach_mul_
+
 MAIN = "main"
 
 
 class Optimizers:
+    """Applies a step's update: clipping, every optimizer's step, and then the schedulers'."""
+
     def __init__(
         self,
         optimizer: Optimizer | Mapping[str, Optimizer],
@@ -33,7 +37,7 @@ class Optimizers:
         return next(iter(self._optimizers.values())).param_groups[0]["params"][0].device
 
     def parameters(self) -> dict[str, list[Tensor]]:
-        """Look them up afresh, since a group may have been added."""
+        """Return each objective's parameters as they are now, since a group may have been added."""
         return {
             name: [parameter for group in optimizer.param_groups for parameter in group["params"]]
             for name, optimizer in self._optimizers.items()
@@ -50,7 +54,7 @@ class Optimizers:
         for name, parameters in self.parameters().items():
             if self._max_grad_norm is not None and grad_norms[name] > self._max_grad_norm:
                 gradients = [p.grad for p in parameters if p.grad is not None]
-                torch._foreach_mul_(gradients, self._max_grad_norm / (grad_norms[name] + 1e-6))
+                foreach_mul_(gradients, self._max_grad_norm / (grad_norms[name] + 1e-6))
             self._optimizers[name].step()
         for scheduler in self._schedulers:
             scheduler.step()
@@ -67,7 +71,8 @@ class Optimizers:
         owners: dict[Tensor, str] = {}
         for name, parameters in self.parameters().items():
             for parameter in parameters:
-                if (owner := owners.setdefault(parameter, name)) != name:
+                owner = owners.setdefault(parameter, name)
+                if owner != name:
                     raise ValueError(
                         f"The optimizers of {owner} and {name} share a parameter, which would be "
                         "stepped twice. Give each parameter to one of them."

@@ -1,4 +1,4 @@
-"""Promoting to fp32 the few modules that a forward pass overflows in."""
+"""Finding the modules in which a forward pass overflows, and keeping them in fp32."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import nn
 
-from ampkit.guard.diagnosis import trace
-from ampkit.guard.runner import Trial
+from ampkit.guard.runner import StepRunner
+from ampkit.guard.tracing import trace
 from ampkit.numerics import fp32_island
 from ampkit.precision.hardware import Precision
 
-STRIKES = 3
+RESCUES_TO_PROMOTE = 3
 _MOST_ISLANDS = 24  # For one fault. Past that, the large values run through the whole model.
 
 
-def find_islands(trial: Trial, precision: Precision) -> list[str]:
+def find_islands(runner: StepRunner, precision: Precision) -> list[str]:
     """Return modules that, kept in fp32, let the forward pass through; or none if none do.
 
     A large value that leaves one island overflows at the next cast, so the set grows along the
@@ -25,24 +25,27 @@ def find_islands(trial: Trial, precision: Precision) -> list[str]:
     chosen: list[str] = []
 
     def passes(names: Sequence[str]) -> bool:
-        with _on_islands(trial.model, names):
-            return trial.probe(precision, None).fault is None
+        with _on_islands(runner.model, names):
+            return runner.probe(precision, None).failure is None
 
     while len(chosen) < _MOST_ISLANDS:
-        with _on_islands(trial.model, chosen):
-            attempt, origin, place = trace(trial, precision, None)
-        if attempt.fault is None:
+        with _on_islands(runner.model, chosen):
+            result, origin, place = trace(runner, precision, None)
+        if result.failure is None:
             break
-        # An operation between layers takes its dtype from the layer before, which costs less.
+        # An operation between two layers takes its dtype from the one before. Try that layer
+        # first, since it is a smaller island than the module around both.
         place = origin.place if origin else place
         options = (*place.earlier, place.module, *_parents(place.module))
-        if not (name := next((x for x in options if _can_help(trial.model, x, chosen)), None)):
+        name = next((x for x in options if _can_help(runner.model, x, chosen)), None)
+        if name is None:
             return []
         chosen.append(name)
     if not (chosen and passes(chosen)):
         return []
     for name in list(chosen):
-        if (rest := [other for other in chosen if other != name]) and passes(rest):
+        rest = [other for other in chosen if other != name]
+        if rest and passes(rest):
             chosen = rest
     return chosen
 
@@ -52,13 +55,13 @@ class Promotions:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._strikes: Counter[str] = Counter()
+        self._rescues: Counter[str] = Counter()
         self.names: list[str] = []
 
-    def strike(self, module: str) -> bool:
+    def count_rescue(self, module: str) -> bool:
         """Count a rescue, and tell whether `module` has now caused enough of them."""
-        self._strikes[module] += 1
-        return self._strikes[module] >= STRIKES
+        self._rescues[module] += 1
+        return self._rescues[module] >= RESCUES_TO_PROMOTE
 
     def promote(self, names: Iterable[str]) -> None:
         for name in names:
@@ -67,10 +70,10 @@ class Promotions:
                 self.names.append(name)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"strikes": dict(self._strikes), "names": list(self.names)}
+        return {"strikes": dict(self._rescues), "names": list(self.names)}
 
     def load_state_dict(self, state: dict[str, Any], *, promote: bool) -> None:
-        self._strikes = Counter(state["strikes"])
+        self._rescues = Counter(state["strikes"])
         known = {_unwrapped(name): name for name, _ in self._model.named_modules()}
         for name in state["names"] if promote else []:
             if _unwrapped(name) not in known:
@@ -79,7 +82,7 @@ class Promotions:
 
 
 def _unwrapped(name: str) -> str:
-    """A run may resume with DDP or torch.compile, or without."""
+    """Drop the names of DDP's and torch.compile's wrappers, which a resume may add or remove."""
     return ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
 
 
@@ -93,7 +96,7 @@ def _can_help(model: nn.Module, name: str, chosen: Sequence[str]) -> bool:
         return False
     module = model.get_submodule(name)
     whole = sum(1 for _ in module.parameters()) == sum(1 for _ in model.parameters())
-    # A list is never called. A wrapper around all the layers would make it an fp32 run.
+    # A ModuleList is never called, and an island around every layer would make the run fp32.
     wrapper = whole and any(module.children())
     return not (wrapper or isinstance(module, nn.ModuleList | nn.ModuleDict))
 

@@ -1,5 +1,6 @@
 """Running a step's forward and backward pass, as often as needed, from the same start."""
 
+import enum
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,33 +12,39 @@ import torch
 from torch import Tensor, nn
 
 from ampkit.guard.exceptions import is_numerical, is_out_of_memory, summarise
-from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.snapshot import Snapshot
-from ampkit.guard.spikes import SpikeDetector
-from ampkit.guard.verdict import Fault
 from ampkit.loss import Loss
 from ampkit.numerics.islands import autocast_off, widen
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES, Precision
 from ampkit.tensors import map_tensors
+from ampkit.torch_private import foreach_mul_
 
 Closure = Callable[[], Tensor | Loss]
-Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each.
-
-NO_FRAMES = "the batch has no frames"
-_NAMED = 3
-
+Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each objective, by its name.
 
 FP32 = Precision("fp32", "a retry")
+NO_FRAMES = "the batch has no frames"
+_MOST_NAMES = 3  # Of non-finite buffers, in a message.
+
+
+class Failure(enum.Enum):
+    """The ways in which a pass can fail."""
+
+    FORWARD = enum.auto()  # The loss or a buffer is not finite, or the closure raised.
+    BACKWARD = enum.auto()  # Only the gradients are not finite, so the loss scale may be the cause.
+    SPIKE = enum.auto()  # All is finite, but the loss or a gradient norm is far above its past.
 
 
 class NoGradient(RuntimeError):
-    pass
+    """The loss depends on no parameter that is being optimized."""
 
 
 @dataclass(frozen=True)
-class Attempt:
-    fault: Fault | None
+class PassResult:
+    """What came of one forward and backward pass over a step's micro-batches."""
+
+    failure: Failure | None
     reason: str | None
     loss: float = math.nan
     grad_norms: dict[str, float] = field(default_factory=dict)  # By objective.
@@ -45,10 +52,15 @@ class Attempt:
     outputs: dict[str, Any] = field(default_factory=dict)
     frames: int = 0
     raised: bool = False
-    bug: bool = False  # It raised, and not about numbers.
-    poisoned: tuple[str, ...] = ()  # The buffers and parameters that became non-finite.
+    bug: bool = False  # It raised an exception that is not about numbers.
+    non_finite: tuple[str, ...] = ()  # The buffers and parameters that the pass made non-finite.
     empty: tuple[int, ...] = ()  # The micro-batches whose count of frames was a tensor of 0.
-    ranks: tuple[int, ...] = (0,)  # Those that failed, if any did.
+    ranks: tuple[int, ...] = (0,)  # The ranks that failed, if any did.
+
+    @property
+    def finite(self) -> bool:
+        """Whether the pass ran to its end with finite numbers, as a spike does."""
+        return self.failure in (None, Failure.SPIKE)
 
     @property
     def grad_norm(self) -> float:
@@ -56,26 +68,136 @@ class Attempt:
 
     @property
     def overflowed(self) -> tuple[str, ...]:
-        """The objectives whose gradients went non-finite after a sound forward pass."""
-        norms = self.grad_norms.items() if self.fault is Fault.BACKWARD else ()
-        return tuple(name for name, norm in norms if not math.isfinite(norm))
+        """The objectives whose gradients are not finite, although the forward pass was."""
+        if self.failure is not Failure.BACKWARD:
+            return ()
+        return tuple(name for name, norm in self.grad_norms.items() if not math.isfinite(norm))
 
 
-class _Accumulator:
-    """Keeps the gradients and the loss terms equal to their frame-weighted means so far.
+class StepRunner:
+    """Runs one step's closures, and can put the model back as it was when the step began.
 
-    Weighting each loss by its frame count instead would use up most of fp16's range.
+    Args:
+        model: The module that is being trained.
+        objectives: The parameters whose gradients are wanted.
+        closures: One for each micro-batch.
+        others: Further modules that the closures may run, whose buffers are restored too.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], scale: float) -> None:
-        self._parameters, self._scale = parameters, scale
+    def __init__(
+        self,
+        model: nn.Module,
+        objectives: Objectives,
+        closures: Sequence[Closure],
+        others: Sequence[nn.Module] = (),
+    ) -> None:
+        self.model, self.objectives, self.closures = model, objectives, closures
+        self.parameters = [parameter for group in objectives.values() for parameter in group]
+        self.device = self.parameters[0].device
+        self._watched = [model, *others]
+        self._start = Snapshot(self._watched, self.device)
+
+    def run(self, precision: Precision, scale: float, *, catch_bugs: bool) -> PassResult:
+        """Run from the present state, and leave the unscaled gradients on the parameters.
+
+        An exception about numbers is a failure. With `catch_bugs`, so is any other.
+        """
+        result = self._forward_backward(self.closures, precision, scale, catch_bugs)
+        if not (result.failure and result.empty):
+            return result
+        # A mean over no frames is NaN. A count in a tensor is read only at the step's one host
+        # sync, by which time that NaN is in the gradients, so the other micro-batches run again.
+        self.closures = [x for index, x in enumerate(self.closures) if index not in result.empty]
+        self.rewind()
+        return self.run(precision, scale, catch_bugs=catch_bugs)
+
+    def probe(
+        self, precision: Precision, scale: float | None, closures: Sequence[Closure] = ()
+    ) -> PassResult:
+        """Run the step, or other closures, from the start. A scale of None skips backward."""
+        self.rewind()
+        return self._forward_backward(closures or self.closures, precision, scale, catch_bugs=True)
+
+    def rewind(self) -> None:
+        """Go back to the start of the step, so that the next pass draws the same numbers."""
+        self._start.restore_model()
+        self._start.restore_random_state()
+
+    def undo(self) -> None:
+        """Drop the step. The random state moves on, or a closure might draw the batch again."""
+        self._start.restore_model()
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @contextmanager
+    def preserving_state(self) -> Iterator[None]:
+        """Allow probes, and afterwards put back the gradients, buffers and random state."""
+        now = Snapshot(self._watched, self.device)
+        gradients = {x: x.grad for x in (*self.parameters, *self.model.parameters())}
+        for parameter in gradients:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            now.restore_model()
+            now.restore_random_state()
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+
+    def _forward_backward(
+        self,
+        closures: Sequence[Closure],
+        precision: Precision,
+        scale: float | None,
+        catch_bugs: bool,
+    ) -> PassResult:
+        for parameter in self.parameters:
+            parameter.grad = None
+        means, dtype = _WeightedMeans(self.parameters), DTYPES[precision.name]
+        half, in_backward = precision.name != "fp32", False
+        try:
+            # The caller may be inside an autocast block, which must not reach the backward pass.
+            with autocast_off(), emulated_half() if precision.emulated else nullcontext():
+                for index, closure in enumerate(closures):
+                    in_backward = False
+                    with torch.autocast(self.device.type, dtype) if half else nullcontext():
+                        value = closure()
+                    scaled_loss = means.add(index, value, scale or 1.0)
+                    in_backward = True
+                    if scaled_loss is not None and scale:
+                        scaled_loss.backward()
+        except Exception as error:
+            # Running out of memory is never retried, since fp32 would need more still.
+            if is_out_of_memory(error) or not (catch_bugs or is_numerical(error)):
+                raise
+            finite_loss = in_backward and means.loss is not None and bool(means.loss.isfinite())
+            failure = Failure.BACKWARD if finite_loss else Failure.FORWARD
+            return PassResult(failure, summarise(error), raised=True, bug=not is_numerical(error))
+        finally:
+            torch.clear_autocast_cache()  # An enclosing block would keep serving the old weights.
+        gradients = _gradients(self.parameters)
+        if scale and means.loss is not None and not gradients:
+            raise NoGradient("The loss depends on none of the optimizer's parameters.")
+        if gradients and scale and scale != 1:
+            foreach_mul_(gradients, 1 / scale)
+        return _judge(means, gradient_norms(self.objectives), self._start)
+
+
+class _WeightedMeans:
+    """Keeps the gradients and the loss terms equal to their frame-weighted means so far.
+
+    Multiplying each loss by its frame count instead would use up most of fp16's range.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
         self.frames: int | Tensor = 0
-        self.counts: dict[int, Tensor] = {}  # Those given as tensors, by micro-batch.
+        self.counts: dict[int, Tensor] = {}  # Frame counts given as tensors, by micro-batch.
         self.loss: Tensor | None = None
         self.terms: dict[str, Tensor] = {}
         self.outputs: dict[str, Any] = {}
 
-    def add(self, index: int, value: Tensor | Loss) -> Tensor | None:
+    def add(self, index: int, value: Tensor | Loss, scale: float) -> Tensor | None:
         """Take in one micro-batch, and return the tensor to back-propagate, if there is one."""
         if not isinstance(value, Tensor | Loss):
             raise TypeError(f"The closure must return a tensor or a Loss, not {type(value)}.")
@@ -84,13 +206,14 @@ class _Accumulator:
         if isinstance(frames, Tensor):
             frames = self.counts[index] = frames.detach().float().reshape(())
         elif frames == 0:
-            return None  # A mean over nothing is NaN, and has no weight.
+            return None  # A mean over no frames is NaN, so it is left out.
         terms = {name: widen(term).reshape(()) for name, term in loss.terms.items()}
         total = functools.reduce(torch.add, terms.values())
         self.frames = self.frames + frames
-        share = frames / (self.frames + 1e-30)  # A count in a tensor may be 0 unseen.
-        if self.loss is not None and (gradients := _gradients(self._parameters)):
-            torch._foreach_mul_(gradients, 1 - share)
+        share = frames / (self.frames + 1e-30)  # A count in a tensor may be 0 without our knowing.
+        gradients = [] if self.loss is None else _gradients(self._parameters)
+        if gradients:
+            foreach_mul_(gradients, 1 - share)
 
         def blend(mean: Tensor | None, new: Tensor | None) -> Tensor:
             kept = 0 if mean is None else mean * (1 - share)
@@ -100,71 +223,24 @@ class _Accumulator:
         if isinstance(value, Loss):
             self.terms = {n: blend(self.terms.get(n), terms.get(n)) for n in self.terms | terms}
             self.outputs = map_tensors(Tensor.detach, dict(loss.outputs))
-        return total * (share * self._scale)
-
-
-def run_attempt(
-    closures: Sequence[Closure],
-    objectives: Objectives,
-    snapshot: Snapshot,
-    precision: Precision,
-    scale: float | None,
-    *,
-    tolerant: bool,
-) -> Attempt:
-    """Leave unscaled gradients on the parameters, and report on them with one host sync.
-
-    A `scale` of None leaves the backward pass out. An exception about numbers is a fault, and if
-    `tolerant` so is any other.
-    """
-    parameters = [parameter for group in objectives.values() for parameter in group]
-    device, half = parameters[0].device, precision.name != "fp32"
-    for parameter in parameters:
-        parameter.grad = None
-    sums = _Accumulator(parameters, scale or 1.0)
-    in_backward = False
-    try:
-        # The caller may be inside an autocast block, which must not reach the backward pass.
-        with autocast_off(), emulated_half() if precision.emulated else nullcontext():
-            for index, closure in enumerate(closures):
-                in_backward = False
-                with torch.autocast(device.type, DTYPES[precision.name]) if half else nullcontext():
-                    value = closure()
-                scaled = sums.add(index, value)
-                in_backward = True
-                if scaled is not None and scale:
-                    scaled.backward()
-    except Exception as error:
-        # fp32 would need more memory still.
-        if is_out_of_memory(error) or not (tolerant or is_numerical(error)):
-            raise
-        sound_forward = in_backward and sums.loss is not None and bool(sums.loss.isfinite())
-        fault = Fault.BACKWARD if sound_forward else Fault.FORWARD
-        return Attempt(fault, summarise(error), raised=True, bug=not is_numerical(error))
-    finally:
-        torch.clear_autocast_cache()  # An enclosing block would keep serving the old weights.
-    gradients = _gradients(parameters)
-    if scale and sums.loss is not None and not gradients:
-        raise NoGradient("The loss depends on none of the optimizer's parameters.")
-    if gradients and scale and scale != 1:
-        torch._foreach_mul_(gradients, 1 / scale)
-    return _inspect(sums, gradient_norms(objectives), snapshot)
+        return total * (share * scale)
 
 
 def with_terms(closures: Sequence[Closure], wanted: Callable[[str], bool]) -> list[Closure]:
     """Return closures whose losses have only the `wanted` terms."""
 
-    def fewer(closure: Closure) -> Tensor | Loss:
-        if not isinstance(value := closure(), Loss):
+    def filtered(closure: Closure) -> Tensor | Loss:
+        value = closure()
+        if not isinstance(value, Loss):
             return value
         terms = {name: term for name, term in value.terms.items() if wanted(name)}
         return replace(value, terms=terms) if terms else replace(value, frames=0)
 
-    return [functools.partial(fewer, closure) for closure in closures]
+    return [functools.partial(filtered, closure) for closure in closures]
 
 
 def gradient_norms(objectives: Objectives) -> dict[str, Tensor]:
-    # A norm overflows for finite gradients above 1.8e19. That counts as a fault on purpose:
+    # A norm overflows for finite gradients above 1.8e19. That counts as a failure on purpose:
     # clipping would zero them all, and Adam's second moment would become inf for good.
     norms = {}
     for name, parameters in objectives.items():
@@ -173,111 +249,51 @@ def gradient_norms(objectives: Objectives) -> dict[str, Tensor]:
     return norms
 
 
-def judge_norms(attempt: Attempt) -> Attempt:
-    """Find fault with an attempt whose forward pass was sound, if its gradients are not."""
-    norms = attempt.grad_norms
+def judge_norms(result: PassResult) -> PassResult:
+    """Mark a pass with a finite loss as failed if a gradient norm is not finite."""
     causes = [
-        f"the gradient norm{f' of objective {name}' * (len(norms) > 1)} is {norm}"
-        for name, norm in norms.items()
+        f"the gradient norm{of_objective(name, result.grad_norms)} is {norm}"
+        for name, norm in result.grad_norms.items()
         if not math.isfinite(norm)
     ]
-    return replace(attempt, fault=Fault.BACKWARD, reason=", ".join(causes)) if causes else attempt
+    return replace(result, failure=Failure.BACKWARD, reason=", ".join(causes)) if causes else result
+
+
+def of_objective(name: str, objectives: Mapping[str, object]) -> str:
+    """Return the words that name an objective in a message. A lone one needs none."""
+    return f" of objective {name}" if len(objectives) > 1 else ""
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
-def _inspect(sums: _Accumulator, norms: dict[str, Tensor], snapshot: Snapshot) -> Attempt:
-    if sums.loss is None:
-        return Attempt(Fault.FORWARD, NO_FRAMES)
+def _judge(means: _WeightedMeans, norms: dict[str, Tensor], start: Snapshot) -> PassResult:
+    """Read a pass's numbers from the device, in the step's one host sync, and check them."""
+    if means.loss is None:
+        return PassResult(Failure.FORWARD, NO_FRAMES)
     like = next(iter(norms.values()))
-    frames = sums.frames if isinstance(sums.frames, Tensor) else like.new_full((), sums.frames)
-    facts = [sums.loss, snapshot.may_be_poisoned(), frames]
-    facts += [*norms.values(), *sums.terms.values(), *sums.counts.values()]
-    loss, suspect, count, *rest = torch.stack([x.to(like) for x in facts]).tolist()
+    frames = means.frames if isinstance(means.frames, Tensor) else like.new_full((), means.frames)
+    scalars = [means.loss, start.may_be_non_finite(), frames]
+    scalars += [*norms.values(), *means.terms.values(), *means.counts.values()]
+    loss, suspect, count, *rest = torch.stack([x.to(like) for x in scalars]).tolist()
+    if count == 0:
+        return PassResult(Failure.FORWARD, NO_FRAMES)
     values = iter(rest)
     grad_norms = {name: next(values) for name in norms}
-    terms = {name: next(values) for name in sums.terms}
-    empty = tuple(index for index in sums.counts if next(values) == 0)
-    if count == 0:
-        return Attempt(Fault.FORWARD, NO_FRAMES)
+    terms = {name: next(values) for name in means.terms}
+    empty = tuple(index for index in means.counts if next(values) == 0)
     counted = round(count) if math.isfinite(count) else 0
-    attempt = Attempt(None, None, loss, grad_norms, terms, sums.outputs, counted, empty=empty)
+    result = PassResult(None, None, loss, grad_norms, terms, means.outputs, counted, empty=empty)
     if not math.isfinite(loss):
         bad = [name for name, x in terms.items() if not math.isfinite(x)]
         reason = f"loss term {bad[0]} is {terms[bad[0]]}" if bad else f"the loss is {loss}"
-        reason += f" (and {len(bad) - 1} more)" * (len(bad) > 1)
-        return replace(attempt, fault=Fault.FORWARD, reason=reason)
-    poisoned = snapshot.poisoned_names() if suspect else {}
-    if poisoned:
-        names = tuple(poisoned)
-        reason = f"{poisoned[names[0]]} {', '.join(names[:_NAMED])} became non-finite"
-        return replace(attempt, fault=Fault.FORWARD, reason=reason, poisoned=names)
-    return judge_norms(attempt)
-
-
-class Trial:
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizers: Optimizers,
-        closures: Sequence[Closure],
-        spikes: SpikeDetector,
-        others: Sequence[nn.Module] = (),
-    ) -> None:
-        """The buffers of `others`, which the closures may run too, are watched with `model`'s."""
-        self.model, self.closures, self.device = model, closures, optimizers.device
-        self.spikes = spikes
-        self.objectives = optimizers.parameters()
-        self.parameters = [parameter for group in self.objectives.values() for parameter in group]
-        self._watched = [model, *others]
-        self._start = Snapshot(self._watched, self.device)
-
-    def run(self, precision: Precision, scale: float, *, tolerant: bool) -> Attempt:
-        """Run from the present state. If `tolerant`, even an exception that is a bug is a fault."""
-        attempt = run_attempt(
-            self.closures, self.objectives, self._start, precision, scale, tolerant=tolerant
-        )
-        if not (attempt.fault and attempt.empty):
-            return attempt
-        # A mean over no frames is NaN. A count in a tensor is read only at the step's one host
-        # sync, by which time that NaN is in the gradients, so the others are run again.
-        self.closures = [x for index, x in enumerate(self.closures) if index not in attempt.empty]
-        self.rewind()
-        return self.run(precision, scale, tolerant=tolerant)
-
-    def probe(
-        self, precision: Precision, scale: float | None, closures: Sequence[Closure] = ()
-    ) -> Attempt:
-        """Run the step, or other closures, from the start. A scale of None means no backward."""
-        self.rewind()
-        return run_attempt(
-            closures or self.closures, self.objectives, self._start, precision, scale, tolerant=True
-        )
-
-    def rewind(self) -> None:
-        self._start.restore_model()
-        self._start.restore_random_state()
-
-    def undo(self) -> None:
-        # The random state moves on: a closure that draws its own batch must not get it again.
-        self._start.restore_model()
-        for parameter in self.parameters:
-            parameter.grad = None
-
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Allow probes, and afterwards put back the gradients, buffers and random state."""
-        now = Snapshot(self._watched, self.device)
-        everything = {*self.parameters, *self.model.parameters()}
-        gradients = [(parameter, parameter.grad) for parameter in everything]
-        for parameter in everything:
-            parameter.grad = None
-        try:
-            yield
-        finally:
-            now.restore_model()
-            now.restore_random_state()
-            for parameter, gradient in gradients:
-                parameter.grad = gradient
+        if len(bad) > 1:
+            reason += f" (and {len(bad) - 1} more)"
+        return replace(result, failure=Failure.FORWARD, reason=reason)
+    kinds = start.newly_non_finite() if suspect else {}
+    if kinds:
+        names = tuple(kinds)
+        reason = f"{kinds[names[0]]} {', '.join(names[:_MOST_NAMES])} became non-finite"
+        return replace(result, failure=Failure.FORWARD, reason=reason, non_finite=names)
+    return judge_norms(result)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from ampkit.torch_private import foreach_mul, foreach_norm, is_persistent, own_buffers
+
 # Some forward passes write to a parameter, as VQ does to its codebook. The large weights of these
 # layers are most of a model's bytes and are left to the optimizer, so they are not copied.
 _STOCK_LAYERS = (
@@ -16,19 +18,37 @@ _STOCK_LAYERS = (
 _LARGE = 2**16  # Elements.
 
 
+class _SavedBuffer:
+    """One buffer. The tensor is kept beside its value, since a forward pass may assign another."""
+
+    def __init__(self, owner: nn.Module, attribute: str, tensor: Tensor | None) -> None:
+        self._owner, self._attribute, self._tensor = owner, attribute, tensor
+        self._persistent = is_persistent(owner, attribute)
+        self.value = None if tensor is None else tensor.detach().clone()
+
+    def restore(self) -> None:
+        tensor, value = self._tensor, self.value
+        # An unchanged one is left alone: it may be expanded or an inference tensor, and read-only.
+        if tensor is not None and value is not None and not torch.equal(tensor, value):
+            (tensor if tensor.shape == value.shape else tensor.resize_as_(value)).copy_(value)
+        if self._attribute in own_buffers(self._owner):
+            own_buffers(self._owner)[self._attribute] = tensor
+        else:
+            self._owner.register_buffer(self._attribute, tensor, self._persistent)
+
+
 class Snapshot:
     """Some models' buffers and parameters, and the random state, as they are before a step."""
 
     def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
         self._models, self._device = models, device
-        # The tensor is kept beside its value, since the forward pass may assign another.
         self._saved = {
-            name: (tensor, None if tensor is None else tensor.detach().clone())
-            for name, _, _, tensor in _buffers(models)
+            name: _SavedBuffer(owner, attribute, tensor)
+            for name, owner, attribute, tensor in _buffers(models)
         }
         self._parameters = _parameters(models)
         live = [parameter.detach() for parameter in self._parameters]
-        self._values = torch._foreach_mul(live, 1) if live else ()  # A copy in a few kernels.
+        self._values = foreach_mul(live, 1) if live else ()  # This copies them in a few kernels.
         self._cpu_random = torch.get_rng_state()
         self._device_random = (
             None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
@@ -37,7 +57,7 @@ class Snapshot:
     @torch.no_grad()
     def restore_model(self) -> None:
         for parameter, saved in zip(self._parameters, self._values, strict=True):
-            # Through .data, or a graph from outside the closure would take it to have changed.
+            # Through .data, or autograd would refuse a graph that was built outside the closure.
             if parameter.shape != saved.shape:
                 parameter.data = saved.clone()
             else:
@@ -45,12 +65,8 @@ class Snapshot:
         for name, owner, attribute, _ in list(_buffers(self._models)):
             if name not in self._saved:
                 delattr(owner, attribute)
-                continue
-            tensor, value = self._saved[name]
-            # A constant may be expanded or an inference tensor, and cannot be written to.
-            if tensor is not None and value is not None and not torch.equal(tensor, value):
-                (tensor if tensor.shape == value.shape else tensor.resize_as_(value)).copy_(value)
-            owner._buffers[attribute] = tensor
+        for buffer in self._saved.values():
+            buffer.restore()
 
     def restore_random_state(self) -> None:
         torch.set_rng_state(self._cpu_random)
@@ -58,11 +74,11 @@ class Snapshot:
             torch.get_device_module(self._device).set_rng_state(self._device_random, self._device)
 
     @torch.no_grad()
-    def may_be_poisoned(self) -> Tensor:
-        """Tell, without a host sync, whether `poisoned_names` is worth asking."""
+    def may_be_non_finite(self) -> Tensor:
+        """Tell, without a host sync, whether `newly_non_finite` could find anything."""
         pairs = list(self._before_and_after().values())
         if self._parameters:
-            norms = torch._foreach_norm(list(self._parameters))
+            norms = foreach_norm(list(self._parameters))
             total = torch.stack([norm.to(self._device) for norm in norms]).sum()
             pairs.append((torch.zeros_like(total), total))
         if not pairs:
@@ -74,7 +90,7 @@ class Snapshot:
         )
         return _newly_non_finite(before, after)
 
-    def poisoned_names(self) -> dict[str, str]:
+    def newly_non_finite(self) -> dict[str, str]:
         """Name the tensors that have newly become non-finite, each as "buffer" or "parameter"."""
         pairs = self._before_and_after()
         found = {name: "buffer" for name, pair in pairs.items() if _newly_non_finite(*pair)}
@@ -90,9 +106,9 @@ class Snapshot:
         for name, _, _, after in _buffers(self._models):
             if after is None or not _is_inexact(after):
                 continue
-            _, before = self._saved.get(name, (None, None))
+            before = self._saved[name].value if name in self._saved else None
             if before is None or before.shape != after.shape:
-                # A new buffer has no past, so only -inf, as in a mask, is taken to be meant.
+                # A new buffer has no earlier value. Any -inf in it is taken for a mask's.
                 before = after.masked_fill(after != -math.inf, 0.0)
             pairs[name] = (before, after)
         return pairs
@@ -107,7 +123,7 @@ def _modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
 def _buffers(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
     """Like `named_buffers`, but with those that are still None, and without sparse ones."""
     for prefix, owner in _modules(models):
-        for attribute, tensor in owner._buffers.items():
+        for attribute, tensor in own_buffers(owner).items():
             if tensor is None or tensor.layout == torch.strided:
                 yield f"{prefix}.{attribute}".lstrip("."), owner, attribute, tensor
 
@@ -116,8 +132,8 @@ def _parameters(models: Sequence[nn.Module]) -> dict[Tensor, str]:
     """Return the parameters that a forward pass may write to, with their names."""
     found: dict[Tensor, str] = {}
     for prefix, owner in _modules(models):
-        for attribute, tensor in owner._parameters.items():
-            if tensor is None or tensor.layout != torch.strided or not _is_inexact(tensor):
+        for attribute, tensor in owner.named_parameters(recurse=False):
+            if tensor.layout != torch.strided or not _is_inexact(tensor):
                 continue
             if tensor.numel() <= _LARGE or not isinstance(owner, _STOCK_LAYERS):
                 found.setdefault(tensor, f"{prefix}.{attribute}".lstrip("."))

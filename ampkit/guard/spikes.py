@@ -4,15 +4,14 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from ampkit.guard.runner import Attempt
-from ampkit.guard.verdict import Fault
+from ampkit.guard.runner import Failure, PassResult, of_objective
 
 _WARM_UP = 10  # Applied steps that are only observed.
 _DECAY = 0.98  # A peak halves in 34 steps, and falls to a tenth in 114.
 # Three spikes within ten steps are a lasting change, and their size becomes the new normal.
 _LASTING_SPIKES, _LASTING_STEPS = 3, 10
-# A size that the run has lived through is no spike, however far the loss has fallen since. This
-# memory lasts about as long as Adam's second moment.
+# A size that the run has already trained through is not a spike, however far the loss has fallen
+# since. This second peak is remembered for about as long as Adam's second moment is.
 _LONG_DECAY, _LONG_FACTOR = 0.999, 3.0
 _LOSS = "the loss"
 
@@ -31,28 +30,28 @@ class SpikeDetector:
         self._applied = 0
         self._recent: list[dict[str, float] | None] = []  # The sizes of spikes; else None.
 
-    def check(self, attempt: Attempt) -> Attempt:
-        """Return `attempt`, marked as a fault if it is a spike."""
-        if attempt.fault or self._factor is None or self._applied < _WARM_UP:
-            return attempt
-        for name, size in _sizes(attempt).items():
+    def check(self, result: PassResult) -> PassResult:
+        """Return `result`, marked as failed if it is a spike."""
+        if result.failure or self._factor is None or self._applied < _WARM_UP:
+            return result
+        for name, size in _sizes(result).items():
             # A peak of 0 belongs to an objective that has not started yet.
             peak = self._peaks.get(name, 0.0)
             familiar = _LONG_FACTOR * self._long_peaks.get(name, 0.0)
             if peak and size > max(self._factor * peak, familiar):
-                value = attempt.loss if name == _LOSS else size
+                value = result.loss if name == _LOSS else size
                 reason = f"{name} is {value:.3g}, {size / peak:.3g} times its recent peak"
-                return replace(attempt, fault=Fault.SPIKE, reason=reason, ranks=self._ranks)
-        return attempt
+                return replace(result, failure=Failure.SPIKE, reason=reason, ranks=self._ranks)
+        return result
 
-    def record(self, attempt: Attempt) -> None:
-        """Add a step's last attempt to the history."""
-        if attempt.fault is None:
+    def record(self, result: PassResult) -> None:
+        """Add a step's last pass to the history."""
+        if result.failure is None:
             self._applied += 1
-            for name, size in _sizes(attempt).items():
+            for name, size in _sizes(result).items():
                 self._peaks[name] = max(size, _DECAY * self._peaks.get(name, 0.0))
                 self._long_peaks[name] = max(size, _LONG_DECAY * self._long_peaks.get(name, 0.0))
-        latest = _sizes(attempt) if attempt.fault is Fault.SPIKE else None
+        latest = _sizes(result) if result.failure is Failure.SPIKE else None
         self._recent = [*self._recent, latest][-_LASTING_STEPS:]
         spikes = [sizes for sizes in self._recent if sizes]
         if len(spikes) >= _LASTING_SPIKES:
@@ -75,9 +74,8 @@ def no_history() -> dict[str, Any]:
     return SpikeDetector(None, 1).state_dict()
 
 
-def _sizes(attempt: Attempt) -> dict[str, float]:
-    sizes = {_LOSS: abs(attempt.loss)}
-    for name, norm in attempt.grad_norms.items():
-        whose = f" of objective {name}" if len(attempt.grad_norms) > 1 else ""
-        sizes[f"the gradient norm{whose}"] = norm
+def _sizes(result: PassResult) -> dict[str, float]:
+    sizes = {_LOSS: abs(result.loss)}
+    for name, norm in result.grad_norms.items():
+        sizes[f"the gradient norm{of_objective(name, result.grad_norms)}"] = norm
     return sizes

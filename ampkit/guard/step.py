@@ -1,10 +1,13 @@
 """`StepGuard`: an optimizer step that never writes NaN into the model."""
 
+import copy
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,27 +16,26 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
 from ampkit.formats import Format, UnknownVersion
-from ampkit.guard.diagnosis import Diagnosis, Doctor, report
-from ampkit.guard.distributed import Peers
-from ampkit.guard.monitors import Alarms
+from ampkit.guard.diagnosis import Cause, Diagnosis, DiagnosisSchedule, diagnose, library_remedy
+from ampkit.guard.distributed import make_reducer
+from ampkit.guard.exceptions import summarise
+from ampkit.guard.monitors import HealthMonitor
 from ampkit.guard.optimizers import Optimizers
-from ampkit.guard.outcome import Outcome, settle
-from ampkit.guard.promotion import STRIKES
-from ampkit.guard.runner import FP32, Closure, Trial
-from ampkit.guard.scaler import LossScale
+from ampkit.guard.promotion import RESCUES_TO_PROMOTE, Promotions
+from ampkit.guard.runner import FP32, Closure, Failure, PassResult, StepRunner
+from ampkit.guard.scaler import LossScaler
 from ampkit.guard.spikes import SpikeDetector, no_history
-from ampkit.guard.verdict import Fault, SkipBudget
 from ampkit.precision.emulation import wrap_kernels
-from ampkit.precision.hardware import choose_precision
+from ampkit.precision.hardware import Precision, choose_precision
 
 log = logging.getLogger(__name__)
 
-UNDONE = "StepGuard has undone the step."
-_FORMAT = Format("StepGuard state", [lambda state: state | {"spikes": no_history()}])
-_on_this_thread = threading.local()  # Holds the guards that have stepped here.
+OnFault = Callable[[Diagnosis], Diagnosis | None]
 
-# Called for each fault, while the weights are still those that it met. Returns the report's lines.
-Observer = Callable[[Trial, Outcome, Diagnosis | None], dict[str, str]]
+UNDONE = "StepGuard has undone the step."  # A note on any exception raised before the update.
+_FORMAT = Format("StepGuard state", [lambda state: state | {"spikes": no_history()}])
+_SKIP_WINDOW = 200
+_on_this_thread = threading.local()  # Holds the guards that have stepped on this thread.
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,16 @@ class StepResult:
     reason: str | None  # Why the step was skipped, or else why it was retried.
     grad_norms: dict[str, float]  # By objective. A lone optimizer's is "main".
     overflowed: tuple[str, ...]  # The objectives whose gradients were not finite at first.
-    diagnosis: str | None  # The report, if this fault was one of those that are looked into.
-    notices: tuple[str, ...]  # Any alarm or promotion. These are logged too.
+    diagnosis: str | None  # The report, if this fault was one of those that are traced.
+    notices: tuple[str, ...]  # Any early warning or promotion. These are logged too.
 
 
 class StepGuard:
-    """Run forward, backward and the update, and apply only a step that is finite and no spike.
+    """Run forward, backward and the update, and apply only a step that is finite and not a spike.
 
     A step that fails in half precision is undone and run again in fp32. One that fails in fp32
     is undone and skipped. To explain a fault, the closure is run several times more. So it must
-    change nothing but `model`'s registered buffers, and draw random numbers only from torch. It
+    change nothing but `model`'s buffers and parameters, and draw random numbers only from torch. It
     must not open an autocast block of its own, or the retry would not be in fp32.
 
     Args:
@@ -72,7 +74,7 @@ class StepGuard:
         scheduler: One or several, advanced once for each applied step.
         max_grad_norm: The norm to which gradients are clipped.
         retry: If False, a bad step is skipped at once, and fp16's scale halves.
-        diagnose: If False, no fault is looked into, and so nothing is promoted.
+        diagnose: If False, no fault is traced, and so nothing is promoted.
         promote: Keep a module in fp32 for good once its overflows have needed three rescues.
         spike_factor: A step whose loss or gradient norm is this many times its recent peak fails
             like one that is not finite. After three such steps in ten, the new size is accepted.
@@ -80,6 +82,9 @@ class StepGuard:
         growth_interval: The clean fp16 steps after which the scale doubles.
         max_skips_in_a_row: This many raise `TrainingDiverged`.
         max_recent_skips: So do this many within the last 200 steps.
+        on_fault: Called on every rank with the `Diagnosis` of each step that fails, before the
+            weights change. It may call `probe`, and may return a changed diagnosis to be logged.
+            fp16's routine gradient overflows do not count.
         process_group: The ranks to average over, for a model with equal weights and no DDP.
     """
 
@@ -98,9 +103,11 @@ class StepGuard:
         growth_interval: int = 2000,
         max_skips_in_a_row: int = 25,
         max_recent_skips: int = 100,
+        on_fault: OnFault | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         self._model, self._retry, self._diagnose = model, retry, diagnose
+        self._promote, self.on_fault = promote, on_fault
         _check_positive(
             max_grad_norm=max_grad_norm,
             growth_interval=growth_interval,
@@ -118,99 +125,128 @@ class StepGuard:
         if self._precision.emulated:
             wrap_kernels()
             log.warning("%s is %s.", self._precision.name, self._precision.reason)
-        self._peers = Peers(model, process_group, self._optimizers.device)
-        self._doctor = Doctor(model, self._peers, promote=promote)
-        self._alarms = Alarms(model, self._optimizers, self._precision)
-        self._scale = LossScale(growth_interval)
+        self._can_retry = retry and self._precision.name != "fp32"
+        # SyncBatchNorm's forward pass waits for the other ranks, so one cannot run it alone.
+        self._can_trace = diagnose and not any(
+            isinstance(module, nn.SyncBatchNorm) for module in model.modules()
+        )
+        self._reducer = make_reducer(model, process_group, self._optimizers.device)
+        self._scaler = LossScaler(growth_interval, enabled=self._precision.name == "fp16")
+        self._spikes = SpikeDetector(spike_factor, self._reducer.size)
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
-        self._spikes = SpikeDetector(spike_factor, self._peers.size)
-        self._observer: Observer = _own_report
+        self._schedule, self._promotions = DiagnosisSchedule(), Promotions(model)
+        self._monitor = HealthMonitor(model, self._optimizers, self._precision)
         self._steps = self._rescues = 0
+
+    @property
+    def precision(self) -> str:
+        """One of "fp16", "bf16" and "fp32"."""
+        return self._precision.name
 
     @property
     def scale(self) -> float:
         """The loss scale of the next step. It is 1.0 outside fp16."""
-        return self._scale.value if self._precision.name == "fp16" else 1.0
+        return self._scaler.scale
 
     @property
     def promoted(self) -> tuple[str, ...]:
         """The names of the modules that the guard has promoted to fp32."""
-        return tuple(self._doctor.promotions.names)
+        return tuple(self._promotions.names)
 
     def step(
-        self, closure: Closure | Sequence[Closure], *, ids: Sequence[object] | None = None
+        self,
+        closure: Closure | Sequence[Closure],
+        *,
+        ids: Sequence[object] | None = None,
+        number: int | None = None,
     ) -> StepResult:
         """Take one step. Several closures are accumulated, weighted by their `Loss.frames`.
 
-        `ids` names the batch's utterances in messages. Raises `TrainingDiverged` when the skip
-        budget is spent. An exception that is not about numbers is raised after the undo.
+        In messages, `ids` names the batch's utterances, and `number` the step, if your count is
+        not the guard's. Raises `TrainingDiverged` after too many skips. An exception that is not
+        about numbers is raised after the step has been undone.
         """
-        closures = list(closure) if isinstance(closure, Sequence) else [closure]
-        if not closures or not all(map(callable, closures)):
-            raise TypeError("step takes a function that returns the loss, or a list of them.")
-        trial = Trial(self._model, self._optimizers, closures, self._spikes, self._partners())
-        names = [] if ids is None else ids
+        runner = self._make_runner(closure)
+        names = [] if ids is None else list(map(str, ids))
+        number = self._steps + 1 if number is None else number
         try:
-            with self._alarms.watching_sigmas():
-                outcome = settle(trial, self._peers, self._precision, self.scale, retry=self._retry)
-            diagnosis, text = self._look_into(trial, outcome, names)
-            if outcome.applied:
-                in_fp16 = self._precision.name == "fp16" and not outcome.retried
-                scale, may_probe = self.scale if in_fp16 else None, self._retry and self._diagnose
-                self._alarms.check(trial, outcome.last, scale, may_probe=may_probe)
-                self._peers.share_buffers()
+            with self._monitor.watching_sigmas():
+                verdict = self._run_with_retry(runner)
+            diagnosis = self._handle_fault(runner, verdict, number, names)
+            if verdict.applied:
+                scale = self.scale if self._scaler.enabled and not verdict.retried else None
+                may_probe = self._retry and self._diagnose
+                self._monitor.check(runner, verdict.last, scale, may_probe=may_probe)
+                self._reducer.share_buffers()
         except BaseException as error:
-            trial.undo()
+            runner.undo()
             error.add_note(UNDONE)
             raise
-        last, notices = outcome.last, []
-        if outcome.applied:
-            self._optimizers.step(last.grad_norms)
-            if diagnosis and (promoted := self._doctor.heal(diagnosis)):
-                notices.append(
-                    f"Promoted to fp32 from now on, after {STRIKES} rescues: {', '.join(promoted)}."
-                )
+
+        notices = []
+        if verdict.applied:
+            self._optimizers.step(verdict.last.grad_norms)
+            notices = self._promote_after(diagnosis)
         else:
-            trial.undo()
-        self._account(outcome, names, text)
-        for notice in (notices := [*notices, *self._alarms.take()]):
+            runner.undo()
+        self._steps = number
+        self._update_scale(verdict)
+        self._spikes.record(verdict.last)
+        self._count_and_log(verdict, str(diagnosis or verdict.headline(number, names)), diagnosis)
+        notices += self._monitor.take_notices()
+        for notice in notices:
             log.warning("%s", notice)
         return StepResult(
-            applied=outcome.applied,
-            retried=outcome.retried,
-            loss=last.loss,
-            grad_norm=last.grad_norm,
-            terms=last.terms,
-            outputs=last.outputs,
-            frames=last.frames,
-            reason=outcome.reason,
-            grad_norms=last.grad_norms,
-            overflowed=outcome.first.overflowed,
-            diagnosis=text,
+            applied=verdict.applied,
+            retried=verdict.retried,
+            loss=verdict.last.loss,
+            grad_norm=verdict.last.grad_norm,
+            terms=verdict.last.terms,
+            outputs=verdict.last.outputs,
+            frames=verdict.last.frames,
+            reason=verdict.reason,
+            grad_norms=verdict.last.grad_norms,
+            overflowed=verdict.first.overflowed,
+            diagnosis=(diagnosis and diagnosis.report()) or None,
             notices=tuple(notices),
         )
 
-    def probe(self, closures: Sequence[Closure]) -> dict[str, float] | None:
-        """Run forward and backward in fp32 on this rank, and change nothing.
+    def probe(
+        self,
+        closure: Closure | Sequence[Closure],
+        *,
+        precision: str = "fp32",
+        loss_scale: float | None = 1.0,
+    ) -> PassResult:
+        """Run one pass on this rank alone, and change nothing. A scale of None skips backward.
 
-        Returns the loss's terms, or None if the pass fails.
+        Any exception is reported in the result, unless memory has run out.
         """
-        trial = Trial(self._model, self._optimizers, closures, self._spikes)
-        with trial.aside():
-            attempt = trial.run(FP32, 1.0, tolerant=True)
-        return None if attempt.fault else attempt.terms or {"loss": attempt.loss}
+        runner = self._make_runner(closure)
+        chosen = choose_precision(precision, runner.device)
+        with runner.preserving_state():
+            return self._spikes.check(runner.probe(chosen, loss_scale))
+
+    @contextmanager
+    def monitoring(self) -> Iterator[list[str]]:
+        """Watch forward passes outside a step, as in validation, for collapsed MDN sigmas.
+
+        When the block ends, the list that it yields holds any new warnings.
+        """
+        notices: list[str] = []
+        with self._monitor.watching_sigmas(always=True):
+            yield notices
+        notices += self._monitor.take_notices()
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data. The optimizer and the scheduler are for the caller to save."""
         state = {
-            "scale": self._scale.value,
-            "clean_steps": self._scale.clean_steps,
-            "budget": self._budget.state_dict(),
             "steps": self._steps,
-            "doctor": self._doctor.state_dict(),
+            "budget": self._budget.state_dict(),
             "spikes": self._spikes.state_dict(),
+            "doctor": self._schedule.state_dict() | self._promotions.state_dict(),
         }
-        return _FORMAT.stamp(state)
+        return _FORMAT.stamp(self._scaler.state_dict() | state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load a state that was saved in this precision or in any other, promotions included."""
@@ -220,72 +256,215 @@ class StepGuard:
             raise ValueError(
                 f"Not a StepGuard state: it {error}. If a newer ampkit saved it, upgrade."
             ) from None
-        self._scale.value, self._scale.clean_steps = state["scale"], state["clean_steps"]
+        self._steps, promoted = state["steps"], self.promoted
+        self._scaler.load_state_dict(state)
         self._budget.load_state_dict(state["budget"])
-        self._steps = state["steps"]
         self._spikes.load_state_dict(state["spikes"])
-        promoted = self.promoted
-        self._doctor.load_state_dict(state["doctor"])
+        self._schedule.load_state_dict(state["doctor"])
+        self._promotions.load_state_dict(state["doctor"], promote=self._promote)
         if self.promoted != promoted:
             log.info("Promoted to fp32 earlier: %s.", ", ".join(self.promoted))
 
-    def _partners(self) -> list[nn.Module]:
-        """Return every guard's model, since a generator's closure also runs its discriminator."""
+    def _make_runner(self, closure: Closure | Sequence[Closure]) -> StepRunner:
+        closures = list(closure) if isinstance(closure, Sequence) else [closure]
+        if not closures or not all(map(callable, closures)):
+            raise TypeError("step takes a function that returns the loss, or a list of them.")
+        # Every guard's model is watched, since a generator's closure also runs its discriminator.
         guards = vars(_on_this_thread).setdefault("guards", weakref.WeakKeyDictionary())
         device = guards[self] = self._optimizers.device
-        return [guard._model for guard, other in guards.items() if other == device]
+        models = [guard._model for guard, other in guards.items() if other == device]
+        return StepRunner(self._model, self._optimizers.parameters(), closures, models)
 
-    def _rehearse(self, closures: Sequence[Closure]) -> None:
-        """Run forward and backward in each precision that a step may need, and undo it all."""
-        trial = Trial(self._model, self._optimizers, closures, self._spikes)
-        can_retry = self._retry and self._precision.name != "fp32"
-        with trial.aside():
-            for precision in [self._precision, FP32][: 1 + can_retry]:
-                trial.run(precision, 1.0, tolerant=False)
+    def _run_with_retry(self, runner: StepRunner) -> "_Verdict":
+        """Only fp32 can tell a fault of precision, which can be rescued, from bad data."""
+        first = self._run_pass(runner, self._precision, self.scale, catch_bugs=self._can_retry)
+        retry = None
+        if first.failure and self._can_retry:
+            runner.rewind()
+            # A bug fails both passes, and is raised now. An error that appears only on the retry
+            # means that the closure cannot be run twice.
+            retry = self._run_pass(runner, FP32, 1.0, catch_bugs=not first.bug)
+        return _Verdict(first, retry, self.precision, self._scaler.can_back_off)
 
-    def _look_into(
-        self, trial: Trial, outcome: Outcome, ids: Sequence[object]
-    ) -> tuple[Diagnosis | None, str | None]:
-        if outcome.first.fault is None or outcome.routine or outcome.unrepeatable:
-            return None, None
-        diagnosis = None
-        with trial.aside():
-            final = not (outcome.applied or outcome.spike) and self._budget.is_last_skip()
-            if self._diagnose and self._doctor.is_due(self._steps, outcome.applied, urgent=final):
-                diagnosis = self._doctor.examine(trial, *outcome.failure(), ids)
-            lines = self._observer(trial, outcome, diagnosis)
-        return diagnosis, report(lines) or None
+    def _run_pass(
+        self, runner: StepRunner, precision: Precision, scale: float, *, catch_bugs: bool
+    ) -> PassResult:
+        try:
+            result = runner.run(precision, scale, catch_bugs=catch_bugs)
+        except Exception as error:
+            self._reducer.report_error(error)
+            raise
+        return self._spikes.check(self._reducer.reduce(runner, result))
 
-    def _account(self, outcome: Outcome, ids: Sequence[object], text: str | None) -> None:
-        """Move the scale and the budget, and tell the user of any fault."""
-        self._steps += 1
-        fault = outcome.first.fault
-        if self._precision.name == "fp16":
-            if fault is None:
-                self._scale.record_clean_step()
-            elif outcome.scale_at_fault or not (self._retry or fault is Fault.SPIKE):
-                self._scale.back_off()
-            if outcome.scale_at_fault and not outcome.routine:
-                self._alarms.note_overflow_at_floor()
-        self._spikes.record(outcome.last)
-        # Spikes are outside the budget, since a run of them is accepted after three.
-        spent = None if outcome.spike else self._budget.record(skipped=not outcome.applied)
-        if fault is None:
-            return
-        step = f"Step {self._steps}" + f" ({', '.join(map(str, ids))})" * bool(len(ids))
-        if spent:
-            headline = f"Training diverged: {spent}. {outcome.headline(step)}"
-            raise TrainingDiverged("\n".join(filter(None, [headline, text])))
-        self._rescues += outcome.applied and not outcome.routine
-        # Of rescues, only the diagnosed ones and the 1st, 2nd, 4th and so on, lest they flood.
-        if text or not outcome.applied or (not outcome.routine and self._rescues.bit_count() == 1):
-            quiet = outcome.routine and not outcome.unrepeatable
-            message = "\n".join(filter(None, [outcome.headline(step), text]))
-            log.log(logging.INFO if quiet else logging.WARNING, "%s", message)
+    def _handle_fault(
+        self, runner: StepRunner, verdict: "_Verdict", number: int, ids: Sequence[str]
+    ) -> Diagnosis | None:
+        """Describe a step that has failed, trace it if that is due, and call `on_fault`."""
+        failed = verdict.failed
+        if failed.failure is None or verdict.routine or verdict.unrepeatable:
+            return None
+        precision = verdict.failed_precision
+        scale = self.scale if precision == self.precision else 1.0
+        headline = verdict.headline(number, ids)
+        fault = Diagnosis(headline, verdict.applied, failed.failure, precision, scale, failed.ranks)
+        due = self._diagnose and self._schedule.is_due(number - 1, applied=verdict.applied)
+        ends_run = not verdict.last.finite and self._budget.is_last_skip()
+        with runner.preserving_state():
+            if self._can_trace and (due or ends_run):
+                fault = self._trace(runner, fault, failed, ids)
+            runner.rewind()
+            changed = self.on_fault(fault) if self.on_fault else None
+        return changed if isinstance(changed, Diagnosis) else fault
+
+    def _trace(
+        self, runner: StepRunner, fault: Diagnosis, failed: PassResult, ids: Sequence[str]
+    ) -> Diagnosis:
+        """Diagnose on each rank that has failed, and give every rank the first one's result."""
+        own = None
+        if self._reducer.rank in failed.ranks:
+            try:
+                own = diagnose(runner, fault, failed, self._spikes, ids)
+            except Exception as error:  # A failure to explain a fault must not end the run.
+                own = replace(fault, cause=Cause(f"The diagnosis failed: {summarise(error)}"))
+        found = list(filter(None, self._reducer.gather(own)))
+        causes = [each.cause for each in found if each.cause]
+        islands = tuple(dict.fromkeys(name for cause in causes for name in cause.islands))
+        fault = replace(found[0], cause=replace(causes[0], islands=islands))
+        fault = replace(fault, clips=causes[0].clips or None)
+        return replace(fault, remedy=library_remedy(fault))
+
+    def _promote_after(self, diagnosis: Diagnosis | None) -> list[str]:
+        """After a rescue, promote the modules that keep causing them. Return what to announce."""
+        cause = diagnosis.cause if diagnosis else None
+        if cause is None:
+            return []
+        names = [name for name in cause.islands if name not in self.promoted]
+        self._schedule.promotion_pending = bool(self._promote and names)
+        if not (self._promote and names and self._promotions.count_rescue(cause.module or "")):
+            return []
+        self._promotions.promote(names)
+        self._schedule.after_promotion()
+        reason = f"after {RESCUES_TO_PROMOTE} rescues"
+        return [f"Promoted to fp32 from now on, {reason}: {', '.join(names)}."]
+
+    def _update_scale(self, verdict: "_Verdict") -> None:
+        """Back off only if the scale was the cause, or if there is no retry to tell."""
+        failure = verdict.first.failure
+        if failure is None:
+            self._scaler.record_clean_step()
+        elif verdict.scale_at_fault or not (self._retry or failure is Failure.SPIKE):
+            self._scaler.back_off()
+        if self._scaler.enabled and verdict.scale_at_fault and not verdict.routine:
+            self._monitor.note_overflow_at_floor()
+
+    def _count_and_log(self, verdict: "_Verdict", text: str, diagnosis: Diagnosis | None) -> None:
+        # Spikes do not count as skips here, since a series of them is accepted after three.
+        if verdict.last.failure is not Failure.SPIKE:
+            excess = self._budget.record(skipped=not verdict.applied)
+            if excess:
+                raise TrainingDiverged(f"Training diverged: {excess}. {text}")
+        if not verdict.applied:
+            quiet = verdict.routine and not verdict.unrepeatable
+            log.log(logging.INFO if quiet else logging.WARNING, "%s", text)
+        elif verdict.retried and not verdict.routine:
+            self._rescues += 1
+            # Log the traced rescues, and the 1st, 2nd, 4th and so on, so as not to flood the log.
+            if (diagnosis and diagnosis.cause) or self._rescues.bit_count() == 1:
+                log.warning("%s", text)
 
 
-def _own_report(trial: Trial, outcome: Outcome, diagnosis: Diagnosis | None) -> dict[str, str]:
-    return diagnosis.blame.lines() | {"Remedy": diagnosis.remedy()} if diagnosis else {}
+@dataclass(frozen=True)
+class _Verdict:
+    """What a step's first pass and its fp32 retry mean together."""
+
+    first: PassResult
+    retry: PassResult | None
+    precision: str  # That of the first pass.
+    could_back_off: bool  # Whether the loss scale was above its floor.
+
+    @property
+    def unrepeatable(self) -> bool:
+        """Whether the retry raised for no numerical reason, as on a graph that is already freed."""
+        return self.retry is not None and self.retry.bug
+
+    @property
+    def retried(self) -> bool:
+        return self.retry is not None and not self.unrepeatable
+
+    @property
+    def last(self) -> PassResult:
+        return self.retry if self.retry and self.retried else self.first
+
+    @property
+    def applied(self) -> bool:
+        return self.last.failure is None
+
+    @property
+    def failed(self) -> PassResult:
+        """The last pass that failed, if one did."""
+        return self.first if self.applied else self.last
+
+    @property
+    def failed_precision(self) -> str:
+        return self.precision if self.failed is self.first else "fp32"
+
+    @property
+    def scale_at_fault(self) -> bool:
+        return self.first.failure is Failure.BACKWARD and (self.applied or not self.retried)
+
+    @property
+    def routine(self) -> bool:
+        """Whether this is a gradient overflow that a lower scale fixes, as fp16 expects."""
+        return self.scale_at_fault and self.could_back_off
+
+    @property
+    def reason(self) -> str | None:
+        if self.retry and self.unrepeatable:
+            return (
+                f"{self.first.reason}, and the closure cannot be run twice, so there was no retry "
+                f"in fp32 ({self.retry.reason})"
+            )
+        return self.failed.reason
+
+    def headline(self, number: int, ids: Sequence[str]) -> str:
+        step = f"Step {number} ({', '.join(ids)})" if ids else f"Step {number}"
+        if self.unrepeatable:
+            return (
+                f"{step} was skipped: {self.reason}. To have such steps rescued, fetch the batch "
+                "before the closure, and do the whole forward pass inside it."
+            )
+        fate = "rescued in fp32" if self.applied else "skipped"
+        return f"{step} was {fate}: {self.reason} in {self.failed_precision}."
+
+
+class SkipBudget:
+    """Tolerates skips until there are `in_a_row` together, or `in_window` among the last 200."""
+
+    def __init__(self, in_a_row: int, in_window: int) -> None:
+        self._in_a_row, self._in_window = in_a_row, in_window
+        self._recent: deque[bool] = deque(maxlen=_SKIP_WINDOW)
+        self._streak = 0
+
+    def record(self, *, skipped: bool) -> str | None:
+        """Count a step. If it has reached a limit, say which."""
+        self._recent.append(skipped)
+        self._streak = self._streak + 1 if skipped else 0
+        if self._streak >= self._in_a_row:
+            return f"{self._streak} steps in a row were skipped"
+        if skipped and sum(self._recent) >= self._in_window:
+            return f"{sum(self._recent)} of the last {len(self._recent)} steps were skipped"
+        return None
+
+    def is_last_skip(self) -> bool:
+        """Tell whether one more skip would reach a limit."""
+        return bool(copy.deepcopy(self).record(skipped=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"recent": list(self._recent), "streak": self._streak}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._recent = deque(state["recent"], maxlen=_SKIP_WINDOW)
+        self._streak = state["streak"]
 
 
 def _check_positive(**options: float | None) -> None:

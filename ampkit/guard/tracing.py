@@ -7,6 +7,7 @@ is masked away again, or a mask's own -inf, is never blamed for a fault that it 
 
 import bisect
 import cmath
+import functools
 import math
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,18 +18,31 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from ampkit.guard.runner import Closure, Failure, PassResult, StepRunner
+from ampkit.loss import Loss
 from ampkit.numerics.islands import widen
+from ampkit.precision.execution import plain_path
+from ampkit.precision.hardware import Precision
 from ampkit.tensors import map_tensors
+from ampkit.torch_private import (
+    TorchDispatchMode,
+    latest_node_number,
+    node_number,
+    running_autograd_node,
+    tree_leaves,
+)
 
+# Stack frames in these places are passed over, to find the line of the user's code.
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
-_EARLIER = 2
+_EARLIER = 2  # How many of the layers that ran last are remembered.
+# These operations return uninitialised memory, in which a NaN means nothing.
 _UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
 class Place(NamedTuple):
+    """Where in a model an operation ran."""
+
     module: str  # "" outside every submodule.
     source: str = ""  # file:line
     earlier: tuple[str, ...] = ()  # The innermost layers of `module` that ran last, latest first.
@@ -36,6 +50,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
+    """The operation at which a NaN or an inf first appeared."""
+
     order: int
     place: Place
     backward: bool
@@ -45,11 +61,42 @@ class Origin:
     inputs: tuple[str, ...]  # The range of each.
     true_peak: float | None = None  # What fp32 gives, if that is finite.
     given: str | None = None  # If no operation made it: the tensor that it came in with.
-    meant: bool = False  # A mask's -inf.
+    meant: bool = False  # Whether it is a mask's -inf, which is no fault.
     rows: tuple[int, tuple[int, ...]] = (0, ())  # Of a given input: its length, and the bad rows.
 
 
-class Tracer(TorchDispatchMode):
+def trace(
+    runner: StepRunner, precision: Precision, scale: float | None
+) -> tuple[PassResult, Origin | None, Place]:
+    """Run a step on the plain path. Return its result, its fault's origin, and where it ended."""
+    tracer, losses = _Tracer(runner.model), list[Tensor]()
+
+    def recording(closure: Closure) -> Tensor | Loss:
+        value = closure()
+        losses.extend(value.terms.values() if isinstance(value, Loss) else [value])
+        return value
+
+    closures = [functools.partial(recording, closure) for closure in runner.closures]
+    with plain_path(), tracer.watching():
+        result = runner.probe(precision, scale, closures)
+    if result.raised:
+        return result, tracer.latest, tracer.last_place
+    if result.failure is Failure.BACKWARD:
+        return result, tracer.origin_of(x.grad for x in runner.parameters), tracer.last_place
+    if not result.non_finite:
+        return result, tracer.origin_of(losses), tracer.last_place
+    name = result.non_finite[0]
+    tensors = dict([*runner.model.named_buffers(), *runner.model.named_parameters()])
+    origin = tracer.origin_of([tensors.get(name)])
+    owner = Place(name.rpartition(".")[0], origin.place.source if origin else "")
+    if origin and not origin.place.module:
+        origin = replace(origin, place=owner)
+    return result, origin, owner
+
+
+class _Tracer(TorchDispatchMode):
+    """Tags each non-finite tensor, by its storage, with the operation that first made one."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._model, self._count = model, 0
@@ -62,7 +109,7 @@ class Tracer(TorchDispatchMode):
         self._names |= {
             _address(x): f"buffer {n}" for n, x in model.named_buffers() if _holds_numbers(x)
         }
-        self.latest: Origin | None = None  # Behind the last non-finite result.
+        self.latest: Origin | None = None  # That of the last non-finite result.
         self.last_place = Place("")
 
     @contextmanager
@@ -90,7 +137,7 @@ class Tracer(TorchDispatchMode):
         if func.is_view:
             return func(*args, **(kwargs or {}))
         # Checkpointing runs a forward pass within the backward one, with gradients on.
-        node = None if torch.is_grad_enabled() else torch._C._current_autograd_node()
+        node = None if torch.is_grad_enabled() else running_autograd_node()
         place = self._here() if node is None else self._place_of(node)
         result, leaves = func(*args, **(kwargs or {})), tree_leaves((args, kwargs))
         inputs = [x for x in leaves if _holds_numbers(x)]
@@ -101,9 +148,10 @@ class Tracer(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if "batch_norm" in name:  # It writes to its running statistics without saying so.
             outputs += [x for x in inputs if _address(x) in self._buffers]
-        if name in _UNSET or not (bad := list(filter(_is_bad, outputs))):
+        bad = [] if name in _UNSET else list(filter(_is_bad, outputs))
+        if not bad:
             return result
-        # Most of a failing pass only hands the fault on, so that case is kept quick.
+        # Most operations of a failing pass only pass a NaN on, so that case is kept quick.
         tags = (self._tags[_address(x)] for x in inputs if _address(x) in self._tags and _is_bad(x))
         cause = min(tags, key=_precedence, default=None)
         if cause is None or cause.meant:
@@ -148,7 +196,7 @@ class Tracer(TorchDispatchMode):
         ]
         cause = min(causes, key=_precedence, default=None)
         if cause and cause.given and cause.meant and name.endswith(("mm", "convolution")):
-            # No mask is multiplied: this is the log of silence.
+            # A -inf that enters a matmul is bad data, such as log(0), and not a mask.
             cause = replace(cause, meant=False)
         if cause is None or (cause.meant and not all(map(_is_mask, bad))):
             peak = None if written & set(map(_address, inputs)) else _true_peak(func, args, kwargs)
@@ -184,7 +232,7 @@ class Tracer(TorchDispatchMode):
         source = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         self.last_place = self._stack[-1]._replace(source=source)
         # Autograd has made this operation's node already, if it has one.
-        number = torch._C._autograd._get_sequence_nr() - 1
+        number = latest_node_number()
         if not self._nodes or self._nodes[-1] < number:
             self._nodes.append(number)
             self._places.append(self.last_place)
@@ -194,7 +242,7 @@ class Tracer(TorchDispatchMode):
         if (parameter := getattr(node, "variable", None)) is not None:  # AccumulateGrad
             name = self._names.get(_address(parameter), "").removeprefix("parameter ")
             return Place(name.rpartition(".")[0])
-        index = bisect.bisect_left(self._nodes, node._sequence_nr())
+        index = bisect.bisect_left(self._nodes, node_number(node))
         return self._places[index] if index < len(self._places) else Place("")
 
 
@@ -229,8 +277,10 @@ def _bad_rows(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
 def _range(tensor: Tensor) -> str:
     values = widen(tensor.detach().abs() if tensor.is_complex() else tensor.detach())
     known, count = values[~values.isnan()], int(values.isnan().sum())
-    span = [f"{known.min():.3g} to {known.max():.3g}"] if known.numel() else []
-    return " and ".join(span + [f"{count} NaN"] * bool(count))
+    parts = [f"{known.min():.3g} to {known.max():.3g}"] if known.numel() else []
+    if count:
+        parts.append(f"{count} NaN")
+    return " and ".join(parts)
 
 
 def _true_peak(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:

@@ -52,7 +52,9 @@ def wrap_kernels() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in _OPERATORS + _ONEDNN_OPERATORS * torch.backends.mkldnn.is_available():
+        for name in _OPERATORS + (
+            _ONEDNN_OPERATORS if torch.backends.mkldnn.is_available() else ()
+        ):
             native = torch.library.get_kernel(f"aten::{name}", "CPU")
             library.impl(name, functools.partial(_kernel, name, native), "CPU", with_keyset=True)
     return library

@@ -9,6 +9,8 @@ from typing import ClassVar, Generic, ParamSpec, TypeVar
 
 import torch
 
+from ampkit.torch_private import is_recompile_limit, without_recompiling
+
 _plain = ContextVar("plain_path", default=False)
 
 
@@ -44,7 +46,7 @@ def compiled_path(enabled: bool = True) -> Iterator[None]:
 
 
 class Fusable(Generic[P, T]):
-    """Decorates a function that runs outside autograd, and is also right and quick as it stands."""
+    """Marks a function that torch.compile may fuse. It must run outside autograd."""
 
     failed: ClassVar[bool] = False
 
@@ -67,10 +69,11 @@ class Fusable(Generic[P, T]):
                 return self._compiled(*args, **kwargs)
             except torch.OutOfMemoryError:
                 raise
-            except torch._dynamo.exc.FailOnRecompileLimitHit:
-                log.info("%s has all the graphs that torch allows.", self.function.__name__)
-                self._compiled = torch._dynamo.run(self.function)  # Other calls go uncompiled.
-            except Exception as error:  # Each missing tool has its own. No argument has changed.
+            except Exception as error:  # Each missing tool raises its own kind.
+                if is_recompile_limit(error):
+                    log.info("%s has all the graphs that torch allows.", self.function.__name__)
+                    self._compiled = without_recompiling(self.function)
+                    return self.function(*args, **kwargs)
                 Fusable.failed = True
                 log.warning(
                     "torch.compile does not work here, so training goes on without it, a little "

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from ampkit.errors import UsageError, suggest
+from ampkit.precision.memory import keep_heap
+from ampkit.torch_private import onednn_supports
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +19,19 @@ _AMPERE = (8, 0)
 
 @dataclass(frozen=True)
 class Precision:
+    """The precision that a run computes in, and why it was chosen."""
+
     name: str  # A key of DTYPES.
     reason: str
     emulated: bool = False
+
+
+def set_up(device: str, precision: str, *, tf32: bool) -> tuple[torch.device, Precision]:
+    """Choose the device and the precision, and set what torch keeps for the whole process."""
+    chosen = choose_device(device)
+    allow_tf32(chosen, tf32)
+    keep_heap()
+    return chosen, choose_precision(precision, chosen)
 
 
 def choose_device(requested: str) -> torch.device:
@@ -47,7 +59,9 @@ def devices() -> list[str]:
     known = ["auto", "cpu"]
     if torch.cuda.is_available():
         known += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    return known + ["mps"] * torch.backends.mps.is_available()
+    if torch.backends.mps.is_available():
+        known.append("mps")
+    return known
 
 
 def choose_precision(requested: str, device: torch.device) -> Precision:
@@ -70,7 +84,7 @@ def choose_precision(requested: str, device: torch.device) -> Precision:
 
 
 def runs_bf16(device: torch.device) -> bool:
-    """Tell whether bf16 is a fair thing to advise. A CPU emulates it as well as it does fp16."""
+    """Tell whether bf16 may be advised in place of fp16. On a CPU, neither is the slower."""
     return device.type == "cpu" or (device.type == "cuda" and _gpu_has_bf16(device))
 
 
@@ -82,7 +96,7 @@ def has_onednn(dtype: torch.dtype) -> bool:
 
 
 def allow_tf32(device: torch.device, allowed: bool) -> None:
-    """Set TF32 for the whole process: backward runs after an island has been left."""
+    """Set TF32 for the whole process. An island cannot, since its backward pass runs later."""
     if device.type != "cuda":
         return
     # The older switches, because mixing them with `fp32_precision` makes torch raise.
@@ -116,6 +130,4 @@ def _cpu_has(name: str) -> bool:
     if not any(flags.get(flag) for flag in _CPU_FLAGS[name]):
         return False
     # The fast kernels are oneDNN's, which may be missing or held back by ONEDNN_MAX_CPU_ISA.
-    return torch.backends.mkldnn.is_available() and bool(
-        getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
-    )
+    return torch.backends.mkldnn.is_available() and onednn_supports(name)

@@ -26,10 +26,10 @@ def keep_heap() -> None:
     """Have this process keep the memory that it frees, unless the user has tuned malloc."""
     if _GLIBC and not os.environ.keys() & {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"}:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)  # Its limit, to which it no longer rises itself.
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)  # The highest that glibc allows.
 
 
-@torch.inference_mode(False)  # The first caller's mode must not stick to the block.
+@torch.inference_mode(False)  # A block made in inference mode could not be used in training.
 def scratch(dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
     """Lend a CPU tensor of each shape, all from one block. This thread's next call reuses it."""
     sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]

@@ -17,13 +17,12 @@ import torch
 from ampkit import StepGuard
 from ampkit.cli.hydra_app import compose
 from ampkit.cli.overrides import for_hydra
-from ampkit.config.stored import typed
 from ampkit.data.dataset import Batch
 from ampkit.engine.distributed import ALONE
 from ampkit.engine.loader import TrainLoader
-from ampkit.engine.optim import make_optimizers
-from ampkit.engine.registry import recipe_class
-from ampkit.engine.restoring import clips_of
+from ampkit.engine.optim import ObjectiveOptimizers
+from ampkit.engine.recipe import load_split
+from ampkit.engine.registry import recipe_class, typed
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES, choose_device, choose_precision
 
@@ -39,7 +38,7 @@ def main() -> None:
     precision, clip = choose_precision(config.precision, device), config.guard.max_grad_norm
     recipe = kind(config, kind.prepare(config)).to(device)
     recipe.set_step(config.train.max_steps)
-    optimizers = make_optimizers(recipe, config.optimizer)
+    optimizers = ObjectiveOptimizers(recipe, config.optimizer)
     guard = StepGuard(recipe, optimizers, precision=precision.name, max_grad_norm=clip)
     scaler = torch.amp.GradScaler(device.type, enabled=precision.name == "fp16")
     half = precision.name != "fp32"
@@ -60,7 +59,7 @@ def main() -> None:
         scaler.update()
 
     feed, position = (
-        TrainLoader(clips_of(recipe, "train"), recipe.collate, device, config, ALONE),
+        TrainLoader(load_split(recipe, "train"), recipe.collate, device, config, ALONE),
         0,
     )
     times: dict[object, list[float]] = {guarded: [], bare: []}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from ampkit import Recipe
 from ampkit.audio.world import MGC_SIZE
 from ampkit.cli.hydra_app import compose
-from ampkit.config.stored import typed
 from ampkit.data.dataset import Batch
 from ampkit.data.loader import NamedBatch
-from ampkit.engine.registry import recipe_class
+from ampkit.engine.registry import recipe_class, typed
 from ampkit.engine.state import TrainingState
+from ampkit.engine.trainer import take_turn, train_step
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import DTYPES
+from ampkit.precision.memory import keep_heap
 
 Step = Callable[[], None]
 
@@ -35,7 +37,7 @@ class Workload:
     overrides: Sequence[str]
     prepared: Mapping[str, Any]
     make_batch: Callable[[int, int], Batch]
-    cpu_size: tuple[int, int]  # SizedDataset, and the frames of each.
+    cpu_size: tuple[int, int]  # Clips, and the frames of each.
     gpu_size: tuple[int, int]
 
     def size(self, device: torch.device) -> tuple[int, int]:
@@ -61,10 +63,11 @@ class Workload:
 
 def our_step(recipe: Recipe, batch: Batch, precision: str) -> Step:
     """The trainer's own step, with the guard and every default loss term."""
-    state, named = TrainingState(recipe, recipe.config, precision, None), NamedBatch([], batch, [])
+    state, named = TrainingState(recipe, recipe.config, precision), NamedBatch([], batch, [])
+    keep_heap()  # As a run does when it sets up its device.
 
     def step() -> None:
-        result = state.step([named], 0, state.attempt)
+        result = train_step(state, [named], partial(take_turn, state))
         if not result.applied:
             raise RuntimeError(f"A step was skipped, so its time is void: {result.reason}.")
 

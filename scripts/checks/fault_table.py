@@ -31,15 +31,14 @@ from torch.utils._pytree import tree_leaves
 from ampkit import Recipe
 from ampkit.cli import train
 from ampkit.cli.shell import MISTAKE
-from ampkit.config.stored import typed
-from ampkit.engine import registry
+from ampkit.engine import registry, trainer
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.distributed import ALONE
 from ampkit.engine.loader import TrainLoader
-from ampkit.engine.optim import make_optimizers
-from ampkit.engine.registry import recipe_class
-from ampkit.engine.restoring import clips_of
-from ampkit.engine.state import TrainingState, Work
+from ampkit.engine.optim import ObjectiveOptimizers
+from ampkit.engine.recipe import load_split
+from ampkit.engine.registry import recipe_class, typed
+from ampkit.engine.state import TrainingState
 from ampkit.guard.step import StepResult
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES
@@ -99,20 +98,21 @@ def try_fault(recipe: str, precision: str, fault: Fault, extra: Sequence[str] = 
 @contextlib.contextmanager
 def _watching_weights() -> Iterator[list[int]]:
     """List the steps that left anything non-finite, or that were skipped and yet changed a bit."""
-    harms, attempt = list[int](), TrainingState.attempt
+    harms, attempt = list[int](), trainer.take_turn
 
-    def watched(state: TrainingState, work: Work) -> StepResult:
+    def watched(state: TrainingState, *arguments: Any) -> StepResult:
         before, applied = copy.deepcopy(state.recipe.state_dict()), False
         try:
-            result = attempt(state, work)
+            result = attempt(state, *arguments)
             applied = result.applied
             return result
         finally:
             after = state.recipe.state_dict()
             same = all(torch.equal(before[key], after[key]) for key in before)
-            harms.extend([state.progress.attempted] * (not (_finite([after]) if applied else same)))
+            if not (_finite([after]) if applied else same):
+                harms.append(state.counters.attempted)
 
-    with mock.patch.object(TrainingState, "attempt", watched):
+    with mock.patch.object(trainer, "take_turn", watched):
         yield harms
 
 
@@ -171,11 +171,11 @@ def _stock_loop(fault: Fault, checkpoint: dict[str, Any], precision: str) -> tup
     kind = with_fault(recipe_class(config.recipe), fault, fp16=precision == "fp16")
     torch.manual_seed(0)
     recipe, position, updates = kind(config, checkpoint["prepared"]), 0, 0
-    optimizers = make_optimizers(recipe, config.optimizer).values()
+    optimizers = ObjectiveOptimizers(recipe, config.optimizer).values()
     scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
     with contextlib.redirect_stdout(io.StringIO()), emulated_half():
         feed = TrainLoader(
-            clips_of(recipe, "train"), recipe.collate, torch.device("cpu"), config, ALONE
+            load_split(recipe, "train"), recipe.collate, torch.device("cpu"), config, ALONE
         )
         for step in range(steps):
             recipe.set_step(step)

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-from ampkit.cli import evaluate, sweeping
+from ampkit.cli import evaluate, hydra_app
 from ampkit.cli.hydra_app import compose
-from ampkit.cli.overrides import GROUPS, choices, for_hydra, key_types
-from ampkit.config.stored import typed
+from ampkit.cli.overrides import GROUPS, for_hydra, key_types
+from ampkit.config.schema import choices
+from ampkit.engine.registry import typed
 from tests.helpers import ROOT, last_checkpoint, logged, summary
 
 pytestmark = pytest.mark.usefixtures("no_previews")
@@ -166,12 +167,12 @@ def test_t4_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_pa
 
 
 def test_a_sweep_survives_a_diverged_job_and_returns_each_metric(train, tmp_path, monkeypatch):
-    returned, launch = [], sweeping.launch
+    returned, launch = [], hydra_app.launch
 
     def watched(job, arguments):
         launch(lambda *args: returned.append(job(*args)), arguments)
 
-    monkeypatch.setattr(sweeping, "launch", watched)
+    monkeypatch.setattr(hydra_app, "launch", watched)
     status, output = train("optimizer.lr=1e6,0.001", "train.max_steps=30", "--multirun")
     bad, good = sorted(path for path in (tmp_path / "run").iterdir() if path.is_dir())
     assert (status, "diverged" in output) == (0, True)

@@ -111,7 +111,7 @@ def trainer(ranks, folder, kind, *overrides):
             super().__init__(config, prepared)
             made.append(self)
 
-    if ranks.leads:
+    if ranks.is_main:
         run(folder, *overrides, kind=Watched, ranks=ranks)
     else:
         engine.follow(lambda _: Watched, ranks)
@@ -119,7 +119,7 @@ def trainer(ranks, folder, kind, *overrides):
 
 
 def main(folder):
-    with joined() as ranks, contextlib.chdir(folder):
+    with joined(2) as ranks, contextlib.chdir(folder):
         seen = {name: bare_guard(ranks.rank, name) for name in ("fp32", "fp16")}
         seen["vits"] = vits_shaped(DistributedDataParallel, ranks.rank)
         seen["plain"] = trainer(ranks, "plain", Toy, "train.max_steps=6", "optimizer=sgd")

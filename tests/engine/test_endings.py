@@ -14,7 +14,7 @@ import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ampkit.cli import train as command
-from ampkit.engine.state import TrainingState
+from ampkit.engine import trainer as engine
 from tests.engine.toy import Toy, run, training_state
 from tests.helpers import PINNED, ROOT, assert_same, events, last_checkpoint, logged, summary
 
@@ -149,14 +149,14 @@ def test_a_loader_worker_that_is_killed_is_replaced_and_no_batch_is_lost(tmp_pat
 @pytest.fixture
 def before_step_2(monkeypatch):
     def arrange(act):
-        step = TrainingState.step
+        step = engine.train_step
 
         def acting(state, *arguments):
-            if state.progress.attempted == 1:
+            if state.counters.attempted == 1:
                 act()
             return step(state, *arguments)
 
-        monkeypatch.setattr(TrainingState, "step", acting)
+        monkeypatch.setattr(engine, "train_step", acting)
 
     return arrange
 

@@ -82,7 +82,7 @@ def test_a_broken_model_blames_no_clip(tmp_path, caplog):
             return x * math.nan if self.applied >= 2 else x
 
     with pytest.raises(
-        TrainingDiverged, match=r"(?s)none more than others.*optimizer\.lr=0\.0002$"
+        TrainingDiverged, match=r"(?s)no single clip causes this.*optimizer\.lr=0\.0002$"
     ):
         run(tmp_path, "guard.quarantine=0.5", kind=Doomed)
     assert "Quarantined" not in caplog.text

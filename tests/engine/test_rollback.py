@@ -14,8 +14,9 @@ from ampkit.cli import train as command
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.faults.divergence import LossHistory
 from ampkit.engine.faults.incidents import load_incident
-from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.recipe import restore
 from ampkit.engine.run_dir import RunDir
+from ampkit.engine.validation import evaluate
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PINNED, assert_same, events, last_checkpoint, logged, summary
 

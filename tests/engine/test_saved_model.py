@@ -13,8 +13,9 @@ from ampkit import Loss
 from ampkit.cli import train as command
 from ampkit.data.dataset import SizedDataset
 from ampkit.engine.checkpoint import load_checkpoint
-from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.recipe import restore
 from ampkit.engine.run_dir import RunDir
+from ampkit.engine.validation import evaluate
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import PRECISIONS, assert_same, last_checkpoint, logged, summary
 
@@ -57,7 +58,7 @@ def test_a_format_1_optimizer_that_left_out_frozen_layers_keeps_its_moments(tmp_
     stored = last_checkpoint(tmp_path / "old")
     main = stored["optimizers"]["main"]
     main["state"] = dict(enumerate(main["state"].values()))
-    del stored["optimized"], stored["corpus"]
+    del main["parameter_names"], stored["corpus"]
     torch.save(stored | {"format_version": 1}, RunDir(tmp_path / "old").last)
     for name in ("old", "whole"):
         run(tmp_path / name, "train.max_steps=6", kind=Thawing)

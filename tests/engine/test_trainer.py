@@ -1,20 +1,23 @@
 import math
 import signal
 import time
+import traceback
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from ampkit import Loss, TrainingDiverged
 from ampkit.config.sections import SchedulerConfig
-from ampkit.engine import keeper, trainer
+from ampkit.engine import trainer
 from ampkit.engine.checkpoint import load_checkpoint
 from ampkit.engine.optim import rate_factor
-from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.recipe import restore
 from ampkit.engine.run_dir import RunDir
+from ampkit.engine.validation import evaluate
 from ampkit.errors import UsageError
 from tests.engine.toy import Toy, configure, run, training_state
-from tests.helpers import PRECISIONS, assert_same, events, last_checkpoint, logged, summary
+from tests.helpers import PRECISIONS, ROOT, assert_same, events, last_checkpoint, logged, summary
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -133,8 +136,7 @@ def minute_steps(monkeypatch):
             Clock.now += 60
             return x
 
-    for module in (trainer, keeper):
-        monkeypatch.setattr(module, "time", Clock)
+    monkeypatch.setattr(trainer, "time", Clock)
     return Slow
 
 
@@ -195,7 +197,7 @@ def test_t6_a_preview_that_raises_does_not_end_the_run(tmp_path, caplog):
 
 
 def test_a_second_process_is_kept_out(tmp_path):
-    with RunDir(tmp_path).claimed(), pytest.raises(UsageError, match="another process"):
+    with RunDir(tmp_path).locked(), pytest.raises(UsageError, match="another process"):
         run(tmp_path)
 
 
@@ -233,3 +235,17 @@ def test_the_summary_gives_the_shares_of_padding_and_of_time_in_steps(tmp_path, 
     real, computed = map(sum, zip(*sizes, strict=True))
     assert result["padding_share"] == pytest.approx(1 - real / computed)
     assert (result["step_share"], result["padding_share"] > 0) == (9 * 7 / now[0], True)
+
+
+def test_few_files_lie_between_the_loop_and_a_recipes_loss(tmp_path):
+    files = set()
+
+    class Looking(Toy):
+        def tamper(self, x):
+            stack = [Path(frame.filename) for frame in traceback.extract_stack()]
+            ours = [path.name for path in stack if path.is_relative_to(ROOT / "ampkit")]
+            files.update(ours[ours.index("trainer.py") :])
+            return x
+
+    run(tmp_path, "train.max_steps=1", "precision=bf16", kind=Looking)
+    assert files == {"trainer.py", "step.py", "runner.py", "loader.py"}

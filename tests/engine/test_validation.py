@@ -7,8 +7,9 @@ import torch
 
 from ampkit import Loss
 from ampkit.engine.checkpoint import load_checkpoint
-from ampkit.engine.restoring import evaluate, restore
+from ampkit.engine.recipe import restore
 from ampkit.engine.run_dir import RunDir
+from ampkit.engine.validation import evaluate
 from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import assert_same, events, logged
 

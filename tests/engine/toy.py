@@ -10,7 +10,7 @@ from ampkit import Loss, Recipe
 from ampkit.cli.hydra_app import compose
 from ampkit.config.schema import build
 from ampkit.config.sections import RunConfig
-from ampkit.engine.checkpoint import newest_checkpoint
+from ampkit.engine.checkpoint import CheckpointManager
 from ampkit.engine.distributed import ALONE
 from ampkit.engine.run import train
 from ampkit.engine.run_dir import RunDir
@@ -50,9 +50,10 @@ def configure(*overrides):
 
 def run(path, *overrides, kind=Toy, ranks=ALONE):
     folder = RunDir(Path(path))
-    with folder.claimed():
-        checkpoint = newest_checkpoint(folder)
-        return train(kind, configure(*overrides), folder, checkpoint, ranks=ranks)
+    with folder.locked():
+        checkpoints = CheckpointManager(folder)
+        checkpoint = checkpoints.load_newest()
+        return train(kind, configure(*overrides), checkpoints, checkpoint, ranks=ranks)
 
 
 def training_state(path):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ampkit.cli.hydra_app import compose
-from ampkit.config.stored import typed
+from ampkit.engine.registry import typed
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import allow_tf32, has_onednn

@@ -12,7 +12,7 @@ import torch
 
 from ampkit.cli import evaluate
 from ampkit.cli.hydra_app import compose
-from ampkit.config.stored import typed
+from ampkit.engine.registry import typed
 from ampkit.recipes.mdn_svs.evaluation import Rendition, score
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 from ampkit.report.tensorboard import SOUND

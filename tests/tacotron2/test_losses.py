@@ -7,7 +7,7 @@ import torch
 from scipy.fft import idct
 
 from ampkit import StepGuard
-from ampkit.engine.optim import make_optimizers
+from ampkit.engine.optim import ObjectiveOptimizers
 from ampkit.recipes.tacotron2 import losses
 from ampkit.recipes.tacotron2.evaluation import mcd_dtw
 from ampkit.recipes.tacotron2.losses import ssim_loss
@@ -99,7 +99,9 @@ def test_t5_a_collapsed_posterior_trains_and_a_nan_gradient_is_skipped(device, p
     with torch.no_grad():
         posterior.weight.zero_()
         posterior.bias[:] = torch.tensor([0, 0, 0, -100, -100, -100])
-    guard = StepGuard(recipe, make_optimizers(recipe, recipe.config.optimizer), precision=precision)
+    guard = StepGuard(
+        recipe, ObjectiveOptimizers(recipe, recipe.config.optimizer), precision=precision
+    )
     result = guard.step(lambda: recipe.loss(batch))
     assert result.applied
     assert result.terms["prosody_kl"] == pytest.approx(0.05 * 9 * 49.5 / 175)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ampkit.cli import evaluate
-from ampkit.engine.restoring import evaluate as score
-from ampkit.guard import trial
+from ampkit.engine.validation import evaluate as score
+from ampkit.guard.runner import StepRunner
 from ampkit.inference import open_run
 from ampkit.recipes.tacotron2.model import Tacotron2
 from ampkit.report.tensorboard import SOUND
@@ -136,14 +136,14 @@ class TestRuns:
     def test_a_retry_that_would_not_fit_stops_the_run_at_once(
         self, train_speech, tmp_path, monkeypatch
     ):
-        attempt = trial.run_attempt
+        probe = StepRunner.probe
 
-        def small_memory(closures, parameters, snapshot, precision, *rest, **options):
+        def small_memory(runner, precision, *rest):
             if precision.name == "fp32":
                 raise torch.OutOfMemoryError
-            return attempt(closures, parameters, snapshot, precision, *rest, **options)
+            return probe(runner, precision, *rest)
 
-        monkeypatch.setattr(trial, "run_attempt", small_memory)
+        monkeypatch.setattr(StepRunner, "probe", small_memory)
         status, output = train_speech(
             "precision=bf16", "train.rehearse=true", "data.batch_frames=400"
         )

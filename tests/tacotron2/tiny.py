@@ -3,8 +3,8 @@
 import torch
 
 from ampkit.cli.hydra_app import compose
-from ampkit.config.stored import typed
 from ampkit.data.dataset import pad_collate
+from ampkit.engine.registry import typed
 from ampkit.recipes.tacotron2.recipe import SpeechRecipe
 from tests.helpers import TINY_SPEECH
 

@@ -4,7 +4,7 @@ import logging
 import math
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,77 +16,173 @@ from ampkit.data.identity import item_digest
 from ampkit.data.loader import derive_seed
 from ampkit.engine.distributed import Ranks
 from ampkit.engine.faults.incidents import save_incident, storable
-from ampkit.engine.faults.remedies import Commands, listing, lower_rate, precision_cure
-from ampkit.engine.loader import TrainLoader
-from ampkit.engine.progress import Progress
+from ampkit.engine.faults.remedies import Commands, lower_rate, suggest_override
+from ampkit.engine.loader import MicroBatches, TrainLoader
 from ampkit.engine.run_dir import RunDir
-from ampkit.engine.state import TrainingState, Work
-from ampkit.guard.diagnosis import Diagnosis, report
-from ampkit.guard.outcome import Outcome
-from ampkit.guard.runner import FP32, Trial, with_terms
-from ampkit.guard.verdict import Fault
-from ampkit.precision.hardware import Precision
+from ampkit.engine.state import TrainCounters, TrainingState
+from ampkit.guard.diagnosis import Diagnosis
+from ampkit.guard.runner import Failure, with_terms
 
 log = logging.getLogger(__name__)
 
-_STRIKES = 2
+_FAILURES_TO_QUARANTINE = 2
+_CONTROL_CLIPS = 3  # From outside the batch. If they all fail too, the model is at fault.
+_SEEDS = 3
+_OVERRIDE_STEPS = 25  # After this many steps with no fault, the last override is out of date.
 
 
-_CONTROLS = _SEEDS = 3
-_CURE_STEPS = 25  # After this many with no fault, the last one's remedy is out of date.
+class FaultHandler:
+    """Adds to the guard's diagnosis what needs a corpus and a config. Every rank has one."""
+
+    def __init__(
+        self, state: TrainingState, loader: TrainLoader, ranks: Ranks, run_dir: RunDir
+    ) -> None:
+        self._state, self._loader, self._ranks, self._run_dir = state, loader, ranks, run_dir
+        self.commands = Commands(run_dir.path, ranks.size, type(state.recipe))
+        share = state.config.guard.quarantine
+        self._quarantine = Quarantine(state.counters, share, loader.clips, ranks)
+        self.suggested_override: str | None = None  # It fixes the latest fault that was traced.
+        self._fault_step = 0
+
+    def record_success(self, ids: Iterable[str]) -> None:
+        """Take note of a step that was applied, with these clips in it."""
+        self._quarantine.record_success(ids)
+        if self._state.counters.attempted - self._fault_step > _OVERRIDE_STEPS:
+            self.suggested_override = None
+
+    def on_fault(self, step: MicroBatches, diagnosis: Diagnosis) -> Diagnosis:
+        """Find the clips at fault. If the fault was traced, also add a remedy and an incident."""
+        self._fault_step, in_fp32 = self._state.counters.attempted, diagnosis.precision == "fp32"
+        if not (diagnosis.cause or (in_fp32 and self._quarantine.has_room)):
+            return diagnosis
+        own, failed_here = None, self._ranks.rank in diagnosis.ranks
+        if failed_here:
+            own = self._failing_clips(step, diagnosis), diagnosis.cause and _stored_batches(step)
+        # A rank that has found clips comes first, since its batches go in the incident.
+        found = sorted(filter(None, self._ranks.gather(own)), key=lambda each: not each[0])
+        clips = tuple(dict.fromkeys(name for names, _ in found for name in names))
+        if in_fp32:
+            self._state.notify(self._quarantine.record_failure(clips))
+        if not diagnosis.cause:
+            return diagnosis
+        diagnosis = replace(diagnosis, clips=clips, remedy=None)
+        override = self._find_override(step, diagnosis) if failed_here else None
+        self.suggested_override = self._ranks.gather(override)[diagnosis.ranks[0]]
+        path = (
+            self._save_incident(step.turn, diagnosis, found[0][1]) if self._ranks.is_main else None
+        )
+        replay = self.commands.replay(path) if path else None
+        return replace(diagnosis, replay=replay, remedy=self._remedy(diagnosis))
+
+    def _failing_clips(self, step: MicroBatches, diagnosis: Diagnosis) -> list[str]:
+        """Return the clips that fail on their own, unless the model fails on any clip at all."""
+        guard, ids = self._state.guards[step.turn], self._loader.clips.ids
+        scale = None if diagnosis.failure is Failure.FORWARD else diagnosis.loss_scale
+
+        def fails(index: int, seed: int = step.seeds[0]) -> bool:
+            alone = replace(step, batches=[self._loader.load([index])], seeds=[seed])
+            result = guard.probe(alone.closures(), precision=diagnosis.precision, loss_scale=scale)
+            failed = result.failure if diagnosis.failure is Failure.SPIKE else not result.finite
+            return bool(failed) and not result.bug
+
+        suspects = {*step.ids, *self._state.counters.strikes}
+        others = [index for index, name in enumerate(ids) if name not in suspects]
+        controls = random.Random(step.seeds[0]).sample(others, min(_CONTROL_CLIPS, len(others)))
+        if controls and all(map(fails, controls)):
+            return []
+        # Try several seeds, since a fault that comes from dropout or sampling is not the clip's.
+        seeds = [derive_seed(step.seeds[0], number) for number in range(_SEEDS)]
+        inside = dict.fromkeys(index for batch in step.batches for index in batch.indices)
+        failing = [index for index in inside if all(fails(index, seed) for seed in seeds)]
+        return [ids[index] for index in failing if controls or len(failing) < len(inside)]
+
+    def _find_override(self, step: MicroBatches, diagnosis: Diagnosis) -> str | None:
+        def passes_without(term: str) -> bool:
+            closures = with_terms(step.closures(), lambda name: name != term)
+            return self._state.guards[step.turn].probe(closures).finite
+
+        return suggest_override(diagnosis, self._state.recipe, passes_without)
+
+    def _remedy(self, diagnosis: Diagnosis) -> str:
+        if self.suggested_override:
+            return self.commands.resume(self.suggested_override)
+        advice = "check the loss and the data" if diagnosis.fix == "spike" else "fix that operation"
+        command = self.commands.resume(lower_rate(self._state.peak_rate))
+        return f"none, if this stays rare. Otherwise {advice}, or try: {command}"
+
+    def _save_incident(self, turn: str, diagnosis: Diagnosis, batches: Any) -> Path | None:
+        state, guard = self._state, self._state.guards[turn]
+        incident = {
+            "step": state.counters.attempted,
+            "applied": state.counters.applied,
+            "turn": turn,
+            "report": str(diagnosis),
+            "precision": guard.precision,
+            "scale": guard.scale,
+            "spikes": guard.state_dict()["spikes"],
+            "promoted": state.promoted,
+            "device": next(state.recipe.parameters()).device.type,
+            "config": plain_values(state.config),
+            "prepared": dict(state.recipe.prepared),
+            "model": dict(state.recipe.state_dict()),
+            **batches,
+        }
+        return save_incident(incident, self._run_dir.incidents, state.config.guard.incident_mb)
 
 
 class Quarantine:
-    """Its lists are in `Progress`, so they last through a resume."""
+    """Keeps clips that fail in fp32 out of training. Its lists are stored in the counters."""
 
-    def __init__(self, progress: Progress, share: float, clips: SizedDataset, ranks: Ranks) -> None:
-        self._progress, self._clips, self._ranks, ids = progress, clips, ranks, clips.ids
-        self._cap = min(math.ceil(share * len(ids)), len(ids) - 1)
-        self._told_of_cap = False
-        # A resume may have removed clips, or lowered the cap.
-        present = set(ids) if self._cap else set()
-        digests = {name: self._digest(name) for name in progress.quarantined if name in present}
-        stored = progress.quarantined_digests
+    def __init__(
+        self, counters: TrainCounters, share: float, clips: SizedDataset, ranks: Ranks
+    ) -> None:
+        self._counters, self._clips, self._ranks = counters, clips, ranks
+        self._capacity = min(math.ceil(share * len(clips)), len(clips) - 1)
+        self._reported_full = False
+        # A resume may have removed clips, changed them, or lowered the capacity.
+        present = set(clips.ids) if self._capacity else set()
+        digests = {name: self._digest(name) for name in counters.quarantined if name in present}
+        stored = counters.quarantined_digests
         # Rank 0 decides, since another machine's features may differ in their last bits.
-        changed = ranks.share([name for name, x in digests.items() if stored.get(name, x) != x])
+        changed = ranks.broadcast([name for name, x in digests.items() if stored.get(name, x) != x])
         if changed:
             log.info("Back from quarantine, since they have changed: %s.", ", ".join(changed))
         present.difference_update(changed)
-        progress.quarantined = [name for name in digests if name in present][: self._cap]
-        progress.quarantined_digests = {name: digests[name] for name in progress.quarantined}
-        progress.strikes = {name: n for name, n in progress.strikes.items() if name in present}
+        counters.quarantined = [name for name in digests if name in present][: self._capacity]
+        counters.quarantined_digests = {name: digests[name] for name in counters.quarantined}
+        counters.strikes = {name: n for name, n in counters.strikes.items() if name in present}
 
     @property
     def has_room(self) -> bool:
-        return len(self._progress.quarantined) < self._cap
+        return len(self._counters.quarantined) < self._capacity
 
-    def acquit(self, ids: Iterable[str]) -> None:
+    def record_success(self, ids: Iterable[str]) -> None:
         """Forget the failures of clips that have now passed, on any rank."""
-        if strikes := self._progress.strikes:
-            for passed in self._ranks.gather([name for name in ids if name in strikes]):
+        failures = self._counters.strikes
+        if failures:
+            for passed in self._ranks.gather([name for name in ids if name in failures]):
                 for name in passed:
-                    strikes.pop(name, None)
+                    failures.pop(name, None)
 
-    def strike(self, ids: Iterable[str]) -> list[str]:
+    def record_failure(self, ids: Sequence[str]) -> list[str]:
         """Count a failure against each clip, and return what to tell the user."""
-        strikes, barred, notices = self._progress.strikes, self._progress.quarantined, []
+        counters, notices = self._counters, []
         for name in ids:
-            strikes[name] = strikes.get(name, 0) + 1
-            if strikes[name] < _STRIKES or name in barred:
+            count = counters.strikes[name] = counters.strikes.get(name, 0) + 1
+            if count < _FAILURES_TO_QUARANTINE or name in counters.quarantined:
                 continue
             if self.has_room:
-                barred.append(name)
-                self._progress.quarantined_digests[name] = self._digest(name)
+                counters.quarantined.append(name)
+                counters.quarantined_digests[name] = self._digest(name)
                 notices.append(
-                    f"Quarantined {name}: it has failed {strikes[name]} times in fp32 where other "
-                    "clips pass, and is left out from now on. Once it is mended, a resume lets it "
-                    "back."
+                    f"Quarantined {name}: it has failed {count} times in fp32 where other clips "
+                    "pass, and is left out from now on. Once it is fixed, a resume lets it back."
                 )
-            elif self._cap and not self._told_of_cap:
-                self._told_of_cap = True
+            elif self._capacity and not self._reported_full:
+                self._reported_full = True
                 notices.append(
-                    f"{name} keeps failing too, but the quarantine is full, at {self._cap}. Mend "
-                    "the corpus, or raise guard.quarantine."
+                    f"{name} keeps failing too, but the quarantine is full, at {self._capacity}. "
+                    "Fix the corpus, or raise guard.quarantine."
                 )
         return notices
 
@@ -96,121 +192,9 @@ class Quarantine:
             return item_digest(self._clips[self._clips.ids.index(name)])
 
 
-class Examiner:
-    def __init__(
-        self, state: TrainingState, feed: TrainLoader, ranks: Ranks, folder: RunDir
-    ) -> None:
-        self._state, self._config, self._feed, self._ranks = state, state.config, feed, ranks
-        self._folder, self._commands = folder, Commands(folder.path, ranks.size, type(state.recipe))
-        share = self._config.guard.quarantine
-        self.quarantine = Quarantine(state.progress, share, feed.clips, ranks)
-        self.cure: str | None = None  # For the latest fault that was looked into.
-        self._fault_step = 0
-
-    def acquit(self, ids: Iterable[str]) -> None:
-        """Take note of a step that was applied, with these clips in it."""
-        self.quarantine.acquit(ids)
-        if self._state.progress.attempted - self._fault_step > _CURE_STEPS:
-            self.cure = None  # A later divergence has a cause of its own.
-
-    def observe(
-        self, work: Work, trial: Trial, outcome: Outcome, diagnosis: Diagnosis | None
-    ) -> dict[str, str]:
-        """Every rank calls this for every fault, before the weights change."""
-        failed, precision, scale = outcome.failure()
-        self._fault_step = self._state.progress.attempted
-        if diagnosis and diagnosis.precision == "fp32":
-            precision, scale = FP32, 1.0
-        elif not (diagnosis or (precision.name == "fp32" and self.quarantine.has_room)):
-            return {}
-        own = None
-        if self._ranks.rank in failed.ranks:
-            depth = None if failed.fault is Fault.FORWARD else scale
-            spike = diagnosis.blame.spike if diagnosis else outcome.spike
-            names = self._culprits(work, trial, precision, depth, spike)
-            own = names, diagnosis and self._evidence(work)
-        # A rank that has found clips comes first, since its batch goes in the incident.
-        found = sorted(filter(None, self._ranks.gather(own)), key=lambda each: not each[0])
-        culprits = list(dict.fromkeys(name for names, _ in found for name in names))
-        if precision.name == "fp32":
-            self._state.notify(self.quarantine.strike(culprits))
-        if not diagnosis:
-            return {}
-        cure = self._cure(trial, diagnosis, culprits) if own else None
-        self.cure = self._ranks.gather(cure)[failed.ranks[0]]
-        lines = replace(diagnosis.blame, clips=tuple(culprits)).lines()
-        lines.setdefault("Clips", "none more than others")
-        if self._ranks.leads and (path := self._save(work, trial, outcome, found[0][1], lines)):
-            lines["Replay"] = self._commands.replay(path)
-        resume = self._commands.resume(self.cure or lower_rate(self._state.peak_rate))
-        if self.cure:
-            return lines | {"Remedy": resume}
-        advice = "check the loss and the data" if diagnosis.blame.spike else "mend that operation"
-        return lines | {"Remedy": f"none, if this stays rare. Otherwise {advice}, or try: {resume}"}
-
-    def _culprits(
-        self, work: Work, trial: Trial, precision: Precision, scale: float | None, spike: bool
-    ) -> list[str]:
-        """Return the clips that fail on their own, unless the model fails on any clip at all."""
-
-        def fails(index: int, seed: int = work.seeds[0]) -> bool:
-            alone = replace(work, batches=[self._feed.load([index])], seeds=[seed])
-            attempt = trial.probe(precision, scale, self._state.closures(alone))
-            attempt = trial.spikes.check(attempt) if spike else attempt
-            return attempt.fault is not None and not attempt.bug
-
-        ids, inside = self._feed.clips.ids, [i for batch in work.batches for i in batch.indices]
-        suspect = {*(ids[index] for index in inside), *self._state.progress.strikes}
-        others = [index for index, name in enumerate(ids) if name not in suspect]
-        controls = random.Random(work.seeds[0]).sample(others, min(_CONTROLS, len(others)))
-        if controls and all(map(fails, controls)):
-            return []
-        # Under several seeds, since a fault that comes of dropout or sampling is not the clip's.
-        seeds = [derive_seed(work.seeds[0], number) for number in range(_SEEDS)]
-        failing = [x for x in dict.fromkeys(inside) if all(fails(x, seed) for seed in seeds)]
-        return [ids[index] for index in failing if controls or len(failing) < len(set(inside))]
-
-    def _cure(self, trial: Trial, diagnosis: Diagnosis, culprits: Sequence[str]) -> str | None:
-        if cure := precision_cure(diagnosis, self._config):
-            return cure
-        if culprits:
-            recordings = map(self._state.recipe.recording_of, culprits)
-            return listing("data.exclude", [*self._config.data.exclude, *recordings])
-        if diagnosis.blame.spike:
-            return None
-        # A lone term with a weight of its own can be turned off, if the step is sound without it.
-        term, weights = (*diagnosis.blame.terms, "")[0], getattr(self._config, "loss", None)
-        if len(diagnosis.blame.terms) == 1 and is_dataclass(weights) and vars(weights).get(term):
-            closures = with_terms(trial.closures, lambda name: name != term)
-            if trial.probe(FP32, 1.0, closures).fault is None:
-                return f"loss.{term}=0"
-        return None
-
-    def _evidence(self, work: Work) -> dict[str, Any]:
-        return {
-            "batches": [storable(named.batch) for named in work.batches],
-            "ids": [named.ids for named in work.batches],
-            "seeds": list(work.seeds),
-        }
-
-    def _save(
-        self, work: Work, trial: Trial, outcome: Outcome, evidence: Any, lines: dict[str, str]
-    ) -> Path | None:
-        state, step = self._state, self._state.progress.attempted
-        trial.rewind()
-        incident = {
-            "step": step,
-            "applied": state.progress.applied,
-            "turn": work.turn,
-            "report": f"{outcome.headline(f'Step {step}')}\n{report(lines)}",
-            "precision": outcome.precision.name,
-            "scale": outcome.scale,
-            "spikes": trial.spikes.state_dict(),
-            "promoted": state.promoted,
-            "device": trial.device.type,
-            "config": plain_values(self._config),
-            "prepared": dict(state.recipe.prepared),
-            "model": dict(state.recipe.state_dict()),
-            **evidence,
-        }
-        return save_incident(incident, self._folder.incidents, self._config.guard.incident_mb)
+def _stored_batches(step: MicroBatches) -> dict[str, Any]:
+    return {
+        "batches": [storable(named.batch) for named in step.batches],
+        "ids": [named.ids for named in step.batches],
+        "seeds": list(step.seeds),
+    }

@@ -30,7 +30,7 @@ _CONTENT = {
 
 
 def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Path | None:
-    """Write `incident` if it fits. The oldest make room, except the first: it often tells most."""
+    """Write `incident` if it fits. Older ones make room, except the first, which tells most."""
     if not most_megabytes:
         return None
     raw = serialise(FORMAT.stamp(incident))
@@ -44,7 +44,8 @@ def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Pa
         return None
     try:
         for other in reversed(others[1:]):
-            if (room := room - other.stat().st_size) < 0:
+            room -= other.stat().st_size
+            if room < 0:
                 outputs.remove(other)
         outputs.write(path, raw)
     except (UsageError, OSError) as error:
@@ -58,7 +59,7 @@ def load_incident(path: Path) -> Incident:
 
 
 def storable(value: Any) -> Any:
-    """Return a batch without the objects that would need unpickling. A loss should need none."""
+    """Return a batch without any Python objects, which could not be loaded safely."""
     if isinstance(value, Tensor):
         return value.detach().cpu()
     if isinstance(value, Mapping):

@@ -3,14 +3,17 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 
 from ampkit.config.sections import RunConfig
 from ampkit.engine.recipe import Recipe
+from ampkit.engine.registry import source_file
 from ampkit.errors import UsageError
 from ampkit.guard.diagnosis import Diagnosis
+from ampkit.guard.exceptions import is_out_of_memory
 
 
 def command(*words: str) -> str:
@@ -19,21 +22,22 @@ def command(*words: str) -> str:
 
 
 def short(path: Path) -> Path:
+    """Return `path` relative to the working directory, if it is inside it."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 @dataclass(frozen=True)
 class Commands:
-    """Those of one run. Each names a user's recipe again, since no stored file may."""
+    """The commands for one run. Each names a user's recipe file, which no stored file records."""
 
     run: Path
     ranks: int
     kind: type[Recipe]
 
     def resume(self, *overrides: str) -> str:
-        """A launch over several machines also needs each one's rank and the first's address."""
+        """For several machines, the user must add each one's rank and the address of the first."""
         local = int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks))
-        nodes = [f"--nnodes={self.ranks // local}"] * (local < self.ranks)
+        nodes = [f"--nnodes={self.ranks // local}"] if local < self.ranks else []
         launch = ["torchrun", *nodes, f"--nproc-per-node={local}", "-m", "ampkit"]
         program = launch if self.ranks > 1 else ["ampkit-train"]
         return command(*program, f"run={short(self.run)}", *self._recipe, *overrides)
@@ -43,37 +47,62 @@ class Commands:
 
     @property
     def _recipe(self) -> list[str]:
-        origin = self.kind._origin
+        origin = source_file(self.kind)
         return [f"recipe={short(origin[0])}:{origin[1]}"] if origin else []
 
 
-def precision_cure(diagnosis: Diagnosis, config: RunConfig) -> str | None:
-    """Return the override for a fault of the fast path or of half precision, if it is one."""
-    if diagnosis.blame.fast_path_only and not diagnosis.islands:
-        return "debug=plain"
-    if diagnosis.islands:
-        return listing("guard.islands", [*config.guard.islands, *diagnosis.islands])
-    return diagnosis.safe_precision and f"precision={diagnosis.safe_precision}"
+def suggest_override(
+    diagnosis: Diagnosis,
+    recipe: Recipe,
+    passes_without: Callable[[str], bool] = lambda term: False,
+) -> str | None:
+    """Word a diagnosis's fix as an override, if a setting can make it.
+
+    `passes_without` tells whether the step succeeds with a loss term left out.
+    """
+    config, cause = recipe.config, diagnosis.cause
+    if cause is None:
+        return None
+    match diagnosis.fix:
+        case "islands":
+            return listing("guard.islands", [*config.guard.islands, *cause.islands])
+        case "plain_path":
+            return "debug=plain"
+        case "precision":
+            return f"precision={cause.safe_precision}"
+        case "clips":
+            recordings = map(recipe.recording_of, diagnosis.clips or ())
+            return listing("data.exclude", [*config.data.exclude, *recordings])
+        case "model" if len(cause.terms) == 1:
+            # A lone term that has a weight of its own can be turned off.
+            term, weights = cause.terms[0], getattr(config, "loss", None)
+            if is_dataclass(weights) and vars(weights).get(term) and passes_without(term):
+                return f"loss.{term}=0"
+    return None
 
 
 def lower_rate(rate: float) -> str:
     return f"optimizer.lr={min(rate / 10, 1e-3):.3g}"
 
 
-def out_of_memory_cure(config: RunConfig) -> str:
+def smaller_batches(config: RunConfig) -> str:
     half, twice = config.data.batch_frames // 2, 2 * config.train.accumulate
     return f"data.batch_frames={half} train.accumulate={twice}"
 
 
-def out_of_memory(config: RunConfig, error: BaseException) -> UsageError:
-    return UsageError.in_place_of(
-        error,
-        "The device ran out of memory. Choose a smaller model, or halve each batch with "
-        f"{out_of_memory_cure(config)}.",
-    )
+@contextmanager
+def explaining_out_of_memory(config: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        message = "The device ran out of memory. Choose a smaller model, or halve each batch with "
+        raise UsageError.in_place_of(error, f"{message}{smaller_batches(config)}.") from error
 
 
 def listing(key: str, names: Iterable[str]) -> str:
+    """Write an override whose value is a list."""
     quoted = (f'"{name}"' if "," in name else name for name in dict.fromkeys(names))
     value = ",".join(quoted)
     return f"{key}=[{value}]" if value[0] in "\"'[" else f"{key}={value}"

@@ -1,22 +1,30 @@
 """Keeping a sound state in memory, and going back to it when a run blows up.
 
-A high loss may come of the weights, or of a change in the objective or the data, such as a new r.
+A high loss may come from the weights, or from a change in the objective or the data, like a new r.
 The two are told apart by running the present weights and the sound ones on the same batches.
 """
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ampkit.data.loader import NamedBatch
+from torch import Tensor, nn
+
+from ampkit.data.loader import NamedBatch, derive_seed
 from ampkit.engine.distributed import Ranks
-from ampkit.engine.faults.divergence import WINDOW
-from ampkit.engine.loader import TrainLoader
-from ampkit.engine.state import SavedState, TrainingState
+from ampkit.engine.faults.divergence import WINDOW, LossHistory
+from ampkit.engine.loader import MicroBatches, TrainLoader, joined_terms
+from ampkit.engine.state import TrainingState
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.exceptions import is_out_of_memory
+from ampkit.guard.optimizers import MAIN
+from ampkit.guard.runner import PassResult
 from ampkit.guard.step import StepResult
+from ampkit.precision.execution import plain_path
+from ampkit.tensors import map_tensors
 
 Step = Sequence[NamedBatch]  # Its micro-batches.
 
@@ -29,27 +37,58 @@ _DOUBTFUL_STEPS = 2  # One high loss is only a hard batch.
 # The high steps, or the grossly high ones, after which the weights are put to the test. Waiting
 # longer is no use: the loss may come down by itself, but on a model that is all but dead.
 _HIGH_STEPS, _GROSS_STEPS = 10, 3
-_PLATEAU_STEPS = 200  # With no new top, after which a slow rise has ended.
-_GROWTH = 1.5  # Of a weight matrix's norm, which is how a blow-up shows before the next loss does.
+_PLATEAU_STEPS = 200  # A slow rise has ended once this many steps bring no new high.
+_GROWTH = 1.5  # A weight matrix whose norm grows by this factor may have just blown up.
 
 
 class BlewUp(TrainingDiverged):
-    """No try is left. The state is the newest sound one."""
+    """The run has blown up and no try is left. The state has gone back to the sound copy."""
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """A copy, on the CPU, of a state that a rollback can go back to."""
+
+    parts: dict[str, Any]  # As `TrainingState.state_dict` gives them.
+    peak_rate: float  # The learning rate that these weights were trained with.
+    losses: LossHistory
+    matrix_norms: list[float]
+
+    @classmethod
+    def of(cls, state: TrainingState, peak_rate: float) -> "SavedState":
+        norms = _matrix_norms(state.recipe)
+        return cls(_copied(state.state_dict()), peak_rate, state.counters.losses, norms)
+
+    @property
+    def attempted(self) -> int:
+        return self.parts["progress"]["attempted"]
+
+    @property
+    def applied(self) -> int:
+        return self.parts["progress"]["applied"]
 
 
 class Rollback:
-    """Every rank has one, and calls its methods at the same steps, unless one says otherwise."""
+    """Follows the training loss, says whether the weights may be saved, and rolls them back.
 
-    def __init__(self, state: TrainingState, feed: TrainLoader, ranks: Ranks) -> None:
-        self._state, self._progress, self._feed, self._ranks = state, state.progress, feed, ranks
+    Every rank has one, and all must call its methods at the same steps, except `after_error`.
+    """
+
+    def __init__(self, state: TrainingState, loader: TrainLoader, ranks: Ranks) -> None:
+        self._state, self._counters, self._loader, self._ranks = (
+            state,
+            state.counters,
+            loader,
+            ranks,
+        )
         self._most_tries = state.config.guard.max_rollbacks
         # None while the checks are off.
         self._sound = None if self._most_tries is None else self._copy_known_state()
-        self._candidate: SavedState | None = None  # Sound, if the next losses bear it out.
+        self._candidate: SavedState | None = None  # It becomes the sound state if all goes well.
         # The applied step before which no candidate is taken.
-        self._next_copy = self._progress.applied + _FEWEST_STEPS
+        self._next_copy = self._counters.applied + _FEWEST_STEPS
         self._disturbed = False  # Whether the loss has been high since the candidate was taken.
-        self._latest: deque[Step] = deque(maxlen=2)  # Applied since the last rollback.
+        self._latest: deque[Step] = deque(maxlen=2)  # The batches of the last applied steps.
         self._skipping = False
         self._gross_steps = 0  # In a row.
         # The level that a slow rise is measured from, the highest that it has reached, and when.
@@ -60,19 +99,18 @@ class Rollback:
         self._skipping = not result.applied
         if self._sound is None or not result.applied:
             return False
-        progress = self._progress
+        counters = self._counters
         self._latest.append(batches)
-        loss = progress.losses.total(result.terms)
-        progress.losses = progress.losses.add(loss)
-        if (
-            not self._sound.losses.recent
-        ):  # This loss is that of the weights that the run began with.
-            self._sound = replace(self._sound, losses=progress.losses)
-        if progress.applied - progress.rolled_back_at > _RECOVERED_STEPS:
-            progress.tries = 0
+        loss = counters.losses.total(result.terms)
+        counters.losses = counters.losses.add(loss)
+        if not self._sound.losses.recent:
+            # The first loss is measured on the weights that the run began with.
+            self._sound = replace(self._sound, losses=counters.losses)
+        if counters.applied - counters.rolled_back_at > _RECOVERED_STEPS:
+            counters.tries = 0
         # Against the sound state's level, since the present one follows a slow rise.
         self._gross_steps = self._gross_steps + 1 if self._sound.losses.is_gross(loss) else 0
-        high_steps = len(progress.losses.high)
+        high_steps = len(counters.losses.high)
         lasting = high_steps >= WINDOW
         if not (lasting or high_steps == _HIGH_STEPS or self._gross_steps == _GROSS_STEPS):
             self._renew_sound_state(self._sound)
@@ -80,13 +118,13 @@ class Rollback:
             self._roll_back(f"the loss has blown up, to {loss:.3g}")
             return True
         elif lasting:
-            progress.losses = progress.losses.at_new_level()
+            counters.losses = counters.losses.at_new_level()
             self._sound, self._candidate = self._copy_known_state(), None
             self._lowest = math.inf
         return False
 
-    def after_skips(self, batches: Step, error: TrainingDiverged) -> None:
-        """The skip budget is spent. Roll back if the weights are at fault, and else raise."""
+    def after_too_many_skips(self, batches: Step, error: TrainingDiverged) -> None:
+        """Roll back if the weights are the cause of the skips, and otherwise raise `error`."""
         # With no step applied, the sound state is the present one.
         if not (self._latest and self._are_weights_worse([batches], share=1.0)):
             raise error
@@ -99,7 +137,7 @@ class Rollback:
         self._next_copy = 0  # So that no rollback goes far behind what is saved now.
         return True
 
-    def finish(self) -> bool:
+    def at_end(self) -> bool:
         """Roll back if the run is ending amid a blow-up. Return whether it did."""
         if self._sound is None or self.is_sound():
             return False
@@ -111,7 +149,7 @@ class Rollback:
         self._roll_back(cause)
         return True
 
-    def salvage(self) -> None:
+    def after_error(self) -> None:
         """After an error, go back to the sound state if the present one is not. For one rank."""
         if not (self._sound and self._is_in_doubt()):
             return
@@ -126,28 +164,31 @@ class Rollback:
             )
 
     def _copy_known_state(self) -> SavedState:
-        return self._state.save(self._progress.sound_rate or self._state.peak_rate)
+        return SavedState.of(self._state, self._counters.sound_rate or self._state.peak_rate)
 
     def _renew_sound_state(self, sound: SavedState) -> None:
-        progress = self._progress
-        self._disturbed |= len(progress.losses.high) > _DOUBTFUL_STEPS
-        if progress.losses.high:
+        counters = self._counters
+        self._disturbed |= len(counters.losses.high) > _DOUBTFUL_STEPS
+        if counters.losses.high:
             return
         rising = self._is_rising(sound)
-        if self._candidate and progress.applied - self._candidate.applied >= _CONFIRMING_STEPS:
+        if self._candidate and counters.applied - self._candidate.applied >= _CONFIRMING_STEPS:
             if self._disturbed:
                 self._candidate = None
             elif not rising:
                 self._sound, self._candidate = self._candidate, None
-                progress.sound_rate = self._sound.peak_rate
-        if (rising or not self._candidate) and progress.applied >= self._next_copy:
-            self._candidate, self._disturbed = self._state.save(self._state.peak_rate), False
-            interval = min(max(progress.applied // _SHARE_OF_RUN, _FEWEST_STEPS), _MOST_STEPS)
-            self._next_copy = progress.applied + interval
+                counters.sound_rate = self._sound.peak_rate
+        if (rising or not self._candidate) and counters.applied >= self._next_copy:
+            self._candidate, self._disturbed = (
+                SavedState.of(self._state, self._state.peak_rate),
+                False,
+            )
+            interval = min(max(counters.applied // _SHARE_OF_RUN, _FEWEST_STEPS), _MOST_STEPS)
+            self._next_copy = counters.applied + interval
 
     def _is_rising(self, sound: SavedState) -> bool:
         """While the level climbs the sound state stays, or it would follow a slow divergence."""
-        level, applied = self._progress.losses.level, self._progress.applied
+        level, applied = self._counters.losses.level, self._counters.applied
         if level <= self._lowest + sound.losses.margin / 2:
             self._lowest, self._top = min(self._lowest, level), -math.inf
         elif level > self._top:
@@ -159,11 +200,11 @@ class Rollback:
     def _is_in_doubt(self) -> bool:
         if self._sound is None or not self._latest:
             return False
-        if self._skipping or len(self._progress.losses.high) >= _DOUBTFUL_STEPS:
+        if self._skipping or len(self._counters.losses.high) >= _DOUBTFUL_STEPS:
             return True
         if self._state.peak_rate > self._sound.peak_rate:  # A resume has raised it.
             return True
-        norms, earlier = self._state.matrix_norms(), self._sound.matrix_norms
+        norms, earlier = _matrix_norms(self._state.recipe), self._sound.matrix_norms
         return not all(x <= _GROWTH * y for x, y in zip(norms, earlier, strict=True))
 
     def _are_weights_worse(self, steps: Sequence[Step], share: float) -> bool:
@@ -175,50 +216,74 @@ class Rollback:
         """Tell whether the weights do worse than the sound ones. None means that those fail too."""
         assert self._sound
         now = self._probe(batches)
-        with self._state.trying_weights(self._sound):
+        with self._trying_weights(self._sound):
             before = self._probe(batches)
         if before is None:
             return None
         return now is None or self._sound.losses.is_worse(now, before, share)
 
+    @contextmanager
+    def _trying_weights(self, saved: SavedState) -> Iterator[None]:
+        recipe = self._state.recipe
+        present = _copied(recipe.state_dict())
+        try:
+            _put_weights(recipe, saved.parts["model"])
+            recipe.set_step(self._counters.applied)  # It may keep its schedule in a buffer.
+            yield
+        finally:
+            _put_weights(recipe, present)
+
     def _probe(self, batches: Step) -> dict[str, float] | None:
+        """Return the loss terms of all turns in fp32, or None if any turn fails."""
+        config = self._state.config
+        seeds = [derive_seed(config.seed, "probe", index) for index in range(len(batches))]
+        with plain_path(config.debug.plain_path):
+            results = {
+                turn: self._probe_turn(MicroBatches(turn, loss, batches, seeds))
+                for turn, loss in self._state.losses.items()
+            }
+        if not all(result.finite for result in results.values()):
+            return None
+        return joined_terms({turn: result.terms for turn, result in results.items()})
+
+    def _probe_turn(self, micro_batches: MicroBatches) -> PassResult:
         while True:
             try:
-                return self._state.probe(batches)
+                return self._state.guards[micro_batches.turn].probe(micro_batches.closures())
             except (RuntimeError, MemoryError) as error:  # fp32 needs more than the run's steps.
-                if not (is_out_of_memory(error) and any(len(x.indices) > 1 for x in batches)):
+                if not (is_out_of_memory(error) and micro_batches.divisible):
                     raise
-            batches = [half for batch in batches for half in self._feed.halve(batch)]
+            micro_batches = self._loader.halve(micro_batches)
 
     def _prefer_candidate(self) -> None:
         """A blow-up has come before the candidate was confirmed, so try it against the older."""
         if not (self._sound and self._candidate and self._latest):
             return
-        with self._state.trying_weights(self._candidate):
+        with self._trying_weights(self._candidate):
             worse = self._are_weights_worse(self._latest, share=0.0)
-        if not worse:  # Its rate has not been borne out, though.
+        if not worse:  # Its learning rate is not known to work, though.
             self._sound = replace(self._candidate, peak_rate=self._sound.peak_rate)
         self._candidate = None
 
     def _roll_back(self, cause: str) -> None:
         self._prefer_candidate()
-        progress = self._progress
-        if progress.tries >= (self._most_tries or 0):
-            tried = f", after {progress.tries} rollbacks" if progress.tries else ""
+        counters = self._counters
+        if counters.tries >= (self._most_tries or 0):
+            tried = f", after {counters.tries} rollbacks" if counters.tries else ""
             raise self._give_up(cause + tried)
         sound = self._restore(going_on=True)
         # A resume may have raised the rate, and then the earlier one is known to work.
         rate = min(self._state.peak_rate, sound.peak_rate)
-        rate *= _RATE_CUTS[min(progress.tries, len(_RATE_CUTS) - 1)]
-        progress.rate_factor = rate / self._state.config.optimizer.lr
-        progress.rollbacks += 1
-        progress.tries += 1
-        progress.rolled_back_at = progress.applied
-        self._sound, progress.sound_rate = replace(sound, peak_rate=rate), rate
+        rate *= _RATE_CUTS[min(counters.tries, len(_RATE_CUTS) - 1)]
+        counters.rate_factor = rate / self._state.config.optimizer.lr
+        counters.rollbacks += 1
+        counters.tries += 1
+        counters.rolled_back_at = counters.applied
+        self._sound, counters.sound_rate = replace(sound, peak_rate=rate), rate
         self._state.set_schedules()
         self._state.notify(
             [
-                f"Step {progress.attempted}: {cause}. Rolled back to the weights of step "
+                f"Step {counters.attempted}: {cause}. Rolled back to the weights of step "
                 f"{sound.attempted}, to go on with other batches and a peak learning rate of "
                 f"{rate:.3g}."
             ]
@@ -227,14 +292,39 @@ class Rollback:
     def _give_up(self, cause: str) -> BlewUp:
         sound = self._restore(going_on=False)
         return BlewUp(
-            f"Training diverged at step {self._progress.attempted}: {cause}. The last good "
+            f"Training diverged at step {self._counters.attempted}: {cause}. The last good "
             f"checkpoint is that of step {sound.attempted}."
         )
 
     def _restore(self, *, going_on: bool) -> SavedState:
+        """Go back to the sound copy. If the run is `going_on`, so does its count of steps."""
         assert self._sound
-        self._state.restore(self._sound, going_on=going_on)
+        state, parts = self._state, _copied(self._sound.parts)  # Optimizers keep what they load.
+        for turn, guard in state.guards.items():
+            stored = parts["guard"] if turn == MAIN else parts["turn_guards"][turn]
+            stored["doctor"] = guard.state_dict()["doctor"]  # Promoted layers stay in fp32.
+        _put_weights(state.recipe, parts["model"])
+        state.load_state_dict(parts | {"progress": self._counters.state_dict()})
+        self._counters.losses = self._sound.losses
+        state.mark_resume_point(None if going_on else parts["progress"])
         self._candidate, self._gross_steps, self._skipping = None, 0, False
-        self._next_copy, self._lowest = self._progress.applied + WINDOW, math.inf
+        self._next_copy, self._lowest = self._counters.applied + WINDOW, math.inf
         self._latest.clear()
         return self._sound
+
+
+def _copied(data: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), data)
+
+
+def _put_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    """Unlike `load_state_dict`, this passes over a buffer that has since appeared or grown."""
+    for name, tensor in model.state_dict().items():
+        saved = weights.get(name)
+        if isinstance(saved, Tensor) and saved.shape == tensor.shape:
+            tensor.copy_(saved)
+
+
+def _matrix_norms(model: nn.Module) -> list[float]:
+    parameters = (x.detach() for x in model.parameters() if x.is_floating_point())
+    return [float(x.float().norm()) for x in parameters if x.dim() > 1]

@@ -1,0 +1,54 @@
+"""Every use of a private name of torch. tests/test_torch_private.py fails if one changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+
+# Each of these handles a whole list of tensors in a few kernel launches.
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_copy_ = torch._foreach_copy_
+foreach_norm = torch._foreach_norm
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own dict of buffers. Unlike `named_buffers`, it has those set to None."""
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Tell whether one of the module's own buffers goes in its state dict."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+def running_autograd_node() -> Any:
+    """Return the node whose backward function is running, or None outside a backward pass."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Any) -> int:
+    """Return an autograd node's place in the order in which its thread made them."""
+    return node._sequence_nr()
+
+
+def latest_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def is_recompile_limit(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+def without_recompiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Use the graphs that `function` has been compiled to, and run any other call eagerly."""
+    return torch._dynamo.run(function)
+
+
+def onednn_supports(precision: str) -> bool:
+    """Tell whether oneDNN will run "bf16" or "fp16" here, which ONEDNN_MAX_CPU_ISA can forbid."""
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")())
