@@ -17,7 +17,7 @@ JOBS = ["0_optimizer.lr-0.001", "1_optimizer.lr-0.003"]
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory, songs, cache):
-    """Two jobs. The first is then taken back to step 2, as by a kill, and resumed otherwise."""
+    """Two jobs. The first is reset to step 2, as after a kill, and resumed with a new rate."""
     root = tmp_path_factory.mktemp("sweep")
     steps = ["train.log_every=1", "train.checkpoint_every=2", "train.validate_every=2"]
     corpus = ["recipe=mdn_svs", f"data.root={songs}", f"data.cache={cache}", *TINY, *PINNED[:2]]

@@ -27,7 +27,7 @@ def has_colour(image_event, colour):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_t6_half_alignments_are_drawn_and_one_nan_shows(log, tmp_path, device, dtype):
+def test_half_alignments_are_drawn_and_one_nan_shows(log, tmp_path, device, dtype):
     alignment = torch.rand(40, 3000, dtype=dtype, device=device)
     log.alignment("attention", alignment.clone().requires_grad_(), 1)
     alignment[3, 1001], alignment[20, 2000] = math.nan, math.inf
@@ -93,7 +93,7 @@ def test_pcm_complex_and_ragged_values(log, tmp_path):
     assert events(tmp_path).Histograms("weights")[0].histogram_value.num == 7
 
 
-def test_t6_nothing_ends_the_run_and_each_tag_warns_once(log, tmp_path, caplog):
+def test_nothing_ends_the_run_and_each_tag_warns_once(log, tmp_path, caplog):
     unparsable = Figure()
     unparsable.suptitle(r"$\nonsense$")
     for step in range(2):
