@@ -13,10 +13,10 @@ class UnknownVersion(ValueError):
 
 @dataclass(frozen=True)
 class Format:
-    """A kind of stored data. To change it, append a migration: that raises its version.
+    """A versioned file format. To change it, append a migration, which increments the version.
 
-    `migrations[0]` turns version 1 into version 2, and so on. Each returns a new dict, and
-    leaves the one that it is given as it was.
+    `migrations[0]` converts version 1 to version 2, and so on. A migration returns a new dict,
+    and must not modify its argument.
     """
 
     name: str
@@ -27,7 +27,7 @@ class Format:
         return len(self.migrations) + 1
 
     def stamp(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        """Return `data`, which is in the current format, with its version."""
+        """Return a copy of `data` with the current `format_version` added."""
         return {**data, "format_version": self.version}
 
     def migrate(self, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reading text, and writing files so that a crash never leaves half of one."""
+"""Reading users' text files in any encoding, and writing files atomically."""
 
 import io
 import logging
@@ -20,13 +20,14 @@ from ampkit.errors import BadFile, UsageError
 
 log = logging.getLogger(__name__)
 
-TITLE_LINES = 5  # A title or a header is looked for in these.
+TITLE_LINES = 5  # Readers look for a title or a header in this many lines at the top of a file.
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16")
-# The code pages that detection may choose from, the usual one first. A label, a table or a UST has
-# too little text to choose by: given cp1252 too, two thirds of the Japanese ones are misread.
+# Encoding detection chooses among Unicode and a list of code pages, and falls back on the first.
+# Labels, lyric tables and USTs have too little text for a longer list: with cp1252 as another
+# candidate, two thirds of the Japanese ones are misread.
 _JAPANESE = ("cp932",)
-# A transcript has enough. Without these, I’m in cp1252 reads as I知.
+# Transcripts are long enough for the full list, and need it: as cp932, cp1252's I’m reads I知.
 ALL_CODE_PAGES = (
     *(f"cp{page}" for page in (1252, 932, 1250, 1251, 1253, 1254, 1255, 1256, 874, 949)),
     *("gb18030", "big5"),
@@ -37,19 +38,20 @@ _LITTER = re.compile(
     r"|@eaDir|.*:Zone\.Identifier",
     re.IGNORECASE | re.DOTALL,
 )
-_BACKLOG_BYTES = 2**26
+_BACKLOG_BYTES = 2**26  # An `Appender` drops new records once this much is waiting.
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 
 def full_path(text: str) -> Path:
+    """Expand ~ in a path that the user typed, and make it absolute."""
     if "\0" in text:
         raise UsageError(f"{text!r} is not a path. Take the NUL out of it.")
-    # Path.expanduser raises for a name such as ~draft, which is no user's home.
+    # Path.expanduser raises for a name such as ~draft, where draft is not a user.
     return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111
 
 
 def plain_name(name: str) -> str:
-    """Spell a file's name one way: macOS decomposes accents, and a zip may leave stray bytes."""
+    """Normalise a file name: compose macOS's split accents, and escape non-Unicode bytes."""
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
 
 
@@ -59,7 +61,7 @@ def is_litter(name: str) -> bool:
 
 
 def open_file(path: Path, most_bytes: int | None) -> io.BufferedReader:
-    """Open a user's file for reading, unless it is too large or might never end."""
+    """Open a user's file for reading, unless it is too large or is not a regular file."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -83,9 +85,10 @@ def read_text(
     code_pages: Sequence[str] = _JAPANESE,
     most_bytes: int = limits.TEXT_BYTES,
 ) -> str:
-    """Read a file that is made of lines."""
+    """Read and decode a line-based text file, enforcing the limits on size and line length."""
     text = decode(read_bytes(path, most_bytes), path, encoding, code_pages)
-    if long := re.search(f"^.{{{limits.LINE_CHARACTERS + 1}}}", text, re.MULTILINE):
+    long = re.search(f"^.{{{limits.LINE_CHARACTERS + 1}}}", text, re.MULTILINE)
+    if long:
         cause = f"has a line that is over the limit of {limits.LINE_CHARACTERS:,} characters"
         line = text.count("\n", 0, long.start()) + 1
         raise BadFile(path, cause, "Check that it is the right file, or break the line", line)
@@ -95,7 +98,7 @@ def read_text(
 def decode(
     raw: bytes, path: Path, encoding: str | None, code_pages: Sequence[str] = _JAPANESE
 ) -> str:
-    """Return a user's text, with \\n for every line end. This is the only decoder."""
+    """Decode a user's file, detecting the encoding if none is given. Line ends become \\n."""
     name = (
         encoding
         or chardet.detect(
@@ -120,7 +123,10 @@ def decode(
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Yield the lines that are not empty, numbered as an editor does and `splitlines` does not."""
+    """Yield (line number, line) for each non-empty line.
+
+    Only \\n ends a line, as in an editor. `splitlines` also splits at form feeds and the like.
+    """
     number, start = 1, 0
     for line in re.finditer(".+", text):
         number, start = number + text.count("\n", start, line.start()), line.end()
@@ -128,24 +134,28 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def content_lines(text: str, keep: str = "") -> Iterator[tuple[int, str]]:
-    """Yield (line number, stripped line), passing over blank lines and comments.
+    """Yield (line number, stripped line), skipping blank lines and comments.
 
-    A line that has the blank `keep` in it is stripped only of spaces.
+    `keep` is a whitespace delimiter, such as a tab. A line that contains it is stripped only of
+    spaces, so that an empty first or last column is preserved.
     """
     for number, line in numbered_lines(text):
         # Joining two files leaves the second one's BOM at the start of a line.
-        if (bare := line.lstrip("\ufeff").strip()) and not bare.startswith(("#", "// ")):
-            yield number, line.lstrip("\ufeff").strip(" ") if keep and keep in bare else bare
+        text_line = line.lstrip("\ufeff")
+        bare = text_line.strip()
+        if bare and not bare.startswith(("#", "// ")):
+            yield number, text_line.strip(" ") if keep and keep in bare else bare
 
 
 def unquote(text: str) -> str:
     """Take off the quotes that a spreadsheet puts around a cell."""
-    return quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(text)) else text
+    quoted = _QUOTED.fullmatch(text)
+    return quoted[1].replace('""', '"') if quoted else text
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only once it is whole and on disk.
+    """Open a temporary file that is renamed to `path` once it is complete and synced to disk.
 
     This replaces whatever is there. Outside the cache, write through `ampkit.outputs`.
     """
@@ -165,7 +175,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def unwritable(path: Path, error: OSError) -> UsageError:
-    # Not a BadFile: readers take that for a flaw in one recording, and carry on without it.
+    """Return the error for a failed write.
+
+    It is not a `BadFile`, because corpus readers catch that and skip the recording.
+    """
     return UsageError(
         f"{path}: cannot be written ({error.strerror}). "
         "Check the folder, its permissions and free space."
@@ -183,7 +196,8 @@ def write_text(path: Path, text: str) -> None:
 
 def encode_array(array: NDArray[Any]) -> bytes:
     """Return the bytes of a .npy file."""
-    np.save(buffer := io.BytesIO(), array)
+    buffer = io.BytesIO()
+    np.save(buffer, array)
     return buffer.getvalue()
 
 
@@ -195,16 +209,16 @@ def remove_partial_files(folder: Path) -> None:
 
 
 class Appender:
-    """Appends to a log. What a full disk refuses is kept, and written once there is room."""
+    """Appends to a log file. If a write fails, the bytes stay in memory until the next append."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._backlog = path, bytearray()
 
     def append(self, raw: bytes) -> None:
-        """Raises `OSError` if some of it has to wait. With no bytes, it only tries again."""
+        """Write the backlog and then `raw`, which may be empty. Raise `OSError` if any is left."""
         if len(self._backlog) < _BACKLOG_BYTES:
             self._backlog += raw
         if self._backlog:
             with self.path.open("ab", buffering=0) as file:
-                while self._backlog:  # A write may take only a part, so no record is ever torn.
+                while self._backlog:  # A write can be partial. Drop only the bytes that it took.
                     del self._backlog[: file.write(self._backlog)]

@@ -1,6 +1,6 @@
-"""The most that ampkit reads, so that no file can hang it or fill the memory.
+"""Size limits on input files, so that no file can hang ampkit or exhaust its memory.
 
-Each is far above real use. docs/files.md lists them.
+Each limit is far above what real files need. docs/files.md lists them.
 """
 
 from pathlib import Path
@@ -13,25 +13,25 @@ LIST_BYTES = 100 * MB  # A transcript list or a Kaldi table: over half a million
 TEXT_BYTES = 20 * MB  # Any other text file, and a score once it is unpacked.
 YAML_BYTES = MB
 LINE_CHARACTERS = 100_000
-LABEL_CHARACTERS = 2000  # A full context has about 300.
+LABEL_CHARACTERS = 2000  # An HTS full-context label has about 300.
 LABELS = 100_000
 QUESTIONS = 5000
-INNER_WILDCARDS = 2  # In a numeric question, where each multiplies the time to match.
+INNER_WILDCARDS = 2  # Per numeric (CQS) question. Each one multiplies the matching time.
 
 AUDIO_BYTES = 4000 * MB
-SECONDS = 3600  # Of a song, a score, or a clip of speech.
+SECONDS = 3600  # The duration of a song, a score, or a clip of speech.
 SAMPLE_RATE = 384_000
 
 XML_DEPTH = 50  # MusicXML needs about 10.
 XML_ELEMENTS = 1_000_000
 SCORE_SYMBOLS = 100_000  # Bars, notes and marks, in all parts.
 BAR_SYMBOLS = 2000
-NOTE_DETAILS = 200  # The elements in one note or mark.
+NOTE_DETAILS = 200  # XML elements inside one note or mark.
 PARTS = 200
 LYRIC_CHARACTERS = 200
-NOTES = 20_000  # In one part, with its repeats played out.
-BARS = 5000  # Likewise.
-REPEATS = 100  # The times that one passage is played.
+NOTES = 20_000  # Per part, after expanding repeats.
+BARS = 5000  # Per part, after expanding repeats.
+REPEATS = 100  # How many times one passage may be played.
 
 
 def check_count(path: Path, count: int, limit: int, what: str, line: int | None = None) -> None:

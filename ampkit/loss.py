@@ -1,4 +1,4 @@
-"""What a loss function hands to the harness."""
+"""`Loss`, which a recipe's `loss` method or a `StepGuard` closure returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,12 +10,16 @@ from ampkit.errors import UsageError
 
 
 class _Misuse(UsageError, TypeError, ValueError):
-    """A usual exception in a user's own loop, which the commands show with no traceback."""
+    """An invalid `Loss`.
+
+    A user's own loop can catch it as a TypeError or a ValueError. It is also a UsageError, so
+    that the commands print it without a traceback.
+    """
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Named scalars whose sum is minimised, and the number of real frames they average over.
+    """Named scalars whose sum is minimised, and the number of unpadded frames they average over.
 
     `frames` weights this loss against the other micro-batches of a step. `outputs` holds any
     extras, such as predictions to plot; they come back detached.

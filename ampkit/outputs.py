@@ -1,9 +1,9 @@
-"""Writing where users keep files: ampkit replaces or deletes only what it wrote, unedited.
+"""Overwrite protection: ampkit replaces or deletes only files that it wrote and nobody has edited.
 
-Every write and delete outside the cache goes through here. Before a file is written, its name and
-SHA-256 are appended to a record. A run or an export keeps the record in its own folder, so that it
-moves with it. For any other folder it is in the user's state folder, and nothing is left beside
-the output.
+Every write and delete outside the cache goes through this module. Before a file is written, its
+name and SHA-256 are appended to a log, called the record. A run or an export keeps its record in
+its own folder, so the folder can be moved. The record for any other folder is kept in the user's
+state directory, so no extra file appears beside the output.
 """
 
 import hashlib
@@ -29,17 +29,17 @@ RECORD = ".ampkit-files"
 
 _FORMAT = Format("record of files")
 _overwrite = ContextVar("overwrite", default=False)
-# What has been read from each record: the digests that were written under each name.
+# A cache of the records: record path -> file name -> the digests written under that name.
 _known: dict[Path, dict[str, set[str]]] = {}
 
 
 class WouldOverwrite(UsageError):
-    """An output would replace a file that is the user's."""
+    """Raised when an output would replace a file that the user created or edited."""
 
 
 @contextmanager
 def overwriting(allowed: bool) -> Iterator[None]:
-    """Within the block, `allowed` lets any file be replaced. It never lets one be deleted."""
+    """Apply `overwrite=true` in the block. It allows replacing users' files, never deleting."""
     token = _overwrite.set(allowed)
     try:
         yield
@@ -52,7 +52,7 @@ def may_overwrite() -> bool:
 
 
 def claim(paths: Iterable[Path]) -> None:
-    """Refuse, by name, if writing `paths` would lose anything. Call this before the work."""
+    """Raise `WouldOverwrite` if any of `paths` is a user's file. Call this before starting work."""
     theirs = [] if may_overwrite() else [str(path) for path in paths if is_theirs(path)]
     if len(theirs) == 1:
         raise WouldOverwrite(
@@ -67,7 +67,10 @@ def claim(paths: Iterable[Path]) -> None:
 
 
 def claim_export(out: Path, manifest: str, names: Iterable[str]) -> None:
-    """Take `out`, a new folder or an earlier export with that `manifest`, for files of `names`."""
+    """Check that the files `names` may be exported to `out`, and start its record.
+
+    `out` must be new, empty, or an earlier export, which is recognised by its `manifest` file.
+    """
     in_use = out.is_dir() and not all(is_litter(x.name) for x in out.iterdir())
     if out.is_file() or (in_use and not (out / manifest).is_file() and not may_overwrite()):
         raise BadFile(out, "exists, and is not an earlier export", "Set out to a new folder")
@@ -87,7 +90,7 @@ def start_record(folder: Path, ours: Iterable[Path] = ()) -> None:
 
 
 def is_theirs(path: Path) -> bool:
-    """Tell whether `path` holds anything but what ampkit wrote there."""
+    """Tell whether `path` is the user's: it exists, and is not exactly what ampkit wrote."""
     if not os.path.lexists(path):
         return False
     if not path.is_file():
@@ -103,10 +106,11 @@ def was_written(path: Path) -> bool:
 
 
 def write(path: Path, content: bytes | memoryview | str) -> None:
-    """Write a file whole or not at all. Text is saved as UTF-8."""
+    """Write and record a file atomically, unless it is the user's. Text is saved as UTF-8."""
     raw = content.encode() if isinstance(content, str) else content
     claim([path])
-    # Recorded first: after a kill between the two, the old content is still on record too.
+    # Record before writing. If the process is killed in between, the file still has its old
+    # content, whose digest is also in the record.
     _record(path, hashlib.sha256(raw).hexdigest())
     write_bytes(path, raw)
 
@@ -118,18 +122,21 @@ def remove(path: Path) -> None:
 
 
 def adopt(path: Path) -> None:
-    """Record a file that is ampkit's although `write` did not make it, or that it appended to."""
-    if path.is_file() and not _is_recorded(path, digest := _digest(path)):
-        _record(path, digest)
+    """Record a file as ampkit's when it was created or appended to without `write`."""
+    if path.is_file():
+        digest = _digest(path)
+        if not _is_recorded(path, digest):
+            _record(path, digest)
 
 
 def free_name(path: Path, label: str) -> Path:
+    """Return the first unused path of NAME.label, NAME.label2, NAME.label3 and so on."""
     names = (f"{path.name}.{label}{n if n > 1 else ''}" for n in itertools.count(1))
     return next(x for x in map(path.with_name, names) if not os.path.lexists(x))
 
 
 def set_aside(path: Path, label: str) -> Path:
-    """Free a name that ampkit cannot do without, by renaming the file. Return its new path."""
+    """Rename a file so that ampkit can reuse its name. Return the new path."""
     kept = free_name(path, label)
     try:
         return path.rename(kept)
@@ -141,7 +148,7 @@ def set_aside(path: Path, label: str) -> Path:
 def delegating(paths: Iterable[Path]) -> Iterator[None]:
     """Let a user's own code write to `paths`, each a file or a folder, and record what it wrote.
 
-    The names that it will choose in a folder are not known, so all files there are claimed.
+    That code could write any name in a folder, so every file already there must be ampkit's.
     """
     roots = list(paths)
     before = _times(roots)
@@ -156,7 +163,7 @@ def delegating(paths: Iterable[Path]) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Entry:
-    """A file's place in one record."""
+    """A record file, and the name under which it would list a given file."""
 
     record: Path
     name: str
@@ -167,7 +174,7 @@ class _Entry:
 
 
 def _entries(path: Path) -> list[_Entry]:
-    """Return where `path` may be on record. The first is where it is recorded now."""
+    """Return every record that may list `path`, nearest first. New rows go to the first."""
     folder = path.parent.resolve()
     owners = (x for x in (folder, *folder.parents) if os.path.isfile(x / RECORD))  # noqa: PTH113
     inside = [_Entry(x / RECORD, (folder / path.name).relative_to(x).as_posix()) for x in owners]
@@ -184,7 +191,7 @@ def _is_recorded(path: Path, digest: str | None) -> bool:
 
 
 def _read(record: Path) -> dict[str, set[str]]:
-    """A record or a line that cannot be read vouches for nothing, which is the safe side."""
+    """Parse a record. Unreadable lines are ignored, so their files count as the user's."""
     found: dict[str, set[str]] = {}
     with suppress(OSError):
         for line in record.read_bytes().splitlines():
@@ -207,7 +214,7 @@ def _record(path: Path, digest: str) -> None:
 
 
 def _row(name: str, digest: str) -> str:
-    # The line end comes first, so that a row that a full disk has cut short spoils no other.
+    # Start with the newline, so that a row truncated by a full disk cannot corrupt the next one.
     return "\n" + json.dumps(_FORMAT.stamp({"file": name, "sha256": digest}))
 
 
@@ -225,6 +232,7 @@ def _digest(path: Path) -> str:
 
 
 def _times(roots: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    """Return the mtime and ctime of every file under `roots`."""
     paths = (path for root in roots for path in (root, *root.rglob("*")))
     files = (path for path in paths if path.is_file() and not is_litter(path.name))
     return {path: (path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in files}

@@ -1,4 +1,4 @@
-"""Applying a function to every tensor in a nest of containers."""
+"""Applying a function to every tensor in nested containers."""
 
 import copy
 import dataclasses
@@ -12,7 +12,8 @@ from torch import Tensor
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Rebuild `value` with `function` applied to its tensors, keeping each container's type.
 
-    A container in which nothing changed is returned itself, so a callee can still fill it.
+    A container whose contents did not change is not copied, so a function that receives it can
+    still modify the caller's object.
     """
     if isinstance(value, Tensor):
         return function(value)

@@ -1,4 +1,4 @@
-"""A dataset together with what the trainer must know about it, and default collation."""
+"""`SizedDataset`, which adds item ids and lengths to a dataset, and the default collation."""
 
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
@@ -21,26 +21,33 @@ Batch = dict[str, Any]
 
 
 class Items(Protocol):
+    """A map-style dataset of dicts, such as a list or a torch `Dataset`."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Item: ...
 
 
 def bucket(length: int, bits: int = 4) -> int:
-    """Round up to `bits` significant bits. With 4, an octave has 8 lengths and 4% is padding."""
+    """Round a length up to `bits` significant bits, so that batches have few distinct shapes.
+
+    With 4 bits there are 8 lengths per doubling, and padding averages 4%.
+    """
     unit = 1 << max(length.bit_length() - bits, 0)
     return length + -length % unit
 
 
 @dataclass(frozen=True)
 class SizedDataset:
+    """A dataset with each item's id and length, so that batches can be planned without loading."""
+
     items: Items
     ids: Sequence[str]
     lengths: Sequence[int]  # In frames.
-    recordings: Mapping[str, Recording]  # By name. Each may have been cut into several items.
-    excluded: int = 0  # Recordings of the whole corpus that could not be used.
-    padded: bool = True  # Whether a batch costs its longest item times its size, or their sum.
-    bucketed: bool = False  # Whether collation goes on to pad that longest item to its `bucket`.
+    recordings: Mapping[str, Recording]  # By name. A recording may be cut into several items.
+    excluded: int = 0  # The number of unusable recordings in the whole corpus.
+    padded: bool = True  # True if collation pads items to the longest; False if it concatenates.
+    bucketed: bool = False  # True if collation also rounds the padded length up with `bucket`.
 
     def __len__(self) -> int:
         return len(self.items)
@@ -49,13 +56,13 @@ class SizedDataset:
         return self.items[index]
 
     def frames(self, batch: Iterable[int]) -> tuple[int, int]:
-        """Return a batch's real frames, and the frames that it is computed on."""
+        """Return the number of frames in a batch, without padding and with it."""
         lengths = [self.lengths[index] for index in batch]
         longest = bucket(max(lengths)) if self.bucketed else max(lengths)
         return sum(lengths), longest * len(lengths) if self.padded else sum(lengths)
 
     def select(self, indices: Sequence[int]) -> "SizedDataset":
-        """Return the items at `indices`, and the recordings that they may be part of."""
+        """Return the subset at `indices`, dropping any recording named after a removed item."""
         ids, lengths = [self.ids[i] for i in indices], [self.lengths[i] for i in indices]
         gone = set(self.ids).difference(ids)
         recordings = {name: x for name, x in self.recordings.items() if name not in gone}
@@ -63,7 +70,7 @@ class SizedDataset:
         return replace(self, items=items, ids=ids, lengths=lengths, recordings=recordings)
 
     def without_copies_of(self, valid: "SizedDataset") -> "SizedDataset":
-        """Leave out each item that `valid` has under another name, unless that leaves none."""
+        """Drop the items that `valid` holds under another name, unless no item would remain."""
         held_out = {x.digest: name for name, x in valid.recordings.items() if x.digest}
         copies = {
             name: held_out[x.digest]
@@ -79,7 +86,7 @@ class SizedDataset:
 
     @classmethod
     def of(cls, items: Items, exclude: Collection[str] = ()) -> "SizedDataset":
-        """Describe a plain dataset, taking an item's longest tensor for its length."""
+        """Wrap a plain dataset, reading each item once. An item is as long as its longest array."""
         if isinstance(items, SizedDataset):
             return items
         remedy = 'Return a list or a Dataset of dicts, such as {"id": "a", "x": tensor}.'
@@ -87,7 +94,8 @@ class SizedDataset:
             raise UsageError(f"The recipe's dataset is a {type(items).__name__}. {remedy}")
         kept, ids, lengths, recordings = [], [], [], {}
         for index in range(len(items)):
-            if not (isinstance(item := items[index], Mapping) and "id" in item):
+            item = items[index]
+            if not (isinstance(item, Mapping) and "id" in item):
                 raise UsageError(f"Item {index} of the recipe's dataset has no id. {remedy}")
             if str(item["id"]) not in exclude:
                 sizes = (len(x) for x in item.values() if getattr(x, "ndim", 0))
@@ -97,7 +105,8 @@ class SizedDataset:
                 recordings[ids[-1]] = Recording(item_digest(item), lengths[-1:].copy)
         with torch.random.fork_rng(devices=[]):
             if kept and item_digest(items[kept[-1]]) != recordings[ids[-1]].digest:
-                # Items that are cropped or augmented at random can be known only by their names.
+                # A second read gave different content, so items are randomly cropped or augmented.
+                # Their digests mean nothing, and only their names can identify them.
                 recordings = dict.fromkeys(recordings, Recording(""))
         chosen: Any = Subset(items, kept)  # type: ignore[arg-type]
         return cls(chosen, ids, lengths, recordings, len(items) - len(kept))
@@ -110,15 +119,18 @@ def pad_collate(items: Sequence[Item]) -> Batch:
         values = [item[key] for item in items]
         if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
             values = [torch.tensor(value) for value in values]
-        if not isinstance(first := values[0], Tensor):
+        first = values[0]
+        if not isinstance(first, Tensor):
             batch[key] = values
-        elif odd := [n for n, x in enumerate(values) if x.shape[1:] != first.shape[1:]]:
+            continue
+        odd = [n for n, x in enumerate(values) if x.shape[1:] != first.shape[1:]]
+        if odd:
             raise UsageError(
                 f"`{key}` has the shape {tuple(first.shape)} in item {items[0].get('id')}, and "
                 f"{tuple(values[odd[0]].shape)} in {items[odd[0]].get('id')}. Only the first "
                 "dimension is padded: put time first, or write a collate method."
             )
-        elif first.dim() == 0:
+        if first.dim() == 0:
             batch[key] = torch.stack(values)
         else:
             batch[key] = pad_sequence(values, batch_first=True)

@@ -1,4 +1,4 @@
-"""Recognising a clip, a recording or a whole corpus by its content."""
+"""Content fingerprints, which find duplicate recordings and detect a resume on another corpus."""
 
 import hashlib
 import math
@@ -11,20 +11,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# By recording, its digest and its traits. Traits are measured for a sample, and else are empty.
+# Maps each recording's name to (digest, traits). Only a sample of the recordings have traits.
 Fingerprint = dict[str, tuple[str, list[float]]]
 
-_DIGITS = 16  # Of a digest. Two of a million recordings share them once in 40 million corpora.
-_SIGNAL = 8  # The fewest floats that are taken for sound or features, and not for a label.
-_SAMPLE = 16
-_SHARED = 0.25  # Of the smaller of two corpora, for them to count as one that has changed.
-_TOLERANCE = 0.04  # Of a trait: under a semitone, and a few frames of a short clip.
+# Hex digits kept of a digest. A corpus of a million recordings has a collision 1 in 40 million.
+_DIGITS = 16
+_MIN_SIGNAL_SIZE = 8  # A float array this large counts as audio or features, and not as a label.
+_SAMPLE_SIZE = 16  # The number of recordings whose traits are measured.
+# Two corpora count as versions of one if they share this fraction of the smaller one.
+_MIN_OVERLAP = 0.25
+_TOLERANCE = 0.04  # Relative, for traits: under a semitone, or a few frames of a short clip.
 
 
 @dataclass(frozen=True)
 class Recording:
-    digest: str  # Of its content; empty if that is drawn at random.
-    # Measures that survive a correction such as denoising, but differ in another take.
+    """What identifies a recording, whatever its file is called."""
+
+    digest: str  # A hash of the content. Empty if the content changes from one read to the next.
+    # Computes measurements that stay the same after an edit such as denoising, but that differ
+    # between two takes. See `voice_traits`.
     traits: Callable[[], Sequence[float]] = list
 
 
@@ -35,7 +40,7 @@ def voice_traits(f0: NDArray[np.floating]) -> list[float]:
 
 
 def item_digest(item: Mapping[str, Any]) -> str:
-    """Hash all of an item but its id.
+    """Hash every field of an item except its id.
 
     The digest is empty if the item holds no signal, as when `collate` loads the audio by the id.
     """
@@ -46,12 +51,11 @@ def item_digest(item: Mapping[str, Any]) -> str:
     while pending:
         value = pending.pop()
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            has_signal |= value.dtype.kind in "fc" and value.size >= _SIGNAL
+            has_signal |= value.dtype.kind in "fc" and value.size >= _MIN_SIGNAL_SIZE
             digest.update(value.tobytes())
         elif isinstance(value, torch.Tensor) and value.numel():
-            has_signal |= (value.is_floating_point() or value.is_complex()) and (
-                value.numel() >= _SIGNAL
-            )
+            is_float = value.is_floating_point() or value.is_complex()
+            has_signal |= is_float and value.numel() >= _MIN_SIGNAL_SIZE
             flat = value.detach().cpu().to_dense().resolve_conj().flatten().contiguous()
             digest.update(flat.view(torch.uint8).numpy().tobytes())
         elif isinstance(value, str | int | float | PurePath):
@@ -62,12 +66,12 @@ def item_digest(item: Mapping[str, Any]) -> str:
 
 
 def fingerprint(recordings: Mapping[str, Recording], earlier: Fingerprint) -> Fingerprint:
-    """Describe a corpus, measuring the recordings that can be compared with an `earlier` one."""
+    """Fingerprint a corpus. The sample prefers recordings that have traits in `earlier`."""
     measured = {_stem(name) for name, (_, traits) in earlier.items() if traits}
     known = {digest: traits for digest, traits in earlier.values() if digest and traits}
-    # In the order of a hash, so that the sample is spread over the speakers and sessions.
+    # Sort by a hash of the name, so that the sample covers all speakers and recording sessions.
     order = sorted(recordings, key=lambda name: hashlib.sha256(name.encode()).digest())
-    sample = sorted(order, key=lambda name: _stem(name) not in measured)[:_SAMPLE]
+    sample = sorted(order, key=lambda name: _stem(name) not in measured)[:_SAMPLE_SIZE]
     result: Fingerprint = {name: (x.digest[:_DIGITS], []) for name, x in recordings.items()}
     for name in sample:
         digest = result[name][0]
@@ -76,8 +80,8 @@ def fingerprint(recordings: Mapping[str, Recording], earlier: Fingerprint) -> Fi
 
 
 def difference(old: Fingerprint, new: Fingerprint) -> str | None:
-    """Say why `new` is plainly another corpus. One that moved, grew or was corrected is not."""
-    enough = _SHARED * min(len(old), len(new))
+    """Return why `new` is a different corpus, or None if it only moved, grew or was corrected."""
+    enough = _MIN_OVERLAP * min(len(old), len(new))
     digests = {digest for digest, _ in old.values() if digest}
     if sum(digest in digests for digest, _ in new.values()) >= enough:
         return None
@@ -101,7 +105,7 @@ def difference(old: Fingerprint, new: Fingerprint) -> str | None:
 
 
 def _stem(name: str) -> str:
-    """A corpus may be given by a folder that is higher or lower than before."""
+    """Strip the folders from a name, since `data.root` may now be a parent or a subfolder."""
     return name.replace("\\", "/").rpartition("/")[2]
 
 

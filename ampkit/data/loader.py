@@ -1,4 +1,4 @@
-"""Loading batches: by frame budget, in a seeded order, and in worker processes that may die."""
+"""Planning batches by frame budget in a seeded order, and loading them with a `DataLoader`."""
 
 import functools
 import hashlib
@@ -19,25 +19,30 @@ from ampkit.errors import UsageError
 from ampkit.tensors import map_tensors
 
 Collate = Callable[[Sequence[Item]], Batch]
-
-
 T = TypeVar("T")
 
-_GRACE_SECONDS = 10
+_GRACE_SECONDS = 10  # How long a worker keeps running after SIGTERM.
 
 
 class NamedBatch(NamedTuple):
+    """A collated batch, with its items' ids and their indices in the dataset."""
+
     ids: list[str]
     batch: Batch
-    indices: list[int]  # In the dataset.
+    indices: list[int]
+
+
+class WorkerDied(RuntimeError):
+    """A `DataLoader` worker process was killed, or exited with an error."""
 
 
 def derive_seed(*parts: object) -> int:
+    """Hash `parts`, such as (seed, "epoch", 3), into a 63-bit seed."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
 
 
 def shuffled(count: int, seed: int, position: int) -> Iterator[int]:
-    """Yield indices for ever, shuffled anew each epoch, leaving out the first `position`."""
+    """Yield indices endlessly, reshuffled each epoch. Skip the first `position` of them."""
     first_epoch, skip = divmod(position, count)
     for epoch in itertools.count(first_epoch):
         generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
@@ -48,16 +53,16 @@ def shuffled(count: int, seed: int, position: int) -> Iterator[int]:
 def training_plan(
     clips: SizedDataset, frames: int, seed: int, position: int
 ) -> Iterator[list[int]]:
-    """Yield batches for ever, leaving out the first `position` items."""
+    """Yield the indices of each training batch endlessly. Skip the first `position` items."""
     if not clips.padded:
         return by_budget(shuffled(len(clips), seed, position), clips, frames)
     return _by_length(clips, frames, seed, position)
 
 
 def by_budget(indices: Iterable[int], clips: SizedDataset, frames: int) -> Iterator[list[int]]:
-    """Group indices into batches of at most `frames`, or of one item, with no item twice.
+    """Group indices into batches of at most `frames` frames. A longer item is batched alone.
 
-    Batches run on across epochs, so there is no small one at each epoch's end.
+    A batch may span two epochs, so that no epoch ends on a small one, but never repeats an item.
     """
     batch: list[int] = []
     for index in indices:
@@ -77,6 +82,7 @@ def load_batches(
     device: torch.device,
     workers: int = 0,
 ) -> Iterator[NamedBatch]:
+    """Load and collate each batch of indices in `plan`, and move it to `device`."""
     dataset: Any = _Numbered(clips)
     loader = DataLoader(
         dataset,
@@ -86,14 +92,14 @@ def load_batches(
         multiprocessing_context="spawn" if workers else None,
         worker_init_fn=outlast_signals,
         pin_memory=device.type == "cuda",
-        generator=torch.Generator(),  # Otherwise the loader draws from the model's stream.
+        generator=torch.Generator(),  # Otherwise the loader would advance the global RNG.
     )
     for named in watched(loader) if workers else loader:
         yield map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), named)
 
 
 def _by_length(clips: SizedDataset, frames: int, seed: int, position: int) -> Iterator[list[int]]:
-    """Batch items of one bucket, so that little is padding, and shuffle the batches."""
+    """Batch items of similar length, to minimise padding, and shuffle the batches each epoch."""
     first_epoch, skip = divmod(position, len(clips))
     buckets = list(map(bucket, clips.lengths))
     for epoch in itertools.count(first_epoch):
@@ -102,13 +108,16 @@ def _by_length(clips: SizedDataset, frames: int, seed: int, position: int) -> It
         order.sort(key=buckets.__getitem__, reverse=True)
         batches = list(by_budget(order, clips, frames))
         for index in torch.randperm(len(batches), generator=generator).tolist():
-            if batch := batches[index][skip:]:
+            batch = batches[index][skip:]
+            if batch:
                 yield batch
             skip = max(skip - len(batches[index]), 0)
 
 
 @dataclass(frozen=True)
 class _Numbered:
+    """Returns each item with its index, so that collation can record the indices."""
+
     clips: SizedDataset
 
     def __getitem__(self, index: int) -> tuple[int, Item]:
@@ -117,20 +126,18 @@ class _Numbered:
 
 def _collate_named(collate: Collate, numbered: Sequence[tuple[int, Item]]) -> NamedBatch:
     items, indices = [item for _, item in numbered], [index for index, _ in numbered]
-    if not isinstance(batch := collate(items), Mapping):
+    batch = collate(items)
+    if not isinstance(batch, Mapping):
         raise UsageError(f"The recipe's collate returns a {type(batch).__name__}. Return a dict.")
     return NamedBatch([str(item["id"]) for item in items], batch, indices)
-
-
-class WorkerDied(RuntimeError):
-    pass
 
 
 def watched(loader: Iterable[T]) -> Iterator[T]:
     """Yield a `DataLoader`'s batches, and raise `WorkerDied` only while waiting for one.
 
-    torch raises from its SIGCHLD handler, wherever the main thread is, even amid an update. Some
-    handler is needed, since the rest of a batch that a dead worker had half sent never comes.
+    torch's SIGCHLD handler raises wherever the main thread happens to be, even inside an optimizer
+    step, so it is replaced. A handler is still needed: if a worker dies halfway through sending a
+    batch, the read would otherwise block forever.
     """
     if not hasattr(signal, "SIGCHLD") or threading.current_thread() is not threading.main_thread():
         yield from loader  # torch installs no handler here.
@@ -140,7 +147,9 @@ def watched(loader: Iterable[T]) -> Iterator[T]:
     workers = set(multiprocessing.active_children()) - others
 
     def check(*_: object) -> None:
-        for worker in workers if waiting else ():
+        if not waiting:
+            return
+        for worker in workers:
             if worker.exitcode:
                 cause = _cause(worker.exitcode)
                 raise WorkerDied(f"A loader worker, process {worker.pid}, {cause}")
@@ -157,7 +166,7 @@ def watched(loader: Iterable[T]) -> Iterator[T]:
             yield batch
     except Exception:
         waiting = False
-        for worker in workers:  # They may wait for ever on a lock that the dead one held.
+        for worker in workers:  # The others may be blocked on a lock that the dead worker held.
             worker.kill()
         raise
     finally:
@@ -167,7 +176,10 @@ def watched(loader: Iterable[T]) -> Iterator[T]:
 
 
 def outlast_signals(worker: int) -> None:
-    """Terminals, Slurm and torchrun signal every process, and the trainer must finish its step."""
+    """Keep a worker alive through stop signals, so that the trainer can finish its step and save.
+
+    Terminals, Slurm and torchrun send their signals to every process, workers included.
+    """
 
     def leave_soon(*_: object) -> None:
         timer = threading.Timer(_GRACE_SECONDS, os._exit, [0])
@@ -177,7 +189,8 @@ def outlast_signals(worker: int) -> None:
     for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, leave_soon)  # Not ignored: it is also how a parent ends a worker.
+    # SIGTERM is delayed and not ignored, because the parent also uses it to stop a worker.
+    signal.signal(signal.SIGTERM, leave_soon)
 
 
 def _cause(status: int) -> str:

@@ -1,4 +1,4 @@
-"""Choosing validation recordings by name, so that no seed or added clip moves the others."""
+"""The train/validation split. It hashes names, so new seeds and added clips do not change it."""
 
 import hashlib
 import logging
@@ -15,19 +15,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class HashSplit:
-    """Holds out about `share` of the recordings, by a hash of each name's `ticket`."""
+    """Holds out about `share` of the recordings for validation, chosen by a hash of their names.
+
+    `ticket` maps a name to the string that is hashed. Names with equal tickets fall on one side.
+    """
 
     share: float
     ticket: Callable[[str], str] = str
 
     def hold_out(self, names: Collection[str]) -> set[str]:
-        """Draw at least one recording, and all only if there is just one."""
-        lots = {name: self._lot(name) for name in names}
-        low, high = min(lots.values()), max(lots.values())
-        drawn = {
-            name for name, lot in lots.items() if lot < high and (lot == low or lot < self.share)
-        }
-        return drawn or {min(names)}
+        """Return the names to validate on: at least one, and never all unless there is only one."""
+        hashes = {name: self._hash(name) for name in names}
+        low, high = min(hashes.values()), max(hashes.values())
+        chosen = {name for name, x in hashes.items() if x < high and (x == low or x < self.share)}
+        return chosen or {min(names)}
 
     def divide(
         self,
@@ -38,24 +39,34 @@ class HashSplit:
         *,
         name_copies: bool = True,
     ) -> dict[str, list[str]]:
-        """Return the names under "train" and "valid". The user's `listed` ones replace the draw.
+        """Return the recordings' names under the keys "train" and "valid".
 
-        `past` tells which were held out when the run began. Those that it knows keep their side.
-        Copies of one recording stay together, or validation would score what was trained on.
+        Copies of one recording go to the same side, or validation would score training data.
+
+        Args:
+            names: The usable recordings.
+            excluded: The unusable recordings, with the reason for each.
+            listed: The names in `data.valid`. If there are any, they override the hash.
+            past: For each recording that the run started with, whether it was held out. These
+                keep their side.
+            name_copies: Whether to warn about copies.
         """
-        if name := min(excluded.keys() & set(listed), default=None):
+        unusable = excluded.keys() & set(listed)
+        if unusable:
+            name = min(unusable)
             raise UsageError(f"data.valid: {name} cannot be used. {excluded[name]}")
         copies = _copies(names, past)
-        kept = {name for name in copies if past and past.get(name, self._lot(name) < self.share)}
+        kept = {name for name in copies if past and past.get(name, self._hash(name) < self.share)}
         unseen = [name for name in copies if name not in past]
         drawn = check_names("data.valid", listed, names) or kept or self.hold_out(unseen or copies)
         valid = {name for group in copies.values() if drawn.intersection(group) for name in group}
-        # A run that began with two copies on two sides keeps its validation set, and its scores.
+        # If the run started with copies on both sides, leave them there, so that its validation
+        # scores stay comparable.
         split = [] if listed else [name for name in valid - drawn if past.get(name) is False]
         valid.difference_update(split)
         groups = [" = ".join(group) for group in copies.values() if len(group) > 1]
         if split and name_copies:
-            message = "%s was trained on, and a copy validates, so validation scores too well."
+            message = "%s was trained on and has a held-out copy, so validation is optimistic."
             log.warning(message, some_of(sorted(split)))
         elif groups and name_copies:
             log.warning(
@@ -67,27 +78,29 @@ class HashSplit:
             raise UsageError(
                 "Every recording is held out for validation. List fewer in data.valid."
             )
+        seen = sorted(name for name in valid if past.get(name) is False)
         if len(names) == 1:
-            log.warning("There is only one recording, so it validates itself and scores too well.")
-        elif seen := sorted(name for name in valid if past.get(name) is False):
-            log.warning("%s was trained on, so validation scores too well.", ", ".join(seen))
+            log.warning("There is only one recording, so it validates itself, which is optimistic.")
+        elif seen:
+            log.warning("%s was trained on, so validation is optimistic.", ", ".join(seen))
         return {
             "train": [name for name in names if name not in valid or len(names) == 1],
             "valid": [name for name in names if name in valid],
         }
 
-    def _lot(self, name: str) -> float:
+    def _hash(self, name: str) -> float:
+        """Map a name to a number that is uniform in [0, 1)."""
         return int.from_bytes(hashlib.sha256(self.ticket(name).encode()).digest()[:8]) / 2**64
 
 
 def _copies(recordings: Mapping[str, Recording], past: Mapping[str, bool]) -> dict[str, list[str]]:
-    """Group the names by content, each group under the name that decides its side."""
+    """Group names by content. Each group's key is the member that decides the group's side."""
     groups = defaultdict(list)
-    # One that is held out already comes first, then one that is trained on, then the new ones.
+    # Sort held-out recordings first, then those already trained on, then new ones.
     for name in sorted(recordings, key=lambda name: (not past.get(name), name not in past, name)):
         groups[recordings[name].digest or name].append(name)
     if len(groups) == 1 and len(recordings) > 1:
-        log.warning("All the recordings are copies of one, so validation scores too well.")
+        log.warning("All the recordings are copies of one, so validation is optimistic.")
         return {name: [name] for name in recordings}
     return {group[0]: group for group in groups.values()}
 
@@ -95,6 +108,7 @@ def _copies(recordings: Mapping[str, Recording], past: Mapping[str, bool]) -> di
 def check_names(key: str, listed: Iterable[str], known: Collection[str]) -> set[str]:
     """Return the recordings that the user listed under `key`, all of which must exist."""
     names = {plain_name(name) for name in listed}
-    if name := min(names.difference(known), default=None):
+    name = min(names.difference(known), default=None)
+    if name:
         raise UsageError(f"{key}: the corpus has no recording {name}. {suggest(name, known)}")
     return names

@@ -1,4 +1,7 @@
-"""What the user sees in the terminal. Users' text is never read as markup."""
+"""Terminal output: log messages, progress bars and lists of problems in a corpus.
+
+File names, lyrics and transcripts are printed literally, and never parsed as Rich markup.
+"""
 
 import logging
 import os
@@ -15,25 +18,25 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from ampkit.errors import Problem, some_of
 
+log = logging.getLogger(__name__)
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
 T = TypeVar("T")
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-# Control codes, marks that reverse the text, and the stray bytes of a name that is not Unicode.
+# Control codes, bidirectional overrides, and the surrogates in a file name that is not Unicode.
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_QUIET_SECONDS = 30  # Between lines of progress where no bar can be drawn, as in a log file.
-
-
-log = logging.getLogger(__name__)
-
-_LISTED = 50
+_QUIET_SECONDS = 30  # The interval between progress lines when the output is not a terminal.
+_LISTED = 50  # Training prints this many exclusions, and this many warnings, in full.
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would obey, such as an escape sequence in a file's name."""
+    """Escape characters that a terminal would act on, such as an ANSI code in a file name."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-class _Handler(logging.Handler):
+class _ConsoleHandler(logging.Handler):
+    """Prints log records, and drops repeats of a warning."""
+
     def __init__(self) -> None:
         super().__init__()
         self._warned: set[str] = set()
@@ -49,8 +52,8 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def showing_messages() -> Iterator[None]:
-    """Print what ampkit logs, each warning once."""
-    logger, handler = logging.getLogger("ampkit"), _Handler()
+    """Print the `ampkit` logger's messages within the block. Each warning appears once."""
+    logger, handler = logging.getLogger("ampkit"), _ConsoleHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -63,8 +66,8 @@ def showing_messages() -> Iterator[None]:
         logger.propagate = propagate
 
 
-class _Lossy:
-    """A stream that drops what it cannot write."""
+class _ErrorIgnoringStream:
+    """Wraps a text stream, and discards output when writing it raises `OSError`."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -84,10 +87,13 @@ class _Lossy:
 
 @contextmanager
 def surviving_the_console() -> Iterator[None]:
-    """Let nothing fail for a closed pipe or terminal, or a log on a full disk: not even `print`."""
+    """Ignore write errors on stdout and stderr within the block, including those of `print`.
+
+    A closed pipe, a lost terminal or a log file on a full disk must not end a training run.
+    """
     streams = [stream for stream in (sys.stdout, sys.stderr) if stream]  # None if it was closed.
-    out: Any = sys.stdout and _Lossy(sys.stdout)
-    err: Any = sys.stderr and _Lossy(sys.stderr)
+    out: Any = sys.stdout and _ErrorIgnoringStream(sys.stdout)
+    err: Any = sys.stderr and _ErrorIgnoringStream(sys.stderr)
     try:
         with redirect_stdout(out), redirect_stderr(err):
             yield
@@ -95,17 +101,19 @@ def surviving_the_console() -> Iterator[None]:
         for stream in streams:
             try:
                 stream.flush()
-            except OSError:  # Python would try again as it exits, and change the status to 120.
+            except OSError:
+                # Python flushes again at exit, and a failure there sets the exit status to 120.
                 with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
                     os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def clock(seconds: float) -> str:
+    """Format a duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
 
 
 class Bar:
-    """A progress bar with the time remaining."""
+    """A progress bar with the time remaining. Outside a terminal it prints occasional lines."""
 
     def __init__(self, title: str) -> None:
         self._title = title
@@ -131,7 +139,7 @@ class Bar:
             self._progress.stop()
 
     def update(self, done: float, seconds_left: float, status: str) -> None:
-        """`done` runs from 0 to 1."""
+        """Show progress. `done` is the fraction completed, from 0 to 1."""
         text = f"{status}, {clock(seconds_left)} left"
         self._progress.update(self._task, completed=done, description=text)
         if self._progress.disable and time.monotonic() - self._printed > _QUIET_SECONDS:
@@ -140,7 +148,7 @@ class Bar:
 
 
 def track(items: Iterable[T], title: str, total: int, *, warm_up: int = 0) -> Iterator[T]:
-    """Show a bar while `items` are used. The first `warm_up` of them do not set the pace."""
+    """Yield `items` under a progress bar. The time estimate ignores the first `warm_up` items."""
     start = time.monotonic()
     with Bar(title) as bar:
         for done, item in enumerate(items, start=1):
@@ -153,15 +161,18 @@ def track(items: Iterable[T], title: str, total: int, *, warm_up: int = 0) -> It
 
 
 def report_excluded(problems: Mapping[str, Problem]) -> None:
+    """Log why each recording was excluded. After the first `_LISTED`, log only the names."""
     ordered = sorted(problems.items(), key=lambda item: item[1].place)
     for name, problem in ordered[:_LISTED]:
         log.warning("Excluded %s: %s", name, problem)
-    if rest := [name for name, _ in ordered[_LISTED:]]:
+    rest = [name for name, _ in ordered[_LISTED:]]
+    if rest:
         message = "Excluded %d more, for reasons that ampkit-check gives: %s."
         log.warning(message, len(rest), some_of(rest, _LISTED * 10))
 
 
 def report_warnings(problems: Sequence[Problem]) -> None:
+    """Log the first `_LISTED` warnings, and the number of the others."""
     for problem in problems[:_LISTED]:
         log.info("Warning: %s", problem)
     if len(problems) > _LISTED:

@@ -1,4 +1,4 @@
-"""Figures that take any dtype, and show NaN and inf where they are. pyplot is not used."""
+"""Matplotlib figures that accept any dtype and mark NaN and inf. None of them uses pyplot."""
 
 import functools
 import io
@@ -12,32 +12,38 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from numpy.typing import NDArray
 
-# matplotlib's own font, then those for Japanese, Chinese and Korean that systems come with.
+NAN_COLOUR = (1.0, 0.0, 0.0, 1.0)
+INF_COLOUR = (1.0, 0.0, 1.0, 1.0)
+
+# matplotlib's default font, then the CJK fonts that ship with Linux, macOS and Windows.
 _FAMILIES = (
     *("DejaVu Sans", "Noto Sans CJK JP", "Hiragino Sans", "Apple SD Gothic Neo"),
     *("Yu Gothic", "Microsoft YaHei", "Malgun Gothic"),
 )
-_LONGEST = 40
-
-
-NAN_COLOUR = (1.0, 0.0, 0.0, 1.0)
-INF_COLOUR = (1.0, 0.0, 1.0, 1.0)
+_MAX_LABEL_CHARACTERS = 40
 _WIDTH = 9.0  # Inches.
-_MARKED_CELLS = 200  # Up to this many also get a marker: one cell can be less than a pixel wide.
+# A cell can be narrower than a pixel, so up to this many non-finite cells also get a marker.
+_MARKED_CELLS = 200
 
 
 def lettering(text: str) -> dict[str, Any]:
-    """Return a matplotlib `Text`'s properties. What no font has is written as its code point."""
+    """Return the matplotlib `Text` properties that draw a user's text literally.
+
+    A character that no installed font has is written as its code point. Long text is truncated.
+    """
     fonts = _fonts()
-    drawable = (x.isprintable() and any(ord(x) in has for has in fonts.values()) for x in text)
-    parts = (x if fits else f"U+{ord(x):04X}" for x, fits in zip(text, drawable, strict=True))
-    whole = "".join(parts)
-    shown = whole if len(whole) <= _LONGEST else f"{whole[: _LONGEST - 1]}…"
+    shown = ""
+    for character in text:
+        in_a_font = any(ord(character) in code_points for code_points in fonts.values())
+        shown += character if character.isprintable() and in_a_font else f"U+{ord(character):04X}"
+    if len(shown) > _MAX_LABEL_CHARACTERS:
+        shown = f"{shown[: _MAX_LABEL_CHARACTERS - 1]}…"
     return {"text": shown, "fontfamily": list(fonts), "parse_math": False}
 
 
 @functools.cache
 def _fonts() -> dict[str, Set[int]]:
+    """Map each installed font of `_FAMILIES` to the code points that it can draw."""
     installed = set(font_manager.get_font_names())
     return {
         name: font_manager.get_font(font_manager.findfont(name)).get_charmap().keys()
@@ -47,7 +53,10 @@ def _fonts() -> dict[str, Set[int]]:
 
 
 def as_array(value: Any) -> NDArray[np.float64]:
-    """Convert without going through fp16, as TensorBoard does for bf16. Complex gives magnitude."""
+    """Convert a tensor, array or list to float64. Complex values become their magnitudes.
+
+    TensorBoard's own conversion passes bf16 through fp16, which overflows.
+    """
     if isinstance(value, torch.Tensor):
         return (value.abs() if value.is_complex() else value).detach().cpu().double().numpy()
     if isinstance(value, list | tuple):
@@ -82,7 +91,7 @@ def heatmaps(
         axis.set_title(_with_count(title, array), parse_math=False, fontsize=10)
         axis.set_ylabel(ylabel)
     axes[-1].set_xlabel(xlabel)
-    if not extent:  # Or the last panel would crop any that is wider.
+    if not extent:  # The x axis is shared, so the last panel's limits would crop a wider panel.
         axes[-1].set_xlim(-0.5, max(array.shape[1] for array in arrays.values()) - 0.5)
     figure.colorbar(image, ax=list(axes), pad=0.01)
     return figure
@@ -91,7 +100,7 @@ def heatmaps(
 def line_curves(
     curves: Mapping[str, Any], seconds: float, ylabel: str, *, gap: float | None = None
 ) -> Figure:
-    """Draw curves over time, broken where they equal `gap`, with a line at each NaN or inf."""
+    """Plot curves over time. Values equal to `gap` are not drawn; NaN and inf get a red line."""
     figure = Figure(figsize=(_WIDTH, 3.2), layout="constrained")
     axis = figure.subplots()
     for name, curve in curves.items():
@@ -108,7 +117,8 @@ def line_curves(
 
 def encode_figure(figure: Figure, format: str = "png") -> bytes:
     """Return the bytes of a .png, .svg or .pdf file."""
-    figure.savefig(buffer := io.BytesIO(), format=format)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=format)
     return buffer.getvalue()
 
 
@@ -129,5 +139,6 @@ def _matrix(array: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def _with_count(title: str, array: NDArray[np.float64]) -> str:
+    """Append the numbers of NaN and inf values to a title, if there are any."""
     counts = {"NaN (red)": np.isnan(array).sum(), "inf (magenta)": np.isinf(array).sum()}
     return "   ".join([title, *(f"{n} {kind}" for kind, n in counts.items() if n)]).strip()
