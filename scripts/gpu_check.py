@@ -3,8 +3,8 @@
     python scripts/benchmarks/benchmark.py --fetch --peers DIR     # beforehand, with a network
     python scripts/gpu_check.py --peers DIR [--report gpu-report.md]
 
-It runs the CUDA tests, the kernel check, short trainings in each precision, and the benchmark.
-Each has a time limit, and one that fails does not stop the rest. `--device cpu` is a rehearsal.
+It runs the CUDA tests, the kernels' tests, short trainings in each precision, and the benchmark.
+Each stage has a time limit, and a failure does not stop the rest. `--device cpu` is a dry run.
 """
 
 import argparse
@@ -29,17 +29,21 @@ import peers  # noqa: E402
 
 _LAST_LINES = 60
 _METRICS = {"mdn_svs": "mcd_db", "tacotron2": "mel_l1"}
-_MOST_DRIFT = 0.05  # Of a half-precision run's metric, over fp32's.
+_MOST_DRIFT = 0.05  # How much worse than fp32's a half-precision run's metric may be.
 
 
 class Stage(NamedTuple):
+    """One check: a Python command, and a function that judges its results if it exits with 0."""
+
     name: str
-    arguments: list[str]  # Of python.
-    seconds: float  # The most that it may take, so that one that hangs leaves time for the others.
+    arguments: list[str]  # Passed to the Python interpreter.
+    seconds: float  # The time limit, so that a stage that hangs leaves time for the others.
     judge: Callable[[], tuple[bool, str]] = lambda: (True, "")
 
 
 class Outcome(NamedTuple):
+    """The result of one stage, as it appears in the report."""
+
     name: str
     passed: bool
     remark: str
@@ -48,8 +52,8 @@ class Outcome(NamedTuple):
 
 
 def main() -> None:
-    end, options = time.monotonic(), _parse()
-    end += 60 * options.minutes
+    options = _parse()
+    end = time.monotonic() + 60 * options.minutes
     choose_device(options.device)
     if not peers.are_fetched(options.peers):
         raise UsageError(
@@ -58,7 +62,8 @@ def main() -> None:
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         for stage in _stages(options, Path(scratch)):
-            outcomes.append(outcome := run(stage, end - time.monotonic()))
+            outcome = run(stage, end - time.monotonic())
+            outcomes.append(outcome)
             print(_row(outcome), flush=True)
             options.report.write_text(report(options.device, outcomes), "utf-8")
     print(f"Wrote {options.report}.")
@@ -114,7 +119,7 @@ def judge_training(run: Path, fp32_run: Path, metric: str) -> tuple[bool, str]:
 
 
 def judge_benchmark(path: Path) -> tuple[bool, str]:
-    """A peer that did not run might have been the best, so its failure voids the ratio."""
+    """Fail if any contender did not run, since a missing peer might have been the fastest."""
     results = {name: json.loads(path.read_bytes())[name] for name in _METRICS}
     failed = [f"{who} failed" for result in results.values() for who in result["failures"]]
     ratios = [f"{name} {x['vs_best']:.2f} times the peer's best" for name, x in results.items()]
@@ -123,12 +128,18 @@ def judge_benchmark(path: Path) -> tuple[bool, str]:
 
 def _stages(options: argparse.Namespace, scratch: Path) -> Iterator[Stage]:
     device, steps = options.device, options.steps
-    yield Stage("Tests", ["-m", "pytest", "-q", "-k", device.partition(":")[0]], 240)
-    yield Stage("Kernels", [str(options.kernels), "--device", device], 60)
+    pytest = ["-m", "pytest", "-q", "-k", device.partition(":")[0]]
+    yield Stage("Tests", [*pytest, "--ignore=tests/numerics"], 240)
+    if options.kernels:
+        yield Stage("Kernels", [str(options.kernels), "--device", device], 60)
+    else:
+        yield Stage("Kernels", [*pytest, "tests/numerics"], 60)
     for recipe, metric in _METRICS.items():
         usual = ["-m", "ampkit", f"recipe={recipe}", f"device={device}", "scheduler.warmup=10"]
         usual += [f"train.{key}={steps}" for key in ("max_steps", "validate_every")]
-        usual += [f"data.root={root}" for root in filter(None, [getattr(options, recipe)])]
+        corpus = getattr(options, recipe)
+        if corpus:
+            usual.append(f"data.root={corpus}")
         for precision in ("fp32", "fp16", "bf16"):
             folder = scratch / recipe / precision
             yield Stage(
@@ -156,12 +167,13 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--peers", type=path, metavar="DIR", default=peers.DEFAULT_FOLDER)
     parser.add_argument("--report", type=path, metavar="FILE", default="gpu-report.md")
-    kernels = ROOT.parent / "shared" / "check_kernels.py"
-    parser.add_argument("--kernels", type=path, metavar="FILE", default=kernels)
+    parser.add_argument(
+        "--kernels", type=path, metavar="FILE", help="a script to run in place of tests/numerics"
+    )
     for recipe, name in zip(_METRICS, ("--singing", "--speech"), strict=True):
         parser.add_argument(name, dest=recipe, type=path, metavar="DIR", help="default: the demo")
-    parser.add_argument("--steps", type=int, default=60, help="of each training")
-    parser.add_argument("--minutes", type=float, default=9.5, help="for all the checks")
+    parser.add_argument("--steps", type=int, default=60, help="steps in each training run")
+    parser.add_argument("--minutes", type=float, default=9.5, help="the overall time limit")
     return parser.parse_args()
 
 
