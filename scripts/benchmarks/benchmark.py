@@ -2,9 +2,9 @@
 
     python scripts/benchmarks/benchmark.py [--json FILE] [--device cuda] [--only mdn_svs]
 
-The peers are installed from PyPI, once, outside this environment. Each contender has a process of
-its own, and after a warm-up they take turns, so that a ratio is between steps that ran moments
-apart. Run it on an idle machine. docs/performance.md has the method and the results.
+The peers (nnsvs, torchaudio and Coqui) are installed from PyPI, once, outside this environment.
+Each contender runs in its own process. After a warm-up they take turns, so that each ratio compares
+steps that ran moments apart. Run it on an idle machine. docs/performance.md has the results.
 """
 
 import argparse
@@ -43,7 +43,8 @@ def main() -> None:
     print(f"A large matmul in {precision}: {rate / 1e9:,.0f} GFLOP/s.")
     for name in options.only:
         entries = _entries(name, device, precision, compiled=options.compile)
-        result = results[name] = race(entries, options.peers, options.seconds)
+        result = race(entries, options.peers, options.seconds)
+        results[name] = result
         flops = WORKLOADS[name].flops(WORKLOADS[name].size(device))
         result["matmul_share"] = flops / result["contenders"][_OURS]["seconds"]["median"] / rate
         print(table(name, result), flush=True)
@@ -56,10 +57,12 @@ def race(entries: dict[str, Entry], folder: Path, seconds: float) -> dict[str, A
     """Time the entries in turn for about `seconds`, and compare ours with the peer's."""
     with ExitStack() as stack:
         runners = {name: stack.enter_context(Contender(x, folder)) for name, x in entries.items()}
-        failures = {name: why for name, x in runners.items() if (why := x.warm_up(_WARM_UP))}
+        errors = {name: runner.warm_up(_WARM_UP) for name, runner in runners.items()}
+        failures = {name: error for name, error in errors.items() if error}
         ours = entries[_OURS]
         peer = WORKLOADS[ours.workload].peer
-        if fatal := failures.keys() & {_OURS, f"{peer} fp32"}:
+        fatal = failures.keys() & {_OURS, f"{peer} fp32"}
+        if fatal:
             sys.exit("\n".join(f"{name} failed: {failures[name]}" for name in fatal))
         times: dict[str, list[float]] = {name: [] for name in runners if name not in failures}
         order, end = list(times), time.monotonic() + seconds
@@ -95,7 +98,7 @@ def spread(values: Sequence[float]) -> dict[str, Any]:
 
 
 def matmul_rate(device: torch.device, precision: str) -> float:
-    """Return the operations a second of the best of several large matmuls."""
+    """Return the FLOP/s of the fastest of ten large matmuls."""
     allow_tf32(device, True)
     size = _MATMUL_SIZE[device.type]
     a, b, out = torch.randn(3, size, size, device=device, dtype=DTYPES[precision])
@@ -137,7 +140,7 @@ def table(name: str, result: dict[str, Any]) -> str:
 
 
 def _entries(name: str, device: torch.device, auto: str, *, compiled: bool) -> dict[str, Entry]:
-    """Ours runs in `auto`, and the peer in each precision that the device has units for."""
+    """List the contenders: ampkit in `auto`, and the peer in each natively supported precision."""
     ours = Entry(name, str(device), auto)
     entries = {_OURS: ours}
     if compiled:
@@ -154,7 +157,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=45, help="to time each workload for")
+    parser.add_argument("--seconds", type=float, default=45, help="timing budget per workload")
     parser.add_argument("--compile", action="store_true", help="also time train.compile=true")
     parser.add_argument("--peers", type=Path, metavar="DIR", default=peers.DEFAULT_FOLDER)
     parser.add_argument("--fetch", action="store_true", help="only install the peers")

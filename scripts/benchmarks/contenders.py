@@ -1,4 +1,4 @@
-"""One side of a benchmark in a process of its own, where no other can touch its memory."""
+"""Running each benchmark contender in its own process, so that its peak memory is its own."""
 
 import logging
 import math
@@ -18,6 +18,8 @@ _STATUS = Path("/proc/self/status")
 
 
 class Entry(NamedTuple):
+    """What one contender runs: a workload, in ampkit or in its peer."""
+
     workload: str
     device: str
     precision: str
@@ -26,12 +28,14 @@ class Entry(NamedTuple):
 
 
 class Contender(ProcessPoolExecutor):
+    """A worker process that builds an `Entry`'s model, and times one step on request."""
+
     def __init__(self, entry: Entry, peers: Path) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"))
         self._ready = self.submit(_start, entry, peers)
 
     def warm_up(self, steps: int) -> str | None:
-        """Return why this contender cannot run, if it cannot. Some peers raise in half."""
+        """Take untimed steps, and return the error if one fails, as some peers do in fp16."""
         try:
             self._ready.result()
             for _ in range(steps):
@@ -48,6 +52,8 @@ class Contender(ProcessPoolExecutor):
 
 
 class _Runner:
+    """The model and batch inside a contender's process."""
+
     def __init__(self, entry: Entry, peers: Path) -> None:
         self._device = device = torch.device(entry.device)
         workload = WORKLOADS[entry.workload]
@@ -59,7 +65,7 @@ class _Runner:
             model = recipe = workload.recipe(*entry.overrides)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
         torch.optim.AdamW(model.parameters())  # The first optimizer imports much of torch.
-        # Idle is all that is loaded by now but the weights, so a side's imports do not count.
+        # The baseline is everything loaded so far except the weights, so imports are not counted.
         self._idle = _resident("VmRSS") - 4 * self._parameters if device.type == "cpu" else 0
         model.to(device)
         if entry.peer:
@@ -76,7 +82,7 @@ class _Runner:
         return {"peak_mb": (peak - self._idle) / 1e6, "parameters": self._parameters}
 
 
-_runners: list[_Runner] = []  # In a contender's process, its own.
+_runners: list[_Runner] = []  # Holds one runner in each contender's process.
 
 
 def _start(entry: Entry, peers: Path) -> None:
@@ -91,6 +97,9 @@ def _call(method: str) -> Any:
 
 
 def _resident(field: str) -> float:
-    """Return bytes, or NaN off Linux. getrusage would count the parent's peak as the child's."""
+    """Read a memory field of /proc/self/status, in bytes. Return NaN if this is not Linux.
+
+    getrusage is not used, because a child inherits its parent's peak there.
+    """
     found = re.search(rf"{field}:\s*(\d+)", _STATUS.read_text()) if _STATUS.exists() else None
     return 1024 * int(found[1]) if found else math.nan

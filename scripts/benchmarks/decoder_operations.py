@@ -1,9 +1,9 @@
-"""Count the operations that each further frame adds to a Tacotron step, forward and backward.
+"""Count the operations that each extra frame adds to a Tacotron step, forward and backward.
 
     python scripts/benchmarks/decoder_operations.py
 
-On a GPU each is at least one launch, and launches bound the decoder. Views cost none, and are left
-out. The count does not depend on the widths, so a small model is run, on the CPU.
+On a GPU each operation is at least one kernel launch, and launches limit the decoder's speed. Views
+launch nothing and are not counted. The count does not depend on widths, so a small CPU model runs.
 The plain path is the decoder before tuning: stock operations, one step at a time.
 """
 
@@ -42,7 +42,7 @@ class _Counter(TorchDispatchMode):
 def operations_per_frame(loss_on: Callable[[Batch], Loss], *, half: bool) -> float:
     counts, cpu = [], torch.device("cpu")
     text = {key: x for key, x in _WORKLOAD.batch((2, _FRAMES), cpu).items() if "text" in key}
-    for frames in (_FRAMES, _FRAMES, 2 * _FRAMES):  # The first fills caches.
+    for frames in (_FRAMES, _FRAMES, 2 * _FRAMES):  # The first pass is a warm-up.
         loss = loss_on(_WORKLOAD.batch((2, frames), cpu) | text)
         with _Counter() as counter:
             with torch.autocast("cpu", torch.bfloat16, enabled=half):

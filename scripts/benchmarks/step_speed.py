@@ -21,7 +21,7 @@ WARM_UP = 3
 
 
 def make_step(device: torch.device, precision: str, plain: bool) -> Callable[[], float]:
-    """Return a function that takes one step, and gives its seconds."""
+    """Return a function that takes one step and returns its duration in seconds."""
     workload = WORKLOADS["mdn_svs"]
     batch = workload.batch(workload.size(device), device)
     step = our_step(workload.recipe(f"debug.plain_path={plain}").to(device), batch, precision)
@@ -43,9 +43,11 @@ def main() -> None:
     auto = choose_precision("auto", args.device).name
     steps = {"plain fp32": make_step(args.device, "fp32", plain=True)}
     for name in ("fp32", "bf16", "fp16"):
-        note = ", emulated" * choose_precision(name, args.device).emulated + ", auto" * (
-            name == auto
-        )
+        note = ""
+        if choose_precision(name, args.device).emulated:
+            note += ", emulated"
+        if name == auto:
+            note += ", auto"
         steps[f"fast {name}{note}"] = make_step(args.device, name, plain=False)
     rounds = [[step() for step in steps.values()] for _ in range(WARM_UP + args.rounds)][WARM_UP:]
 

@@ -1,4 +1,4 @@
-"""The work that the benchmark gives to both sides, and a whole training step of each."""
+"""The benchmark's models and batches, and a full training step for ampkit and for a peer."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -30,12 +30,14 @@ _FRAMES_PER_SYMBOL = 4
 
 @dataclass(frozen=True)
 class Workload:
+    """A recipe, the peer that it is compared with, and the synthetic batch that both train on."""
+
     peer: str
     load_peer: Callable[[Path, Batch], peers.Peer]
     overrides: Sequence[str]
     prepared: Mapping[str, Any]
     make_batch: Callable[[int, int], Batch]
-    cpu_size: tuple[int, int]  # SizedDataset, and the frames of each.
+    cpu_size: tuple[int, int]  # (clips per batch, frames per clip)
     gpu_size: tuple[int, int]
 
     def size(self, device: torch.device) -> tuple[int, int]:
@@ -51,7 +53,7 @@ class Workload:
         return recipe_class(config.recipe)(config, self.prepared)
 
     def flops(self, size: tuple[int, int]) -> int:
-        """Count the operations in the plain path's matmuls and convolutions, both ways."""
+        """Count the FLOPs of the plain path's matmuls and convolutions, forward and backward."""
         meta = torch.device("meta")
         recipe, batch = self.recipe().to(meta), self.batch(size, meta)
         with plain_path(), FlopCounterMode(display=False) as counter:

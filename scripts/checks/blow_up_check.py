@@ -31,15 +31,16 @@ _TOLERANCE = 0.03
 
 @contextmanager
 def surge(start: int, steps: int = 20, factor: float = 1000.0) -> Iterator[None]:
-    """Multiply every optimizer's rate in its updates from number `start`, counted from 0."""
+    """Multiply each optimizer's learning rate for `steps` updates, from update `start`."""
     updates: dict[Optimizer, int] = {}
     rates: list[float] = []
 
     def before(optimizer: Optimizer, *_: Any) -> None:
         number = updates[optimizer] = updates.get(optimizer, -1) + 1
         rates[:] = [group["lr"] for group in optimizer.param_groups]
-        for group in optimizer.param_groups if start <= number < start + steps else ():
-            group["lr"] *= factor
+        if start <= number < start + steps:
+            for group in optimizer.param_groups:
+                group["lr"] *= factor
 
     def after(optimizer: Optimizer, *_: Any) -> None:
         for group, rate in zip(optimizer.param_groups, rates, strict=True):

@@ -2,8 +2,8 @@
 
     python scripts/checks/kill_check.py [--kills 20] [overrides for ampkit-train]
 
-The run has the faults of `debug=faults`, so that a quarantine must survive too. It saves at every
-step, which puts many of the kills in the middle of a save.
+The run uses `debug=faults`, so the quarantine list has to survive the kills too. It saves at every
+step, so many of the kills land in the middle of a save.
 """
 
 import argparse
@@ -25,15 +25,13 @@ _USUAL = [
     "debug=faults",
     "device=cpu",
     *(f"model.{x}_width=8" for x in _WIDTHS),
-]
-_USUAL += [
     "model.r=16",
     "data.batch_frames=500",
     "train.checkpoint_every=1",
     "train.validate_every=25",
 ]
 _STEPS_A_KILL = 10
-_LATEST = 0.2  # Seconds from the cue to the kill: a few steps and saves.
+_LATEST = 0.2  # The longest random delay before a kill, in seconds: a few steps and saves.
 
 
 def check(
@@ -49,7 +47,7 @@ def check(
     ):
         with subprocess.Popen(killed, stdout=subprocess.PIPE, text=True) as process:
             next(line for line in process.stdout or () if line.startswith("Clips in train"))
-            # One in five dies while setting up, and the others soon after a random step.
+            # Every fifth kill comes during setup, and the others soon after a random step.
             while number % 5 != 4 and _newest(folder / "killed") < step and process.poll() is None:
                 time.sleep(0.01)
             time.sleep(chance.uniform(0, _LATEST))

@@ -1,8 +1,8 @@
-"""Time the refusal of each oversized input under a 2 GB cap, and the readers at ten times the size.
+"""Check that oversized inputs are refused quickly in 2 GB, and that the readers scale linearly.
 
     python scripts/checks/limits_check.py
 
-It needs Linux, for the cap. Run it on an idle machine.
+The memory cap needs Linux. Run it on an idle machine.
 """
 
 import gc
@@ -35,6 +35,7 @@ Reader = Callable[[], object]
 
 
 def refusals() -> bool:
+    """Run a command on each oversized input, and return whether all were refused in time."""
     good = True
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -55,7 +56,10 @@ def refusals() -> bool:
 
 
 def readers(folder: Path, times: int) -> dict[str, Reader]:
-    """The usual song has 800 notes in five minutes, and the usual list 13,000 clips."""
+    """Write inputs of `times` the typical size, and return a reader for each.
+
+    A typical song has 800 notes in five minutes, and a typical transcript list 13,000 clips.
+    """
 
     def written(name: str, text: str) -> Path:
         (folder / name).write_text(text, "utf-8")
@@ -86,11 +90,11 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
 
 
 def seconds_of(read: Reader, times: int) -> float:
-    """Results are kept, so that ten small readings fill as much memory as one large."""
+    """Return the CPU time per read. Results are kept, so ten small reads allocate like one big."""
     gc.collect()
     results, start = [], time.process_time()
     for _ in range(times):
-        re.purge()  # Or a small question file would be compiled only once.
+        re.purge()  # Otherwise a small question file's patterns would stay in re's cache.
         results.append(read())
     return (time.process_time() - start) / times
 
@@ -105,6 +109,7 @@ def peak_of(read: Reader) -> int:
 
 
 def growth() -> None:
+    """Print how each reader's time and memory grow with ten times the input."""
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as ten:
         usual, large = readers(Path(one), 1), readers(Path(ten), 10)
         print("\nAt ten times the size:")

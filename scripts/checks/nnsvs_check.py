@@ -3,7 +3,7 @@
     python scripts/checks/nnsvs_check.py RUN SCORE.ust [--out DIR] [--environment DIR]
 
 nnsvs and utaupy are installed from PyPI, once, in an environment of their own. That needs a C++
-compiler and Python 3.12 or older, as nnsvs does. The run's corpus must still be in its place.
+compiler and Python 3.12 or older, as nnsvs does. The run's corpus must not have moved.
 """
 
 import argparse
@@ -70,10 +70,9 @@ def main() -> None:
 
 
 def install(folder: Path) -> Path:
-    python, stamp = (
-        folder / ("Scripts" if sys.platform == "win32" else "bin") / "python",
-        folder / "installed",
-    )
+    """Create nnsvs's virtual environment if it is missing, and return its interpreter."""
+    python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+    stamp = folder / "installed"
     if not stamp.exists():
         print(f"Installing nnsvs into {folder}. This takes some minutes, once.", flush=True)
         venv.create(folder, with_pip=True)
@@ -88,7 +87,10 @@ def install(folder: Path) -> Path:
 
 @torch.no_grad()
 def compare(recipe: SingingRecipe, folder: Path, *, timing: bool) -> dict[str, float]:
-    """Take the heaviest component on nnsvs's own labels, in the streams' units."""
+    """Return each model's largest difference from nnsvs's output, in unnormalised units.
+
+    Both sides use nnsvs's labels, and the mixture's heaviest component.
+    """
     voice, theirs = recipe.eval().voice, np.load(folder / "outputs.npz")
     coding, labels = voice.coding, read_labels(folder / "timed.lab")
     frames, layout = range(labels[0].start_frame, labels[-1].end_frame), coding.layout

@@ -3,8 +3,8 @@
     python nnsvs_side.py sing VOICE SCORE.ust FOLDER
     python nnsvs_side.py remake VOICE CLASS
 
-`sing` goes the way that ENUNU does, and leaves its labels, its song and the models' outputs.
-`remake` replaces a packed voice's acoustic model and scalers with random ones of nnsvs's making.
+`sing` synthesises a UST as ENUNU does, and saves the labels, the audio and the models' outputs.
+`remake` replaces a packed voice's acoustic model with a new nnsvs one, and perturbs its scalers.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Inputs that are past each limit, with the words that must refuse them."""
+"""An input that exceeds each limit, with the text that its error message must contain."""
 
 import io
 import struct
@@ -17,15 +17,17 @@ OPEN = '<barline location="left"><repeat direction="forward"/></barline>'
 
 
 class Case(NamedTuple):
-    file: str  # Its name in a corpus of one song, or of one clip.
-    refusal: str
+    """One oversized input, and the function that writes it."""
+
+    file: str  # The file's name, in a corpus of one song or one clip.
+    refusal: str  # Part of the expected error message.
     write: Callable[[Path], object]
 
 
 def score(bars: list[str], head: str = "", divisions: int = 1) -> str:
     first = f"<attributes><divisions>{divisions}</divisions></attributes>"
     body = "".join(
-        f'<measure number="{n + 1}">{first * (n == 0)}{bar}</measure>\n'
+        f'<measure number="{n + 1}">{first if n == 0 else ""}{bar}</measure>\n'
         for n, bar in enumerate(bars)
     )
     parts = '<part-list><score-part id="P1"><part-name/></score-part></part-list>'
@@ -73,6 +75,7 @@ def _archive(size: int, *, claimed: int | None = None) -> Callable[[Path], objec
 
 
 def _laughs() -> str:
+    """Return a score with nested entities that expand to gigabytes ("billion laughs")."""
     entities = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(9))
     return score([NOTE.replace("あ", "&e9;")], f'<!DOCTYPE s [<!ENTITY e0 "ha">{entities}]>')
 

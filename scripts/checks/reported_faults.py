@@ -28,16 +28,20 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Outcome(NamedTuple):
+    """One cell of the table: what some code gave, and whether that is correct."""
+
     text: str
     right: bool
 
 
 class Row(NamedTuple):
+    """One fault, with the true result and the results of the usual code and of ampkit."""
+
     fault: str
     truth: str
     usual: Outcome
     ours: Outcome
-    library: str  # The one whose fix would put the usual code right.
+    library: str  # The library and version to name if the usual code turns out to be correct.
 
 
 def outcome(code: Callable[[], Outcome]) -> Outcome:
@@ -216,7 +220,7 @@ def compare() -> list[Row]:
 
 
 def main() -> int:
-    logging.disable(logging.WARNING)  # The guard would announce its rescues amid the table.
+    logging.disable(logging.WARNING)  # Keep the guard's warnings out of the table.
     warnings.simplefilter("ignore")
     rows = compare()
     print("| Fault | True result | Usual code | ampkit |\n|---|---|---|---|")

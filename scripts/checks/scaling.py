@@ -2,8 +2,8 @@
 
     python scripts/checks/scaling.py RECIPE CORPUS [--same-audio] [--steps 50]
 
-Each copy's audio gets a gain of its own, so that none finds another's features in the cache.
-With --same-audio they do, which saves a long wait but leaves preparation unmeasured. Linux only.
+Each copy's audio gets a different gain, so that the copies do not share cached features. With
+--same-audio they do share them, which is much faster but leaves preparation unmeasured. Linux only.
 """
 
 import argparse
@@ -23,7 +23,9 @@ _AUDIO = (".wav", ".flac")
 
 
 class Cost(NamedTuple):
-    first_step: float  # Seconds from the launch to its end.
+    """The start-up time and peak memory of one training run."""
+
+    first_step: float  # Seconds from the launch to the end of the first step.
     peak_mb: float
 
 
@@ -62,7 +64,7 @@ def copy_corpus(source: Path, target: Path, gain: float | None) -> None:
 
 
 def train(run: Path, overrides: list[str], steps: int | None) -> Cost:
-    """Train and validate, or without `steps`, stop dead after the first."""
+    """Train for `steps` and validate. If `steps` is None, kill the run after its first step."""
     command = [sys.executable, "-m", "ampkit", *overrides, f"run={run}", "train.log_every=1"]
     metrics, log, start = run / "metrics.jsonl", run.with_suffix(".log"), time.monotonic()
     with log.open("wb") as file:

@@ -2,7 +2,7 @@
 
     python scripts/checks/singing_check.py RUN
 
-Pitch is judged by librosa's pyin, on the score's own clock. Boundaries are compared with the
+librosa's pyin measures each note's pitch over its written time. Boundaries are compared with the
 labels, beside a baseline that puts each vowel on its beat and gives each consonant its mean length.
 """
 
@@ -68,7 +68,7 @@ def main() -> None:
 
 
 def pitch_errors(path: Path, notes: Sequence[Note]) -> Iterator[float]:
-    """Yield each long note's median pitch less the written one. An unvoiced note gives inf."""
+    """Yield each long note's median pitch error, in cents. An unvoiced note gives inf."""
     samples, rate = soundfile.read(path)
     samples = librosa.resample(samples, orig_sr=rate, target_sr=_RATE)
     f0 = librosa.pyin(samples, fmin=60, fmax=1100, sr=_RATE, frame_length=1024, hop_length=_HOP)[0]
@@ -82,7 +82,10 @@ def pitch_errors(path: Path, notes: Sequence[Note]) -> Iterator[float]:
 def baseline(
     written: Sequence[Label], means: Mapping[str, float], voice: Repertoire
 ) -> Iterator[tuple[str, float]]:
-    """Yield each phoneme's start. What follows a note's first vowel ends where the next begins."""
+    """Yield each phoneme's start time under the baseline.
+
+    A note's first vowel starts on the beat. Phonemes after it end where the next note begins.
+    """
     notes, starts = by_note(written), []
     held = {*voice.vowels, voice.rest}
     nuclei = [next((i for i, x in enumerate(note) if x.phoneme in held), 0) for note in notes]
@@ -98,7 +101,7 @@ def baseline(
 
 
 def boundary_errors(sung: Sequence[tuple[str, float]], real: Sequence[Label]) -> list[float]:
-    """Return the milliseconds between the starts of the phonemes that both have, but the ends."""
+    """Return the start-time error in ms of each matched phoneme, except the first and last."""
     names = ([name for name, _ in sung], [label.phoneme for label in real])
     return [
         abs(sung[a + k][1] - real[b + k].start) / _TICKS_PER_MS

@@ -1,4 +1,4 @@
-"""Measure how well a speech voice is understood, by the words that Whisper gets wrong.
+"""Measure a speech voice's intelligibility, as Whisper's word error rate (WER).
 
     pip install transformers jiwer
     python scripts/checks/word_errors.py runs/my-voice

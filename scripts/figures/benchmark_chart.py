@@ -1,4 +1,4 @@
-"""Draw the results of benchmark.py.
+"""Draw the results of scripts/benchmarks/benchmark.py.
 
 python scripts/figures/benchmark_chart.py RESULTS.json CHART.png
 """

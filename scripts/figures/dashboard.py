@@ -40,10 +40,12 @@ return found;
 
 
 def wait_for(look: Callable[[], T | None]) -> T:
+    """Poll `look` until it returns a true value, and return that."""
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         with suppress(OSError):  # Until TensorBoard has read a run, it answers 404.
-            if found := look():
+            found = look()
+            if found:
                 return found
         time.sleep(0.2)
     raise TimeoutError(f"Nothing came within {_PATIENCE} s.")
@@ -51,7 +53,7 @@ def wait_for(look: Callable[[], T | None]) -> T:
 
 @contextmanager
 def serving(runs: Path, *flags: str) -> Iterator[str]:
-    """Yield TensorBoard's address."""
+    """Run TensorBoard on loopback within the block, and yield its address."""
     program = [sys.executable, "-m", "tensorboard.main", f"--logdir={runs}", *flags]
     with tempfile.TemporaryDirectory() as name, (log := Path(name, "log")).open("w") as output:
         server = subprocess.Popen([*program, "--host=127.0.0.1", "--port=0"], stderr=output)
@@ -63,6 +65,8 @@ def serving(runs: Path, *flags: str) -> Iterator[str]:
 
 
 class Page:
+    """A browser tab that shows TensorBoard."""
+
     def __init__(self, driver: webdriver.Chrome) -> None:
         self.driver = driver
 
@@ -81,23 +85,24 @@ class Page:
 @contextmanager
 def browser(width: int = 1500, height: int = 1400) -> Iterator[Page]:
     options = webdriver.ChromeOptions()
-    root = hasattr(os, "geteuid") and os.geteuid() == 0  # Chromium will not sandbox itself as root.
-    for flag in (*_FLAGS, f"--window-size={width},{height}", *["--no-sandbox"] * root):
+    for flag in (*_FLAGS, f"--window-size={width},{height}"):
         options.add_argument(flag)
-    # Given a driver, Selenium downloads none.
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # Chromium's sandbox does not run as root.
+        options.add_argument("--no-sandbox")
+    # An explicit path stops Selenium from downloading a driver.
     service = webdriver.ChromeService(shutil.which("chromedriver") or "chromedriver")
     with webdriver.Chrome(options, service) as driver:
         yield Page(driver)
 
 
 def screenshot(runs: Path, out: Path) -> None:
-    """Show the page that TensorBoard opens on, with its third group unfolded too."""
+    """Save a picture of TensorBoard's first page, with the third group expanded too."""
     with serving(runs) as address, browser(1900, 1850) as page:
         page.open(address, "timeseries")
         page.texts(".group-title", at_least=4)
         page.driver.find_element("css selector", "[aria-label='Close side pane']").click()
         page.driver.find_elements("css selector", ".group-title")[3].click()
-        time.sleep(8)  # Charts are drawn into canvases, which do not tell when they are done.
+        time.sleep(8)  # Charts are drawn on canvases, and no event signals when they are done.
         page.driver.save_screenshot(out)
 
 
