@@ -55,8 +55,10 @@ def wait_for(look: Callable[[], T | None]) -> T:
 def serving(runs: Path, *flags: str) -> Iterator[str]:
     """Run TensorBoard on loopback within the block, and yield its address."""
     program = [sys.executable, "-m", "tensorboard.main", f"--logdir={runs}", *flags]
-    with tempfile.TemporaryDirectory() as name, (log := Path(name, "log")).open("w") as output:
-        server = subprocess.Popen([*program, "--host=127.0.0.1", "--port=0"], stderr=output)
+    with tempfile.TemporaryDirectory() as name:
+        log = Path(name, "log")
+        with log.open("w") as output:
+            server = subprocess.Popen([*program, "--host=127.0.0.1", "--port=0"], stderr=output)
         try:
             yield wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+/", log.read_text()))[0]
         finally:
