@@ -29,7 +29,8 @@ def listing(survey: CorpusReport) -> str:
     }
     lines = []
     for title, problems in sections.items():
-        lines += [f"\n{title}:", *(f"  {problem}" for problem in problems)] * bool(problems)
+        if problems:
+            lines += [f"\n{title}:", *(f"  {problem}" for problem in problems)]
     return "\n".join([*lines, "", _outcome(survey)])
 
 

@@ -54,7 +54,8 @@ def _check(arguments: list[str]) -> None:
     outputs.claim([out, out.with_suffix(".json")])
     if not config.data.root:
         log.info("There is no data.root, so this is the demo corpus.")
-    from ampkit.analysis.check import listing, record
+    from ampkit.analysis.check import figure, listing, record
+    from ampkit.report.figures import encode_figure
 
     try:
         survey = resolve(checks[recipe])(config)
@@ -65,8 +66,5 @@ def _check(arguments: list[str]) -> None:
     if not survey.seconds:
         outputs.remove(out)  # An earlier corpus's figure would be taken for this one's.
         raise UsageError("Nothing here can be trained on. Fix what is listed above.")
-    from ampkit.analysis.check import figure
-    from ampkit.report.figures import encode_figure
-
     outputs.write(out, encode_figure(figure(survey)))
     log.info("Wrote %s, and the problems beside it as %s.", out, out.with_suffix(".json").name)

@@ -8,9 +8,11 @@ from ampkit import outputs
 from ampkit.cli.overrides import key_of, split_argument
 from ampkit.cli.shell import run_command
 from ampkit.config.schema import build, leaf_types
+from ampkit.config.sections import SynthesisOptions
 from ampkit.engine.registry import built_in, source_file
 from ampkit.errors import UsageError, suggest
 from ampkit.inference import RUN_KEYS, open_run
+from ampkit.io import full_path
 
 _HELP = """
 Sing a score, or speak a text, with a trained voice.
@@ -46,10 +48,9 @@ def _synthesise(arguments: list[str]) -> None:
 
     from ampkit.engine.validation import evaluating
 
-    with (
-        evaluating(recipe),
-        outputs.delegating(request.files() if source_file(type(recipe)) else []),
-    ):
+    # The built-in recipes claim the files that they write. For a user's, the command does.
+    named = request.files() if isinstance(request, SynthesisOptions) else [full_path(request.out)]
+    with evaluating(recipe), outputs.delegating(named if source_file(type(recipe)) else []):
         recipe.synthesise(request)
 
 

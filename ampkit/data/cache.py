@@ -169,6 +169,7 @@ def _start_worker() -> None:
 
 
 def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)

@@ -239,7 +239,8 @@ class _Tracer(TorchDispatchMode):
         return self.last_place
 
     def _place_of(self, node: Any) -> Place:
-        if (parameter := getattr(node, "variable", None)) is not None:  # AccumulateGrad
+        parameter = getattr(node, "variable", None)
+        if parameter is not None:  # The node accumulates that parameter's gradient.
             name = self._names.get(_address(parameter), "").removeprefix("parameter ")
             return Place(name.rpartition(".")[0])
         index = bisect.bisect_left(self._nodes, node_number(node))

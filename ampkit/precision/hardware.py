@@ -46,7 +46,8 @@ def choose_device(requested: str) -> torch.device:
                 torch.__version__,
             )
         return torch.device("cpu")
-    if requested not in (known := devices()):
+    known = devices()
+    if requested not in known:
         raise UsageError(
             f"device={requested}: torch {torch.__version__} finds no such device here. "
             f"Choose from {', '.join(known)}."

@@ -159,7 +159,7 @@ def test_without_run_each_command_gets_a_new_folder(train, tmp_path):
     assert [summary(run)["steps_attempted"] for run in (tmp_path / "runs").iterdir()] == [1, 1]
 
 
-def test_t4_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_path):
+def test_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_path):
     status, output = train("optimizer.lr=1e6", "train.max_steps=40", "scheduler.warmup=0")
     assert (status, "Traceback" in output) == (3, False)
     remedy = output.split("ampkit-train ")[-1].split()

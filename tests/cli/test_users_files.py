@@ -233,6 +233,41 @@ def test_a_users_own_recipe_is_held_to_the_same_rule(call, tmp_path, monkeypatch
         assert (call(command, *arguments)[0], edited.read_bytes()) == (2, MINE)
 
 
+OPTIONS = """
+from dataclasses import dataclass
+from pathlib import Path
+from ampkit.recipes.minimal import Minimal
+
+
+@dataclass
+class Options:
+    out: str
+    speed: float = 1.0
+    whisper: bool = False
+
+
+class Tunable(Minimal):
+    synthesis_options = Options
+
+    def synthesise(self, request):
+        Path(request.out).write_text(repr((request.speed, request.whisper)))
+"""
+
+
+def test_a_recipe_declares_its_own_keys_for_synthesis(call, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    put(tmp_path / "a_tunable.py", OPTIONS.encode())
+    recipe = "recipe=a_tunable.py:Tunable"
+    call(train_command, recipe, *PINNED, "train.max_steps=1")
+    keys = ["run=run", recipe, "out=x.txt"]
+    assert call(synthesise, *keys, "speed=1.5", "whisper=true")[0] == 0
+    assert (tmp_path / "x.txt").read_text() == "(1.5, True)"
+    assert "Did you mean speed?" in call(synthesise, *keys, "sped=2")[1]
+    assert "speed must be a number" in call(synthesise, *keys, "speed=fast")[1]
+    put(tmp_path / "x.txt")
+    assert call(synthesise, *keys)[0] == 2
+
+
 def test_a_file_is_still_ampkits_if_a_kill_kept_its_successor_from_landing(tmp_path, monkeypatch):
     outputs.write(path := tmp_path / "x.txt", "first")
     with monkeypatch.context() as patch:

@@ -22,7 +22,7 @@ from tests.helpers import PRECISIONS, ROOT, assert_same, events, last_checkpoint
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("optimizer", ["adamw", "radam", "sgd"])
-def test_t7_six_steps_equal_three_and_three(tmp_path, precision, optimizer):
+def test_six_steps_equal_three_and_three(tmp_path, precision, optimizer):
     drawn = []
 
     class Watched(Toy):
@@ -43,7 +43,7 @@ def test_t7_six_steps_equal_three_and_three(tmp_path, precision, optimizer):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_t4_a_run_that_turns_non_finite_stops_with_a_good_checkpoint(tmp_path, precision):
+def test_a_run_that_turns_non_finite_stops_with_a_good_checkpoint(tmp_path, precision):
     class Doomed(Toy):
         def tamper(self, x):
             return x * math.nan if self.applied >= 19 else x
@@ -82,7 +82,7 @@ def test_best_is_scored_afresh_on_a_resume(tmp_path):
     assert [path.stem for path in tmp_path.rglob("step-*")] == ["step-00000004"]
 
 
-def test_t2_validation_is_finite_after_a_forward_overflow(tmp_path):
+def test_validation_is_finite_after_a_forward_overflow(tmp_path):
     class Loud(Toy):
         def tamper(self, x):
             return x * 1e6 if self.applied == 2 else x
@@ -187,7 +187,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("*.partial"))
 
 
-def test_t6_a_preview_that_raises_does_not_end_the_run(tmp_path, caplog):
+def test_a_preview_that_raises_does_not_end_the_run(tmp_path, caplog):
     class Clumsy(Toy):
         def preview(self, *_):
             raise RuntimeError("no font")

@@ -1,4 +1,4 @@
-"""T11: a loss that raises on one batch."""
+"""A loss that raises on one batch."""
 
 import math
 
@@ -76,7 +76,7 @@ def shape_check_after_a_nan_check(loss):
 @pytest.mark.parametrize("retry", [True, False])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("raiser", "message"), NUMERICAL)
-def test_t11_a_numerical_exception_is_a_skip_with_its_message(
+def test_a_numerical_exception_is_a_skip_with_its_message(
     caplog, precision, retry, raiser, message
 ):
     rig = Rig(precision, retry=retry)
@@ -90,7 +90,7 @@ def test_t11_a_numerical_exception_is_a_skip_with_its_message(
     assert rig.guard.scale == (scale / 2 if precision == "fp16" and not retry else scale)
 
 
-def test_t11_an_exception_that_only_half_precision_raises_is_rescued(caplog):
+def test_an_exception_that_only_half_precision_raises_is_rescued(caplog):
     rig = Rig("fp16")
     result = rig.guard.step(
         lambda: -torch.distributions.Normal(rig.model(1e6 * rig.x), 1.0).log_prob(rig.y).mean()
@@ -100,7 +100,7 @@ def test_t11_an_exception_that_only_half_precision_raises_is_rescued(caplog):
 
 
 @pytest.mark.parametrize("retry", [True, False])
-def test_t11_anomaly_mode_still_lets_the_scale_come_down(retry):
+def test_anomaly_mode_still_lets_the_scale_come_down(retry):
     rig = Rig("fp16", retry=retry)
     with torch.autograd.set_detect_anomaly(True), pytest.warns(UserWarning, match="Error detected"):
         result = rig.guard.step(rig.backward_overflow)
@@ -110,7 +110,7 @@ def test_t11_anomaly_mode_still_lets_the_scale_come_down(retry):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("bug", [shape_error, missing_key, shape_check_after_a_nan_check])
-def test_t11_a_bug_is_raised_after_the_undo(precision, bug):
+def test_a_bug_is_raised_after_the_undo(precision, bug):
     rig = Rig(precision)
     before = rig.state()
     with pytest.raises((RuntimeError, KeyError, ValueError), match=r"shape|nan"):

@@ -27,7 +27,7 @@ class Pair:
         return self.guard.step(loss)
 
 
-def test_t3_an_overflowing_stop_network_is_named_and_harms_nothing(device, caplog):
+def test_an_overflowing_stop_network_is_named_and_harms_nothing(device, caplog):
     pair = Pair(device=device, max_grad_norm=1.0, growth_interval=10)
     results = [pair.step(stop_gain=1e7) for _ in range(200)]
     assert all(x.applied and x.overflowed == ("stop",) for x in results)
@@ -41,7 +41,7 @@ def test_t3_an_overflowing_stop_network_is_named_and_harms_nothing(device, caplo
     assert pair.guard.scale == 8.0
 
 
-def test_t3_without_retries_neither_optimizer_steps_and_the_run_stops_by_name():
+def test_without_retries_neither_optimizer_steps_and_the_run_stops_by_name():
     pair = Pair(retry=False)
     before = state_of(pair.model)
     with pytest.raises(TrainingDiverged, match="objective stop"):

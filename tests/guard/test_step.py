@@ -88,7 +88,7 @@ def test_without_retry_an_overflow_is_skipped_and_the_scale_halves(device, optim
 
 
 @pytest.mark.parametrize("retry", [True, False])
-def test_t2_a_forward_overflow_leaves_batch_norm_fit_for_validation(device, retry):
+def test_a_forward_overflow_leaves_batch_norm_fit_for_validation(device, retry):
     rig = Rig("fp16", device, retry=retry)
     rig.guard.step(rig.forward_overflow)
     assert rig.model[1].num_batches_tracked == int(retry)
