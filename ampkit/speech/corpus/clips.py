@@ -27,7 +27,7 @@ from ampkit.data.split import check_names
 from ampkit.errors import BadFile, NothingUsable, Problem, UsageError
 from ampkit.report.console import report_excluded, track
 from ampkit.speech.corpus.discovery import Listing, Utterance
-from ampkit.speech.corpus.screening import Heard, doubts, screen, unlisted
+from ampkit.speech.corpus.loading import Heard, doubts, screen, unlisted
 
 _KIND = "mel-3"
 _MARGIN_SECONDS = 0.05  # Kept on each side, since a soft consonant is below the threshold.

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from ampkit.audio.io import SUFFIXES, AudioInfo, Levels
 from ampkit.errors import Problem, some_of
-from ampkit.speech.corpus.audio_paths import AudioFinder, visible
-from ampkit.speech.corpus.discovery import Listing, Utterance
+from ampkit.speech.corpus.discovery import AudioFinder, Listing, Utterance, visible
 from ampkit.speech.text.symbols import is_spoken
 
 _FASTEST_SPEECH = 60  # Characters a second. English is read at about 15.
