@@ -83,10 +83,10 @@ def _is_island(module: nn.Module) -> bool:
 def _call_in_fp32(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     device_types = set()
 
-    def admit(tensor: Tensor) -> Tensor:
+    def widen_argument(tensor: Tensor) -> Tensor:
         device_types.add(tensor.device.type)
         return widen(tensor)
 
-    args, kwargs = map_tensors(admit, (args, kwargs))
+    args, kwargs = map_tensors(widen_argument, (args, kwargs))
     with autocast_off(device_types):
         return function(*args, **kwargs)

@@ -56,14 +56,16 @@ def stable_cholesky(matrix: Tensor, *, max_jitter: float = 0.1) -> Cholesky:
         if not failed.any():
             return Cholesky(factor, jitter)
         if not finite.all():
-            raise _refusal(~finite, "holds NaN or inf")
+            raise _cholesky_error(~finite, "holds NaN or inf")
         if relative > max_jitter:
-            raise _refusal(failed, f"is not positive definite, even with max_jitter={max_jitter}")
+            raise _cholesky_error(
+                failed, f"is not positive definite, even with max_jitter={max_jitter}"
+            )
         jitter = torch.where(failed, relative * size, jitter)
         relative *= 2
 
 
-def _refusal(failed: Tensor, cause: str) -> Exception:
+def _cholesky_error(failed: Tensor, cause: str) -> Exception:
     which = f"matrix {failed.nonzero()[0].tolist()}" if failed.dim() else "the matrix"
     return torch.linalg.LinAlgError(f"stable_cholesky: {which} {cause}.")
 
@@ -100,11 +102,11 @@ class _BernoulliKL(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         p, q = ctx.saved_tensors
         gap = _gap(p, q)
-        by_p = -torch.sigmoid(p) * torch.sigmoid(-p) * torch.where(p.isinf(), 0.0, gap)
+        d_p = -torch.sigmoid(p) * torch.sigmoid(-p) * torch.where(p.isinf(), 0.0, gap)
         # sigmoid(q) - sigmoid(p), as a product that keeps its digits when both are saturated.
         sign = torch.where(gap < 0, -1.0, 1.0)
-        by_q = -sign * torch.sigmoid(sign * q) * torch.sigmoid(-sign * p) * torch.expm1(-sign * gap)
-        return grad * by_p, grad * by_q
+        d_q = -sign * torch.sigmoid(sign * q) * torch.sigmoid(-sign * p) * torch.expm1(-sign * gap)
+        return grad * d_p, grad * d_q
 
 
 def _gap(p: Tensor, q: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class MaskedBatchNorm1d(nn.BatchNorm1d):
         if self.training or self.running_mean is None or self.running_var is None:
             centred, mean, var, count = _centre(x, mask, tuple(range(x.dim() - 1)))
             if self.training:
-                self._track(mean.flatten(), var.flatten(), count.flatten()[0])
+                self.update_running_stats(mean.flatten(), var.flatten(), count.flatten()[0])
         else:
             centred = _affine(x, None, -self.running_mean, mask)
             var = self.running_var.to(x.dtype)
@@ -67,7 +67,7 @@ class MaskedBatchNorm1d(nn.BatchNorm1d):
         return _affine(normalised, self.weight, self.bias, mask).movedim(-1, 1)
 
     @torch.no_grad()
-    def _track(self, mean: Tensor, var: Tensor, count: Tensor) -> None:
+    def update_running_stats(self, mean: Tensor, var: Tensor, count: Tensor) -> None:
         batches = self.num_batches_tracked
         if batches is None or self.running_mean is None or self.running_var is None:
             return

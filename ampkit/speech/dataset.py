@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from ampkit.data.dataset import Batch, Item, bucket, pad_collate
 from ampkit.report.console import report_excluded
-from ampkit.speech.corpus.clips import Clip, Corpus, check_any
-from ampkit.speech.text.symbols import TextRules, all_symbols, show, unknown_symbols
+from ampkit.speech.corpus.clips import Clip, Corpus, require_clips
+from ampkit.speech.text.symbols import TextRules, all_symbols, format_symbols, unknown_symbols
 
 _SYMBOL_BITS = 3  # Of their buckets. A symbol costs less than a frame, so these are coarser.
 
@@ -37,15 +37,19 @@ class Vocabulary:
         # A voice of one speaker takes a corpus of strangers, or a renamed folder, for its own.
         lone = len(self.speakers) == 1 and theirs.isdisjoint(self.speakers)
         for name, clip in corpus.clips.items():
-            said, remedy = clip.utterance, "To learn it, fine-tune a new run with init_from"
-            if unknown := unknown_symbols(all_symbols(said.text, self.rules), self.symbols):
-                problems[name] = said.problem(f"has {show(unknown)}, new to this voice", remedy)
-            elif said.speaker not in self.speakers and not lone:
-                cause = f"has the speaker `{said.speaker}`, not one of {', '.join(self.speakers)}"
-                problems[name] = said.problem(cause, remedy)
+            utterance, remedy = clip.utterance, "To learn it, fine-tune a new run with init_from"
+            if unknown := unknown_symbols(all_symbols(utterance.text, self.rules), self.symbols):
+                problems[name] = utterance.problem(
+                    f"has {format_symbols(unknown)}, new to this voice", remedy
+                )
+            elif utterance.speaker not in self.speakers and not lone:
+                cause = (
+                    f"has the speaker `{utterance.speaker}`, not one of {', '.join(self.speakers)}"
+                )
+                problems[name] = utterance.problem(cause, remedy)
         report_excluded(problems)
         clips = {name: clip for name, clip in corpus.clips.items() if name not in problems}
-        return Corpus(check_any(clips, problems), corpus.excluded | problems)
+        return Corpus(require_clips(clips, problems), corpus.excluded | problems)
 
     def item(self, symbols: Sequence[str], speaker: str) -> dict[str, Any]:
         return {
@@ -65,13 +69,13 @@ class ClipItems:
 
     def __getitem__(self, index: int) -> Item:
         clip, vocabulary = self.clips[index], self.vocabulary
-        said = clip.utterance
-        symbols = vocabulary.rules.symbols(said.text, training=self.training)
+        utterance = clip.utterance
+        symbols = vocabulary.rules.symbols(utterance.text, training=self.training)
         return {
-            "id": said.name,
-            **vocabulary.item(symbols, said.speaker),
+            "id": utterance.name,
+            **vocabulary.item(symbols, utterance.speaker),
             "mel": torch.from_numpy(clip.mel()),
-            "utterance": said,
+            "utterance": utterance,
         }
 
 

@@ -19,7 +19,7 @@ class Memory(NamedTuple):
 
     values: Tensor  # (B, L, encoder width)
     keys: Tensor  # (B, L, attention width)
-    veil: Tensor  # (B, L): 0 at a symbol, -inf in the padding.
+    mask_bias: Tensor  # (B, L): 0 at a symbol, -inf in the padding.
 
 
 class AlignerState(NamedTuple):
@@ -51,7 +51,7 @@ class Attention(nn.Module):
         """Return the next context, weights and total."""
         location = self.location(self.filters(torch.stack([weights, total], dim=1)).mT)
         hidden = torch.tanh(memory.keys + location + self.query(query)[:, None])
-        weights = (self.energy(hidden)[..., 0] + memory.veil).softmax(dim=-1)
+        weights = (self.energy(hidden)[..., 0] + memory.mask_bias).softmax(dim=-1)
         return (weights[:, None] @ memory.values)[:, 0], weights, total + weights
 
 
@@ -68,7 +68,7 @@ class Aligner(nn.Module):
 
     def forward(self, frames: Tensor, encoded: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Map the prenet's (S, B, P) to contexts joined with outputs, and weights (S, B, L)."""
-        memory = self.read(encoded, mask)
+        memory = self.memory(encoded, mask)
         if on_plain_path():
             states = [self.start(memory)]
             for frame in frames:
@@ -76,22 +76,22 @@ class Aligner(nn.Module):
             context, output, _, weights, _ = map(torch.stack, zip(*states[1:], strict=True))
             return torch.cat([context, output], dim=-1), weights
         attention, dtype = self.attention, matmul_dtype(self.feedback, frames.device)
-        fed = self.feed(frames)
+        input_gates = self.feed(frames)
         with autocast_off():
             # Nothing lies between the two location layers, so they are one.
             location = attention.location.weight @ attention.filters.weight.flatten(1)
             return AttentionLoop.apply(
-                fed.to(dtype),
+                input_gates.to(dtype),
                 self.feedback.weight.to(dtype),
                 2 * attention.query.weight,
                 2 * location,
                 2 * attention.energy.weight[0],
                 memory.values,
                 2 * memory.keys,
-                memory.veil.flatten(),
+                memory.mask_bias.flatten(),
             )
 
-    def read(self, encoded: Tensor, mask: Tensor) -> Memory:
+    def memory(self, encoded: Tensor, mask: Tensor) -> Memory:
         keys = self.keys(encoded).to(encoded.dtype)
         return Memory(encoded, keys, encoded.new_zeros(mask.shape).masked_fill(~mask, -torch.inf))
 

@@ -26,15 +26,15 @@ _CEPSTRA = slice(1, 14)
 _LENGTH_TOLERANCE = 0.3
 
 
-_SEED = 0  # The same at every step, so that only the training is heard to change.
+_SEED = 0  # The same at every step, so that only the training is audible to change.
 
 
 def score(voice: Voice, batches: Iterable[Batch]) -> dict[str, float]:
     rows = [row for batch in batches for row in _measure(voice, batch)]
-    frames, l1, steps, blur, mcd, stopped, in_time = np.array(rows, dtype=np.float64).T
+    frames, l1, steps, align_error, mcd, stopped, in_time = np.array(rows, dtype=np.float64).T
     return {
         "mel_l1": np.average(l1, weights=frames),
-        "align_error": np.average(blur, weights=steps),
+        "align_error": np.average(align_error, weights=steps),
         "mcd_dtw_db": np.average(mcd, weights=frames),
         "stop_rate": (stopped * in_time).mean(),
         # Warping hides a tail of silence or droning, so a sentence that never stops counts double.
@@ -43,9 +43,11 @@ def score(voice: Voice, batches: Iterable[Batch]) -> dict[str, float]:
 
 
 def _measure(voice: Voice, batch: Batch) -> Iterator[tuple[float, ...]]:
-    out, lengths = voice.force(batch), batch["mel_lengths"]
+    out, lengths = voice.teacher_force(batch), batch["mel_lengths"]
     tensors = (batch["mel"], out.postnet, out.alignment, lengths, steps_for(lengths, voice.model.r))
-    clips = zip(voice.speak(batch), *(tensor.cpu().numpy() for tensor in tensors), strict=True)
+    clips = zip(
+        voice.infer_batch(batch), *(tensor.cpu().numpy() for tensor in tensors), strict=True
+    )
     for free, real, forced, alignment, frames, steps in clips:
         yield (
             frames,
@@ -85,7 +87,7 @@ def preview(
     """`sentences` holds the symbols and the speaker of each."""
     torch.manual_seed(_SEED)
     batch = batch | {key: batch[key][:, : batch[f"{key}_lengths"][0]] for key in ("mel", "text")}
-    preset, out, (free,) = voice.preset, voice.force(batch), voice.speak(batch)
+    preset, out, (free,) = voice.preset, voice.teacher_force(batch), voice.infer_batch(batch)
     real, steps = batch["mel"][0], int(steps_for(batch["mel_lengths"][0], voice.model.r))
     seconds = len(real) / preset.frames_per_second
 
@@ -107,13 +109,13 @@ def preview(
     span = len(stop) * voice.model.r / preset.frames_per_second
     log.figure(f"{SOUND}/stop", line_curves(curves, span, "Probability of stopping"), step)
 
-    heard: dict[str, NDArray[np.float32]] = {
+    audible: dict[str, NDArray[np.float32]] = {
         "recording": real.cpu().numpy(),  # Through Griffin-Lim too, so that the two compare.
         "predicted": free.mel.cpu().numpy(),
     }
     for number, (symbols, speaker) in enumerate(sentences, start=1):
-        heard[f"sentence_{number}"] = voice.say(symbols, speaker, _SEED)[0]
-    for name, mel in heard.items():
+        audible[f"sentence_{number}"] = voice.infer(symbols, speaker, _SEED)[0]
+    for name, mel in audible.items():
         if np.isfinite(mel).all():  # Otherwise the pictures show where it is not.
             wave = griffin_lim(mel, preset, _SEED)
             log.audio(f"{SOUND}/{name}", wave, step, preset.sample_rate)

@@ -38,7 +38,10 @@ def export_mels(
         (utterance, mel[:frames])
         for batch in batches
         for utterance, mel, frames in zip(
-            batch["utterance"], voice.force(batch).postnet.cpu(), batch["mel_lengths"], strict=True
+            batch["utterance"],
+            voice.teacher_force(batch).postnet.cpu(),
+            batch["mel_lengths"],
+            strict=True,
         )
     )
     for utterance, mel in track(clips, "Exporting", len(stems)):

@@ -32,7 +32,7 @@ from ampkit.precision.memory import scratch_like
 _WORTH_PACKING = 400_000
 
 
-_CPU_STEPS = 8  # Whose slopes are taken at once, and stay in cache. A GPU takes them all.
+_CPU_STEPS = 8  # Whose local are taken at once, and stay in cache. A GPU takes them all.
 
 
 def worth_packing(weight: Tensor) -> bool:
@@ -73,9 +73,9 @@ def weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
 @fp32_island
 def update_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """Return the next output and cell state, given the gates before their activations."""
-    admit, keep, candidate, show = gates.chunk(4, dim=-1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+    i, f, g, o = gates.chunk(4, dim=-1)
+    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell
 
 
 class Lstm(nn.LSTM):
@@ -111,69 +111,69 @@ class Lstm(nn.LSTM):
         return zeros, zeros
 
     def step(self, x: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        fed = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0)
-        fed_back = functional.linear(output, self.weight_hh_l0, self.bias_hh_l0)
-        return update_cell(fed + fed_back, cell)
+        input_gates = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0)
+        recurrent_gates = functional.linear(output, self.weight_hh_l0, self.bias_hh_l0)
+        return update_cell(input_gates + recurrent_gates, cell)
 
 
-class CellSlopes(NamedTuple):
+class CellDerivatives(NamedTuple):
     """All of a cell's backward pass that does not depend on a later step."""
 
     gates: Tensor  # The cell's slope by three of them, and the output's by the fourth.
-    shown: Tensor  # The output's slope by the cell.
-    keep: Tensor
+    cell: Tensor  # The output's slope by the cell.
+    forget: Tensor
 
     @classmethod
-    def of(cls, gates: Tensor, cells: Tensor) -> "CellSlopes":
+    def of(cls, gates: Tensor, cells: Tensor) -> "CellDerivatives":
         """Use up (S, B, 4 × width) gates before their activations, given the S + 1 cell states."""
-        slopes = widen(gates)
-        admit, keep, candidate, show = slopes.chunk(4, dim=-1)
-        value, squashed = candidate.contiguous().tanh(), cells[1:].tanh()
-        slopes.sigmoid_()
-        result = cls(slopes, torch.ops.aten.tanh_backward(show, squashed), keep.clone())
-        torch.ops.aten.tanh_backward(admit, value, grad_input=candidate)
-        for gate, factor in ((admit, value), (keep, cells[:-1]), (show, squashed)):
+        local = widen(gates)
+        i, f, g, o = local.chunk(4, dim=-1)
+        tanh_g, tanh_cell = g.contiguous().tanh(), cells[1:].tanh()
+        local.sigmoid_()
+        result = cls(local, torch.ops.aten.tanh_backward(o, tanh_cell), f.clone())
+        torch.ops.aten.tanh_backward(i, tanh_g, grad_input=g)
+        for gate, factor in ((i, tanh_g), (f, cells[:-1]), (o, tanh_cell)):
             torch.ops.aten.sigmoid_backward(factor, gate, grad_input=gate)
         return result
 
 
-def slopes_backwards(gates: Tensor, cells: Tensor) -> Iterator[CellSlopes]:
-    """Yield each step's slopes, from the last. What the caller leaves in them replaces `gates`."""
+def reversed_derivatives(gates: Tensor, cells: Tensor) -> Iterator[CellDerivatives]:
+    """Yield each step's local, from the last. What the caller leaves in them replaces `gates`."""
     size = _CPU_STEPS if gates.device.type == "cpu" else len(gates)
     for start in reversed(range(0, len(gates), size)):
         part = gates[start : start + size]
-        slopes = CellSlopes.of(part, cells[start : start + size + 1])
-        yield from reversed([CellSlopes(*row) for row in zip(*slopes, strict=True)])
-        part.copy_(slopes.gates)  # In fp32 they are one tensor, and this does nothing.
+        local = CellDerivatives.of(part, cells[start : start + size + 1])
+        yield from reversed([CellDerivatives(*row) for row in zip(*local, strict=True)])
+        part.copy_(local.gates)  # In fp32 they are one tensor, and this does nothing.
 
 
 @Fusable
 def cell_forward(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """Do what `update_cell` does, in fewer operations."""
     gates = widen(gates)
-    admit, keep, _, show = gates.sigmoid().chunk(4, dim=-1)
+    i, f, _, o = gates.sigmoid().chunk(4, dim=-1)
     # A CPU's tanh is vectorised only on contiguous memory.
-    cell = (keep * cell).addcmul_(admit, gates.chunk(4, dim=-1)[2].contiguous().tanh())
-    return cell.tanh().mul_(show), cell
+    cell = (f * cell).addcmul_(i, gates.chunk(4, dim=-1)[2].contiguous().tanh())
+    return cell.tanh().mul_(o), cell
 
 
 @Fusable
-def cell_backward(d_output: Tensor, slopes: CellSlopes, d_cell: Tensor) -> None:
-    """Turn one step's `slopes.gates` into their gradient, and move `d_cell` a step back."""
-    d_cell.addcmul_(d_output, slopes.shown)
-    slopes.gates.mul_(torch.cat([d_cell, d_cell, d_cell, d_output], dim=1))
-    d_cell.mul_(slopes.keep)
+def cell_backward(d_output: Tensor, local: CellDerivatives, d_cell: Tensor) -> None:
+    """Turn one step's `local.gates` into their gradient, and move `d_cell` a step back."""
+    d_cell.addcmul_(d_output, local.cell)
+    local.gates.mul_(torch.cat([d_cell, d_cell, d_cell, d_output], dim=1))
+    d_cell.mul_(local.forget)
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, fed: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, input_gates: Tensor, weight: Tensor) -> Tensor:
         """Map the input's share of the gates, which is overwritten, to the outputs."""
-        output = cell = widen(weight.new_zeros(fed.shape[1], weight.shape[1]))
-        feed_back, step = RecurrentWeight(weight, len(cell)), cell_forward.choose()
-        gates, tape = fed.detach(), [(output, cell)]
+        output = cell = widen(weight.new_zeros(input_gates.shape[1], weight.shape[1]))
+        recurrent, step = RecurrentWeight(weight, len(cell)), cell_forward.choose()
+        gates, tape = input_gates.detach(), [(output, cell)]
         for row in gates:
-            output, cell = step(row.add_(feed_back(output)), cell)
+            output, cell = step(row.add_(recurrent(output)), cell)
             tape.append((output, cell))
         outputs, cells = map(torch.stack, zip(*tape, strict=True))
         ctx.save_for_backward(weight, outputs, gates, cells)
@@ -185,15 +185,15 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
         weight, outputs, gates, cells = ctx.saved_tensors
         d_cell = torch.zeros_like(cells[0])
-        feed_back, later = RecurrentWeight(weight.T, len(d_cell)), torch.zeros_like(d_cell)
-        for cell, d_output in zip(
-            slopes_backwards(gates, cells), reversed(d_outputs.unbind()), strict=True
+        recurrent, later = RecurrentWeight(weight.T, len(d_cell)), torch.zeros_like(d_cell)
+        for local, d_output in zip(
+            reversed_derivatives(gates, cells), reversed(d_outputs.unbind()), strict=True
         ):
-            ctx.step(d_output + later, cell, d_cell)
-            later = feed_back(cell.gates)
-        del feed_back
-        d_fed = gates.to(weight.dtype)
-        return d_fed, weight_gradient(d_fed, outputs[:-1])
+            ctx.step(d_output + later, local, d_cell)
+            later = recurrent(local.gates)
+        del recurrent
+        d_gates = gates.to(weight.dtype)
+        return d_gates, weight_gradient(d_gates, outputs[:-1])
 
 
 class _Layers(NamedTuple):
@@ -204,7 +204,7 @@ class _Layers(NamedTuple):
     energy: Tensor  # (A,)
     values: Tensor  # (B, L, encoder width)
     keys: Tensor  # (B, L, A)
-    veil: Tensor  # (B × L,)
+    mask_bias: Tensor  # (B × L,)
 
 
 class _Sums(NamedTuple):
@@ -218,10 +218,12 @@ class _Sums(NamedTuple):
 
 class AttentionLoop(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, fed: Tensor, feedback: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, input_gates: Tensor, feedback: Tensor, *rest: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Return contexts joined with outputs, and the attention weights. `rest` is `_Layers`.
 
-        `fed` is the frames' share of the gates, (S, B, gates). It is the step's largest tensor,
+        `input_gates` is the frames' term of the gates, (S, B, gates). It is the largest tensor,
         so it is overwritten: with the whole gates here, and with their gradient in `backward`.
         """
         layers = _Layers(*(x.detach().contiguous() for x in rest))
@@ -229,12 +231,12 @@ class AttentionLoop(torch.autograd.Function):
         state = layers.values.new_zeros(batch, feedback.shape[1])
         cell = state.new_zeros(batch, len(feedback) // 4)
         history = state.new_zeros(batch, 2, symbols)  # The last weights, and the sum of them all.
-        summed = torch.arange(2, device=fed.device).to(state)[:, None]
-        feed_back, step = RecurrentWeight(feedback, batch), decoder_forward.choose()
+        summed = torch.arange(2, device=input_gates.device).to(state)[:, None]
+        recurrent, step = RecurrentWeight(feedback, batch), decoder_forward.choose()
         # Row t of the tape is what step t starts from.
-        gates, tape, queries = fed.detach(), [(state, cell, history)], []
+        gates, tape, queries = input_gates.detach(), [(state, cell, history)], []
         for row in gates:
-            row.add_(feed_back(state))
+            row.add_(recurrent(state))
             state, cell, history, query = step(row, cell, history, summed, layers)
             tape.append((state, cell, history))
             queries.append(query)
@@ -257,22 +259,22 @@ class AttentionLoop(torch.autograd.Function):
             location=(energy * layers.location).unflatten(1, (2, -1)).flip(-1).flatten(1),
         )
         sums = _Sums(*map(torch.zeros_like, (cells[0], layers.location, energy[:, 0], layers.keys)))
-        feed_back = RecurrentWeight(feedback.T, gates.shape[1])
+        recurrent = RecurrentWeight(feedback.T, gates.shape[1])
         d_states = scratch_like(d_states).copy_(d_states)
         d_history, d_queries = torch.zeros_like(histories[0]), []
         rows = (d_states, d_weights.contiguous(), histories[:-1], histories[1:, :, 0], queries)
         later, steps = None, reversed(list(zip(*rows, strict=True)))
-        for cell, row in zip(slopes_backwards(gates, cells), steps, strict=True):
+        for local, row in zip(reversed_derivatives(gates, cells), steps, strict=True):
             if later is not None:
-                row[0].add_(feed_back(later))
-            d_history, d_query = ctx.step(*row, cell, d_history, summed, sums, layers, scaled)
+                row[0].add_(recurrent(later))
+            d_history, d_query = ctx.step(*row, local, d_history, summed, sums, layers, scaled)
             d_queries.append(d_query)
-            later = cell.gates
-        del feed_back
-        d_fed = gates.to(feedback.dtype)
+            later = local.gates
+        del recurrent
+        d_gates = gates.to(feedback.dtype)
         return (
-            d_fed,
-            weight_gradient(d_fed, states[:-1]),
+            d_gates,
+            weight_gradient(d_gates, states[:-1]),
             weight_gradient(torch.stack(d_queries[::-1]), states[1:, :, size:]) * energy,
             sums.location * energy,
             sums.energy,
@@ -290,7 +292,8 @@ def decoder_forward(
     output, cell = cell_forward.function(gates, cell)
     query = functional.linear(output, layers.query)
     hidden, _ = _hidden(history, query, layers)
-    weights = torch.addmv(layers.veil, hidden, layers.energy).view(len(cell), 1, -1).softmax(-1)
+    scores = torch.addmv(layers.mask_bias, hidden, layers.energy)
+    weights = scores.view(len(cell), 1, -1).softmax(-1)
     state = torch.cat([torch.bmm(weights, layers.values)[:, 0], output], dim=1)
     return state, cell, torch.addcmul(weights, history, summed), query
 
@@ -302,7 +305,7 @@ def decoder_backward(
     history: Tensor,
     weights: Tensor,
     query: Tensor,
-    cell: CellSlopes,
+    local: CellDerivatives,
     d_history: Tensor,
     summed: Tensor,
     sums: _Sums,
@@ -320,7 +323,7 @@ def decoder_backward(
     sums.location.addmm_(d_hidden.T, windows)
     sums.keys.add_(d_hidden.view_as(sums.keys))
     d_query = d_hidden.view_as(sums.keys).sum(1)
-    cell_backward.function(torch.addmm(d_state[:, size:], d_query, scaled.query), cell, sums.cell)
+    cell_backward.function(torch.addmm(d_state[:, size:], d_query, scaled.query), local, sums.cell)
     return _spread(d_hidden @ scaled.location, history.shape).addcmul_(d_history, summed), d_query
 
 

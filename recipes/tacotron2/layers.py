@@ -13,12 +13,12 @@ from ampkit.precision.execution import on_plain_path
 from ampkit.precision.memory import scratch, scratch_like
 from ampkit.recipes.winograd import TILE_OUTPUTS, ZEROS, convolve_tiles, suits_tiles
 
-_LEVELS = 2**16
+_INT16_VALUES = 2**16
 
 
 Activation = Callable[[Tensor], Tensor]
 
-_TAPS = 5
+_KERNEL_SIZE = 5
 _IN_PLACE: dict[Activation, Activation] = {torch.tanh: torch.tanh_, torch.relu: torch.relu_}
 
 
@@ -31,17 +31,17 @@ def dropout(x: Tensor, rate: float, active: bool) -> Tensor:
     if not (active and rate):
         return x
     # This is x * kept * scale, in one operation.
-    return torch.ops.aten.native_dropout_backward(x, draw_kept(x, rate), 1 / (1 - rate))
+    return torch.ops.aten.native_dropout_backward(x, dropout_mask(x, rate), 1 / (1 - rate))
 
 
-def draw_kept(x: Tensor, rate: float) -> Tensor:
+def dropout_mask(x: Tensor, rate: float) -> Tensor:
     """Draw a dropout mask. It does not depend on x's dtype, or a retry would be another step."""
     if x.device.type != "cpu":
         return torch.rand(x.shape, device=x.device) >= rate
     # A CPU's generator is slow and has one thread, so each 64 bits from it serve four elements.
     (bits,) = scratch(torch.int64, [-(-x.numel() // 4)])
     drawn = bits.random_(-(2**63), None).view(torch.int16)[: x.numel()].view(x.shape)
-    return drawn >= int(rate * _LEVELS) - _LEVELS // 2
+    return drawn >= int(rate * _INT16_VALUES) - _INT16_VALUES // 2
 
 
 class Prenet(nn.Module):
@@ -68,7 +68,7 @@ class Convolutions(nn.Module):
     ) -> None:
         super().__init__()
         self.convs = nn.ModuleList(
-            _Convolution(inputs, outputs, _TAPS, padding=_TAPS // 2, bias=False)
+            _Convolution(inputs, outputs, _KERNEL_SIZE, padding=_KERNEL_SIZE // 2, bias=False)
             for inputs, outputs in itertools.pairwise(widths)
         )
         self.norms = nn.ModuleList(MaskedBatchNorm1d(width) for width in widths[1:])
@@ -82,7 +82,9 @@ class Convolutions(nn.Module):
             activation, rate = (None, 0.0) if linear else (self._activation, self._rate)
             x = conv(x.mT)
             if norm.training and self.training and not (on_plain_path() or norm._forward_hooks):
-                x = _finish_layer(cast(MaskedBatchNorm1d, norm), x.mT, mask, activation, rate)
+                x = _fused_norm_activation(
+                    cast(MaskedBatchNorm1d, norm), x.mT, mask, activation, rate
+                )
             else:
                 x = norm(x, mask).mT
                 x = dropout(activation(x), rate, self.training) if activation else x
@@ -93,9 +95,11 @@ class _Convolution(nn.Conv1d):
     def forward(self, input: Tensor) -> Tensor:
         if on_plain_path() or not suits_tiles(input, self.weight):
             return super().forward(input)
-        (batch, _, frames), hop = input.shape, TILE_OUTPUTS[_TAPS]
+        (batch, _, frames), hop = input.shape, TILE_OUTPUTS[_KERNEL_SIZE]
         clips, times, tiles = torch.arange(batch)[:, None], torch.arange(frames), -(-frames // hop)
-        read = torch.arange(hop + _TAPS - 1)[:, None, None] - _TAPS // 2 + times[::hop]
+        read = (
+            torch.arange(hop + _KERNEL_SIZE - 1)[:, None, None] - _KERNEL_SIZE // 2 + times[::hop]
+        )
         reads = torch.where((read >= 0) & (read < frames), clips * frames + read, ZEROS)
         rows = input.mT.flatten(0, 1)
         writes = (times % hop * batch + clips) * tiles + times // hop
@@ -104,18 +108,18 @@ class _Convolution(nn.Conv1d):
 
 
 @fp32_island
-def _finish_layer(
+def _fused_norm_activation(
     norm: MaskedBatchNorm1d, x: Tensor, mask: Tensor, activation: Activation | None, rate: float
 ) -> Tensor:
     """Normalise, activate and drop out (B, T, channels), which is overwritten."""
     rows, real = x.contiguous().flatten(0, 1), mask.reshape(-1, 1)
     settings = (real, norm.eps, activation, rate)
-    output, mean, var = _Finish.apply(rows, norm.weight, norm.bias, *settings)
-    norm._track(mean, var, real.sum())
+    output, mean, var = _NormActivationDropout.apply(rows, norm.weight, norm.bias, *settings)
+    norm.update_running_stats(mean, var, real.sum())
     return output.unflatten(0, mask.shape)
 
 
-class _Finish(torch.autograd.Function):
+class _NormActivationDropout(torch.autograd.Function):
     """Allocates one tensor each way, where autograd would allocate a dozen and keep six."""
 
     @staticmethod
@@ -140,7 +144,7 @@ class _Finish(torch.autograd.Function):
         torch.mul(x.mul_(factor), weight, out=output).addcmul_(ones, bias)
         if activation:
             _IN_PLACE[activation](output)
-        kept = draw_kept(x, rate) & real if rate else real
+        kept = dropout_mask(x, rate) & real if rate else real
         output.mul_(scratch_like(x).copy_(kept).div_(1 - rate))
         ctx.save_for_backward(x, output, ones, kept, weight * factor, count)
         ctx.activation, ctx.rate = activation, rate

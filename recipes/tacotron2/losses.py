@@ -37,10 +37,10 @@ def ssim_loss(predicted: Tensor, target: Tensor, lengths: Tensor) -> Tensor:
     """Return 1 - SSIM, over the windows of (B, T, bins) that lie wholly within `lengths`."""
     x, y = _centre(predicted), _centre(target)
     c1, c2 = _STABILISERS
-    level = (2 * x.mean * y.mean + c1) / (x.mean.square() + y.mean.square() + c1)
+    luminance = (2 * x.mean * y.mean + c1) / (x.mean.square() + y.mean.square() + c1)
     structure = (2 * _covariance(x, y) + c2) / (_covariance(x, x) + _covariance(y, y) + c2)
-    real = length_mask(lengths // _BLOCK - 1, level.shape[1])
-    return ((1 - level * structure).mean(dim=-1) * real).sum() / real.sum().clamp_min(1)
+    real = length_mask(lengths // _BLOCK - 1, luminance.shape[1])
+    return ((1 - luminance * structure).mean(dim=-1) * real).sum() / real.sum().clamp_min(1)
 
 
 def _centre(image: Tensor) -> _Centred:
@@ -84,11 +84,11 @@ def loss_terms(
         terms["coarse_mel"] = lambda: mean_absolute(
             coarse.frames[:, : target.shape[1]] - target, frames
         )
-        terms["ddc_attention"] = lambda: _disagreement(
+        terms["ddc_attention"] = lambda: _ddc_attention(
             out.alignment, coarse.alignment, steps, coarse_steps, model.r / model.coarse_r
         )
     terms["guided_attention"] = lambda: torch.stack(
-        [_off_diagonal(*each, symbols, config.guide_sigma) for each in alignments]
+        [_guided_attention(*each, symbols, config.guide_sigma) for each in alignments]
     ).sum()
     if (posterior := out.posterior) is not None:
         # By frame, like the likelihood that it is set against.
@@ -122,13 +122,13 @@ def _ssim(mel: Tensor, target: Tensor, frames: Tensor, scaler: MelScaler) -> Ten
 
 def _stop(logits: Tensor, steps: Tensor, emphasis: float) -> Tensor:
     ended = ~length_mask(steps - 1, logits.shape[1])
-    surprise = torch.where(
+    cross_entropy = torch.where(
         ended, emphasis * functional.softplus(-logits), functional.softplus(logits)
     )
-    return masked_mean(surprise, steps + OVERRUN)
+    return masked_mean(cross_entropy, steps + OVERRUN)
 
 
-def _disagreement(
+def _ddc_attention(
     fine: Tensor, coarse: Tensor, steps: Tensor, coarse_steps: Tensor, pace: float
 ) -> Tensor:
     """Compare each fine step's attention with the coarse decoder's at the same moment."""
@@ -142,7 +142,7 @@ def _disagreement(
     return masked_mean((fine - between).abs().sum(dim=-1), steps)
 
 
-def _off_diagonal(alignment: Tensor, steps: Tensor, symbols: Tensor, sigma: float) -> Tensor:
+def _guided_attention(alignment: Tensor, steps: Tensor, symbols: Tensor, sigma: float) -> Tensor:
     """Guided attention: the share of each step's weight that lies far from the diagonal."""
     time, place = (
         (torch.arange(size, device=steps.device) + 0.5) / lengths[:, None]

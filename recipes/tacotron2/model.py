@@ -14,7 +14,7 @@ from ampkit.recipes.tacotron2.layers import Convolutions, Prenet, dropout, lengt
 
 _CONVOLUTIONS = 3
 _REFERENCE_WIDTH = 64
-_MOST_LOGVAR = 10.0
+_MAX_LOGVAR = 10.0
 
 
 # Decoding goes on for this many steps past a clip's end. The stop network is taught to fire there
@@ -41,9 +41,13 @@ class Encoder(nn.Module):
         size = text.shape[1]
         x = self.convolutions(self.symbols(text), length_mask(lengths, size)).transpose(0, 1)
         # Each text is mirrored within its own length. Packing would need the lengths on the host.
-        mirror = ((lengths - 1 - torch.arange(size, device=text.device)[:, None]) % size)[..., None]
-        behind = self.backwards(x.gather(0, mirror.expand_as(x)))
-        both = torch.cat([self.forwards(x), behind.gather(0, mirror.expand_as(behind))], dim=-1)
+        reverse = ((lengths - 1 - torch.arange(size, device=text.device)[:, None]) % size)[
+            ..., None
+        ]
+        backward = self.backwards(x.gather(0, reverse.expand_as(x)))
+        both = torch.cat(
+            [self.forwards(x), backward.gather(0, reverse.expand_as(backward))], dim=-1
+        )
         return both.transpose(0, 1).contiguous() + self.speakers(speaker)[:, None]
 
 
@@ -68,7 +72,7 @@ class Prosody(nn.Module):
         """Return what to add to the encoded text, (B, 1, width), and the posterior."""
         pooled, _ = masked_moments(self.convolutions(mel, mask), mask[..., None], dim=1)
         mean, logvar = self.posterior(pooled).chunk(2, dim=-1)
-        logvar = _MOST_LOGVAR - nn.functional.softplus(_MOST_LOGVAR - logvar)
+        logvar = _MAX_LOGVAR - nn.functional.softplus(_MAX_LOGVAR - logvar)
         latent = mean + torch.randn_like(mean) * (logvar / 2).exp() if self.training else mean
         return self.projection(latent)[:, None], Posterior(mean, logvar)
 
@@ -85,14 +89,14 @@ class DecoderState(NamedTuple):
 
 
 class Decoder(nn.Module):
-    """Emits r frames a step, for any r up to `most_r`, from the last frame of the step before."""
+    """Emits r frames a step, for any r up to `max_r`, from the last frame of the step before."""
 
-    def __init__(self, mels: int, width: int, most_r: int, config: ModelConfig) -> None:
+    def __init__(self, mels: int, width: int, max_r: int, config: ModelConfig) -> None:
         super().__init__()
         self.prenet = Prenet(mels, config.prenet_width)
         self.aligner = Aligner(width, config)
         self.lstm = Lstm(config.encoder_width + width, width)
-        self.projection = nn.Linear(config.encoder_width + width, mels * most_r)
+        self.projection = nn.Linear(config.encoder_width + width, mels * max_r)
         self._mels, self._config = mels, config
 
     def forward(self, previous: Tensor, encoded: Tensor, mask: Tensor, r: int) -> Decoded:
@@ -136,7 +140,7 @@ class Prediction(NamedTuple):
     posterior: Posterior | None
 
 
-class Speech(NamedTuple):
+class Generated(NamedTuple):
     """One text, spoken with no teacher."""
 
     mel: Tensor  # (T, mels)
@@ -185,12 +189,12 @@ class Tacotron2(nn.Module):
         refined = frames + self.postnet(frames, mask)
         return Prediction(frames, refined, fine.alignment, self._stop(fine), coarse, posterior)
 
-    def speak(self, batch: Batch, most_frames: Tensor) -> list[Speech]:
-        """Run free until each text stops by itself or reaches its `most_frames`, (B,)."""
+    def infer(self, batch: Batch, max_frames: Tensor) -> list[Generated]:
+        """Run free until each text stops by itself or reaches its `max_frames`, (B,)."""
         encoded, symbols = self._encode(batch)
-        memory = self.decoder.aligner.read(encoded, symbols)
+        memory = self.decoder.aligner.memory(encoded, symbols)
         state, frame = self.decoder.start(memory), encoded.new_zeros(len(encoded), self._mels)
-        ends = steps_for(most_frames, self.r)
+        ends = steps_for(max_frames, self.r)
         stopped, steps = torch.zeros_like(ends, dtype=torch.bool), []
         for step in range(1, int(ends.max()) + 1):
             decoded, state = self.decoder.step(frame, memory, state, self.r)
@@ -203,10 +207,12 @@ class Tacotron2(nn.Module):
         frames = torch.cat([decoded.frames for decoded in steps], dim=1)
         alignments = torch.cat([decoded.alignment for decoded in steps], dim=1)
         mels = frames + self.postnet(frames, length_mask(ends * self.r, frames.shape[1]))
-        facts = (ends.tolist(), batch["text_lengths"].tolist(), stopped.tolist())
+        per_text = (ends.tolist(), batch["text_lengths"].tolist(), stopped.tolist())
         return [
-            Speech(mel[: end * self.r], alignment[:end, :length], by_itself)
-            for mel, alignment, end, length, by_itself in zip(mels, alignments, *facts, strict=True)
+            Generated(mel[: end * self.r], alignment[:end, :length], has_stopped)
+            for mel, alignment, end, length, has_stopped in zip(
+                mels, alignments, *per_text, strict=True
+            )
         ]
 
     def _encode(self, batch: Batch) -> tuple[Tensor, Tensor]:

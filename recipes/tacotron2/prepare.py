@@ -12,7 +12,7 @@ from ampkit.report.console import report_warnings
 from ampkit.speech.corpus.clips import Clip
 from ampkit.speech.dataset import mel_statistics
 from ampkit.speech.text.english import pronounce
-from ampkit.speech.text.symbols import TextRules, all_symbols, show, unknown_symbols
+from ampkit.speech.text.symbols import TextRules, all_symbols, format_symbols, unknown_symbols
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,6 @@ def _untrained(clips: Mapping[str, Clip], rules: TextRules, trained: set[str]) -
     for name, clip in clips.items():
         if unknown := unknown_symbols(all_symbols(clip.utterance.text, rules), trained | found):
             found.update(unknown)
-            cause = f"has {show(unknown)}, which no training clip has"
+            cause = f"has {format_symbols(unknown)}, which no training clip has"
             log.warning("%s: %s", name, clip.utterance.problem(cause, "Add clips that have it"))
     return found

@@ -92,7 +92,7 @@ class SpeechRecipe(Recipe):
     def set_step(self, applied: int) -> None:
         self.tacotron.r = self.config.model.r_at(applied)
         # The coarse decoder helps the other to align, but in the end it only blurs its attention.
-        self._shares = {
+        self._term_factors = {
             "ddc_attention": float(applied < self.config.loss.ddc_steps),
             "prosody_kl": min((applied + 1) / self.config.loss.kl_warmup, 1.0),
         }
@@ -104,7 +104,9 @@ class SpeechRecipe(Recipe):
         terms = loss_terms(model, out, batch | {"mel": target}, self.scaler, weights)
         terms = {name: getattr(weights, name) * term for name, term in terms.items()}
         terms |= {
-            name: share * terms[name] for name, share in self._shares.items() if name in terms
+            name: factor * terms[name]
+            for name, factor in self._term_factors.items()
+            if name in terms
         }
         error = align_error(out.alignment.detach(), steps_for(frames, model.r))
         return Loss(terms, frames.sum(), {"curves": {"align_error": error, "r": model.r}})

@@ -16,7 +16,7 @@ from ampkit.speech.corpus.clips import Analysis, Corpus, read_corpus
 from ampkit.speech.corpus.demo import demo_corpus
 from ampkit.speech.corpus.discovery import list_corpus
 from ampkit.speech.text.english import looks_english
-from ampkit.speech.text.symbols import END, TextRules, show
+from ampkit.speech.text.symbols import END, TextRules, format_symbols
 
 # By the name without its folder, so that a sentence is held out for all who read it, or for none.
 _SPLIT = HashSplit(0.04, ticket=lambda name: name.rpartition("/")[2])
@@ -75,4 +75,4 @@ def symbol_counts(corpus: Corpus, rules: TextRules) -> tuple[Counter[str], list[
     """Also return where the rare ones are."""
     said = (clip.utterance for clip in corpus.clips.values())
     uses = ((x.file, x.line, (s for s in rules.symbols(x.text) if s != END)) for x in said)
-    return count_symbols(uses, show)
+    return count_symbols(uses, format_symbols)

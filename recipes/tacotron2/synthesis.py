@@ -84,7 +84,7 @@ def _output_pattern(out: Path) -> Path:
 def _say(
     voice: Voice, symbols: list[str], speaker: str, seed: int, place: str
 ) -> NDArray[np.float32]:
-    mel, stopped = voice.say(symbols, speaker, seed)
+    mel, stopped = voice.infer(symbols, speaker, seed)
     if not np.isfinite(mel).all():
         raise UsageError(f"{place}: this voice gives NaN for it. Try another checkpoint.")
     if not stopped:

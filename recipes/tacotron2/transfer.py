@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ampkit.recipes.tacotron2.voice import Voice
-from ampkit.speech.text.symbols import show
+from ampkit.speech.text.symbols import format_symbols
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def transfer(source: Voice, target: Voice) -> None:
         _copy_rows(old[_SYMBOLS], was.symbols, new[_SYMBOLS], now.symbols)
         _copy_rows(old[_SPEAKERS], was.speakers, new[_SPEAKERS], now.speakers)
     notes = {
-        "new symbols": show(x for x in now.symbols if x not in was.symbols),
+        "new symbols": format_symbols(x for x in now.symbols if x not in was.symbols),
         "new speakers": ", ".join(x for x in now.speakers if x not in was.speakers),
         "speakers that this corpus lacks": ", ".join(
             x for x in was.speakers if x not in now.speakers

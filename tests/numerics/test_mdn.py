@@ -48,12 +48,12 @@ def test_values_and_gradients_match_float64(device, dtype, dim_wise, log_sigma, 
         assert (leaf.grad.cpu().double() - true.grad).norm() <= tolerance
 
 
-def test_t1_a_huge_sigma_falls():
+def test_a_huge_sigma_falls():
     loss, by_log_sigma, by_mu = one_gaussian(90.0, 100.0)
     assert (loss, by_log_sigma, by_mu) == pytest.approx((90.9189, 1.0, 0.0), abs=1e-3)
 
 
-def test_t1_a_collapsed_sigma_rises_and_the_mean_moves_toward_the_target():
+def test_a_collapsed_sigma_rises_and_the_mean_moves_toward_the_target():
     loss, by_log_sigma, by_mu = one_gaussian(-90.0, 100.0)
     z = 100 * math.exp(7)
     assert (loss, by_log_sigma, by_mu) == pytest.approx((z * z / 2, -z * z, -z * z / 100), rel=1e-4)

@@ -33,7 +33,7 @@ def add(root, file, samples, rate=16_000, text="A tone."):
         metadata.write(f"{file.split('.')[0]}|{text}\n")
 
 
-def test_p3_p4_any_rate_codec_and_channel_count_gives_the_same_frames(speech, caplog):
+def test_any_rate_codec_and_channel_count_gives_the_same_frames(speech, caplog):
     caplog.set_level(logging.INFO)
     rates = {"x.wav": 16_000, "y.flac": 22_050, "z.ogg": 44_100, "w.mp3": 48_000}
     for file, rate in rates.items():
@@ -53,7 +53,7 @@ def test_silence_is_trimmed_unless_that_is_turned_off(speech):
     assert read(speech, analysis=replace(ANALYSIS, trim_db=None)).clips["x"].frames == 215
 
 
-def test_t9_each_bad_clip_is_named_with_its_line_and_the_rest_is_kept(speech, caplog, monkeypatch):
+def test_each_bad_clip_is_named_with_its_line_and_the_rest_is_kept(speech, caplog, monkeypatch):
     add(speech, "long.flac", np.zeros(200 * 8000), 8000)
     add(speech, "missing.wav", None)
     add(speech, "mute.wav", tone(1), text="")

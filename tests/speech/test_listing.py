@@ -85,7 +85,7 @@ def test_a_text_beside_its_reading_is_not_taken_for_a_speaker(root):
     assert texts_of(read(root)) == {name: row.split("|")[1] for name, row in rows.items()}
 
 
-def test_p1_a_stray_bar_is_reported_by_line_and_the_rest_loads(root):
+def test_a_stray_bar_is_reported_by_line_and_the_rest_loads(root):
     (root / "metadata.csv").write_text("a|One\nb|Two | three\nc|Four\n\n")
     listing = read(root)
     assert texts_of(listing) == {"a": "One", "c": "Four"}
@@ -108,13 +108,13 @@ def test_p1_a_stray_bar_is_reported_by_line_and_the_rest_loads(root):
         ("cp932", "今日はとても良い天気ですね"),
     ],
 )
-def test_p2_a_bom_crlf_and_older_encodings_load(root, encoding, text):
+def test_a_bom_crlf_and_older_encodings_load(root, encoding, text):
     texts = dict.fromkeys(TEXTS, text)
     write(root / "metadata.csv", "{0}|{1}\r", encoding=encoding, texts=texts)
     assert texts_of(read(root)) == texts
 
 
-def test_p7_missing_files_are_listed_with_the_remedy_which_works(root):
+def test_missing_files_are_listed_with_the_remedy_which_works(root):
     path = write(root / "train.txt", "DUMMY/{0}.wav|{1}")
     problems = read(path).problems
     assert problems.keys() == TEXTS.keys()

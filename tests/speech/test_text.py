@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ampkit.errors import UsageError
 from ampkit.speech.text import english
-from ampkit.speech.text.symbols import END, TextRules, read_aloud
+from ampkit.speech.text.symbols import END, TextRules, split_for_synthesis
 
 PLAIN = TextRules(lowercase=True, english=False, phonemes=False, dotless_i=False)
 ENGLISH = TextRules(lowercase=True, english=True, phonemes=False, dotless_i=False)
@@ -55,7 +55,7 @@ def test_only_english_is_taken_for_english():
     assert not english.looks_english(others)
 
 
-def test_p5_azeri_is_lowered_by_its_own_rule_and_accents_are_composed():
+def test_azeri_is_lowered_by_its_own_rule_and_accents_are_composed():
     rules = TextRules(lowercase=True, english=False, phonemes=False, dotless_i=True)
     text = "İşıq IŞIQ Ə 3"
     assert rules.symbols(text) == [*"işıq ışıq ə 3", END]
@@ -76,14 +76,16 @@ def test_phonemes_without_their_package_say_how_to_get_it(monkeypatch):
 
 
 def read(text, longest=40, rules=ENGLISH, known=LETTERS):
-    return ["".join(piece[:-1]) for piece in read_aloud(text, rules, known, longest, "text")]
+    return [
+        "".join(piece[:-1]) for piece in split_for_synthesis(text, rules, known, longest, "text")
+    ]
 
 
 def test_a_paragraph_is_read_a_sentence_at_a_time():
     assert read("Dr. J. Lee came. Why? ...") == ["doctor j. lee came.", "why?"]
 
 
-def test_p6_a_long_sentence_is_divided_at_a_comma_or_else_a_space():
+def test_a_long_sentence_is_divided_at_a_comma_or_else_a_space():
     assert read("one two three four, five six seven", 21) == [
         "one two three four,",
         "five six seven",
@@ -99,7 +101,7 @@ def test_dividing_loses_no_letter(text, longest):
     assert [x for x in "".join(pieces) if x.isalpha()] == [x for x in "a" + text if x.isalpha()]
 
 
-def test_p5_unknown_marks_are_dropped_aloud_and_unknown_letters_are_refused(caplog):
+def test_unknown_marks_are_dropped_aloud_and_unknown_letters_are_refused(caplog):
     assert read("Café (now)!") == ["cafe now"]
     assert read("за\u0301мок", rules=PLAIN, known=[*"замок", END]) == ["замок"]
     assert "`é` (U+00E9), so it is read as `e`" in caplog.text

@@ -45,18 +45,18 @@ def test_a_clip_of_one_frame_and_one_symbol_has_finite_losses():
 
 def test_guided_attention_charges_only_what_is_off_each_clips_own_diagonal():
     lengths, alignment = torch.tensor([4]), torch.eye(6)[None]
-    assert losses._off_diagonal(alignment, lengths, lengths, 0.2) == 0
+    assert losses._guided_attention(alignment, lengths, lengths, 0.2) == 0
     stuck = torch.eye(6)[[0] * 6][None]
     want = sum(1 - math.exp(-((step / 4) ** 2) / 0.08) for step in range(4)) / 4
-    assert losses._off_diagonal(stuck, lengths, lengths, 0.2).item() == pytest.approx(want)
+    assert losses._guided_attention(stuck, lengths, lengths, 0.2).item() == pytest.approx(want)
 
 
 def test_the_two_decoders_are_compared_at_the_same_moments():
     coarse = torch.randn(1, 5, 7).softmax(-1)
     fine = torch.nn.functional.interpolate(coarse[:, :4].mT, scale_factor=3, mode="linear").mT
     steps = torch.tensor([12]), torch.tensor([4])
-    assert losses._disagreement(fine, coarse, *steps, 1 / 3) < 1e-6
-    assert losses._disagreement(fine.roll(1, 1), coarse, *steps, 1 / 3) > 0.1
+    assert losses._ddc_attention(fine, coarse, *steps, 1 / 3) < 1e-6
+    assert losses._ddc_attention(fine.roll(1, 1), coarse, *steps, 1 / 3) > 0.1
 
 
 def test_the_stop_is_asked_for_at_the_last_step_and_the_one_after():
@@ -93,7 +93,7 @@ def test_the_alignments_are_drawn_together_only_at_first():
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_t5_a_collapsed_posterior_trains_and_a_nan_gradient_is_skipped(device, precision):
+def test_a_collapsed_posterior_trains_and_a_nan_gradient_is_skipped(device, precision):
     recipe, batch = make_recipe("loss.kl_warmup=1", "optimizer=adam").to(device), make_batch(device)
     posterior = recipe.tacotron.prosody.posterior
     with torch.no_grad():

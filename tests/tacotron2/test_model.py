@@ -103,7 +103,7 @@ def test_teacher_forcing_with_its_own_speech_equals_the_step_by_step_decoder(dev
     torch.nn.init.constant_(model.stop[2].bias, -100.0)
     model.postnet.register_forward_hook(lambda _, inputs, output: residuals.append(inputs[0]))
     with torch.no_grad():
-        spoken = model.speak(batch, batch["mel_lengths"])
+        spoken = model.infer(batch, batch["mel_lengths"])
         lengths = steps_for(batch["mel_lengths"], r) * r
         forced = model(batch | {"mel_lengths": lengths}, residuals[0])
     for index, speech in enumerate(spoken):
@@ -115,9 +115,9 @@ def test_teacher_forcing_with_its_own_speech_equals_the_step_by_step_decoder(dev
 
 def test_padding_changes_no_clips_output():
     recipe, items = make_recipe().eval(), make_items()
-    together = recipe.voice.force(make_batch(items=items))
+    together = recipe.voice.teacher_force(make_batch(items=items))
     for index, (item, (frames, _)) in enumerate(zip(items, SIZES, strict=True)):
-        alone = recipe.voice.force(make_batch(items=[item]))
+        alone = recipe.voice.teacher_force(make_batch(items=[item]))
         torch.testing.assert_close(alone.postnet[0], together.postnet[index, :frames])
         torch.testing.assert_close(alone.stop[0], together.stop[index, : alone.stop.shape[1]])
 

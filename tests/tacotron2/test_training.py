@@ -54,7 +54,7 @@ def test_a_run_logs_every_term_picture_and_sound(train_speech, tmp_path):
 @pytest.mark.usefixtures("no_previews")
 class TestRuns:
     @pytest.mark.parametrize("precision", PRECISIONS)
-    def test_t7_t8_a_resumed_run_has_the_same_bits_and_switches_r_on_time(
+    def test_a_resumed_run_has_the_same_bits_and_switches_r_on_time(
         self, train_speech, tmp_path, precision
     ):
         usual = [
@@ -101,9 +101,7 @@ class TestRuns:
             first, *_, last = logged(tmp_path / "run", tag).values()
             assert last < 0.8 * first
 
-    def test_t3_the_run_names_and_counts_a_stop_network_that_overflows(
-        self, train_speech, tmp_path
-    ):
+    def test_the_run_names_and_counts_a_stop_network_that_overflows(self, train_speech, tmp_path):
         _, output = train_speech("precision=fp16", "loss.stop=1e8", "train.max_steps=18")
         result = summary(tmp_path / "run")
         assert (result["overflows"]["stop"], result["steps_applied"]) == (18, 18)
@@ -150,7 +148,7 @@ class TestRuns:
         assert (status, "data.batch_frames=200 train.accumulate=2" in output) == (2, True)
         assert not (tmp_path / "run").exists()
 
-    def test_p5_the_vocabulary_comes_from_the_data_and_is_stored(self, train_speech, tmp_path):
+    def test_the_vocabulary_comes_from_the_data_and_is_stored(self, train_speech, tmp_path):
         texts = {"a": "Gözəl 3 gün", "b": unicodedata.normalize("NFD", "GÜN İŞIĞI"), "c": "Işıq ж"}
         root = write_speech(tmp_path / "azeri", texts)
         _, output = train_speech(f"data.root={root}", "data.valid=c")

@@ -44,7 +44,7 @@ def test_the_sound_and_the_mel_agree_in_length_and_follow_the_seed(say, tmp_path
     assert not np.array_equal(a, c)
 
 
-def test_p6_the_cap_follows_the_text_and_a_cut_is_reported(say, tmp_path):
+def test_the_cap_follows_the_text_and_a_cut_is_reported(say, tmp_path):
     frames = []
     for text in ("No", "No she ran", "no she ran " * 12):
         status, output = say(f"text={text}")
@@ -115,7 +115,11 @@ def test_exported_mels_match_their_audio(train_speech, call, tmp_path, name):
         mel = np.load(out / "mels" / f"{item['id']}.npy")
         assert (rate, len(samples)) == (preset.sample_rate, 256 * (mel.shape[1] - preset.centred))
         np.testing.assert_allclose(np.exp(log_mel(samples, preset)), item["mel"].exp(), atol=5e-3)
-        forced = recipe.voice.force(recipe.collate([item])).postnet[0, : len(item["mel"])].detach()
+        forced = (
+            recipe.voice.teacher_force(recipe.collate([item]))
+            .postnet[0, : len(item["mel"])]
+            .detach()
+        )
         np.testing.assert_allclose(mel.T, forced, atol=1e-4)
 
 

@@ -27,7 +27,7 @@ from ampkit.data.split import check_names
 from ampkit.errors import BadFile, NothingUsable, Problem, UsageError
 from ampkit.report.console import report_excluded, track
 from ampkit.speech.corpus.discovery import Listing, Utterance
-from ampkit.speech.corpus.loading import Heard, doubts, screen, unlisted
+from ampkit.speech.corpus.loading import _ClipStats, _reason_to_exclude, _unlisted_audio, _warnings
 
 _KIND = "mel-3"
 _MARGIN_SECONDS = 0.05  # Kept on each side, since a soft consonant is below the threshold.
@@ -41,7 +41,7 @@ _CLIPS_FOR_A_WORKER = 300  # A worker takes as long to start as these do to anal
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurements:
     frames: int  # Once trimmed.
     levels: Levels
     digest: str  # Of the mel.
@@ -88,11 +88,11 @@ class Analysis:
         return np.array(read_array(entry, utterance.audio, locate, self.job(utterance, entry)))
 
 
-def load_measured(entry: Path) -> Measured | None:
+def load_measured(entry: Path) -> Measurements | None:
     record = load_array_entry(entry)
     if record is None:
         return None
-    return Measured(record["frames"], Levels(**record["levels"]), record["digest"])
+    return Measurements(record["frames"], Levels(**record["levels"]), record["digest"])
 
 
 def _analyse(analysis: Analysis, utterance: Utterance, entry: Path) -> Problem | None:
@@ -159,12 +159,12 @@ def read_corpus(
             problems[name] = utterance.problem("is in data.exclude", "Left out as asked")
             continue
         try:
-            if problem := screen(utterance, header(utterance.audio), max_seconds):
+            if problem := _reason_to_exclude(utterance, header(utterance.audio), max_seconds):
                 problems[name] = problem
             else:
                 entries[name], usable[name] = analysis.entry(cache, utterance, digest), utterance
         except BadFile as error:
-            problems[name] = utterance.about_audio(error.problem)
+            problems[name] = utterance.audio_problem(error.problem)
     report({name: x for name, x in problems.items() if name not in unwanted})
     _report_conversions([header(x.audio) for x in usable.values()], analysis.preset.sample_rate)
 
@@ -173,22 +173,24 @@ def read_corpus(
     results, late = run_jobs(jobs, min(workers, len(jobs) // _CLIPS_FOR_A_WORKER)), {}
     for name, problem in track(results, "Analysing", len(jobs), warm_up=workers):
         if problem:
-            late[name] = usable[name].about_audio(problem)
+            late[name] = usable[name].audio_problem(problem)
         else:
             found[name] = load_measured(entries[name])
     report(late)
-    clips, heard = {}, []
-    for name, said in usable.items():
+    clips, stats = {}, []
+    for name, utterance in usable.items():
         if measured := found[name]:
-            clips[name] = Clip(said, analysis, entries[name], measured.frames, measured.digest)
+            clips[name] = Clip(utterance, analysis, entries[name], measured.frames, measured.digest)
             seconds = measured.frames / analysis.preset.frames_per_second
-            heard.append(Heard(said, header(said.audio), measured.levels, seconds))
+            stats.append(_ClipStats(utterance, header(utterance.audio), measured.levels, seconds))
     return Corpus(
-        check_any(clips, problems | late), problems | late, [*doubts(heard), *unlisted(listing)]
+        require_clips(clips, problems | late),
+        problems | late,
+        [*_warnings(stats), *_unlisted_audio(listing)],
     )
 
 
-def check_any(clips: dict[str, Clip], problems: Mapping[str, Problem]) -> dict[str, Clip]:
+def require_clips(clips: dict[str, Clip], problems: Mapping[str, Problem]) -> dict[str, Clip]:
     if clips:
         return clips
     if not problems:

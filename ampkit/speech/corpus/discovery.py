@@ -35,7 +35,7 @@ class Utterance:
     def problem(self, cause: str, remedy: str) -> Problem:
         return Problem(self.file, cause, remedy, self.line)
 
-    def about_audio(self, problem: Problem) -> Problem:
+    def audio_problem(self, problem: Problem) -> Problem:
         """Place a flaw of the audio at the line that lists it."""
         return self.problem(f"{problem.file} {problem.cause}", problem.remedy)
 
@@ -128,7 +128,7 @@ def list_corpus(
     return listing
 
 
-def visible(folder: Path) -> list[Path]:
+def visible_paths(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not is_litter(path.name))
 
 
@@ -141,7 +141,7 @@ def _find_lists(root: Path, chosen: Format | None) -> dict[str, Path]:
         raise BadFile(root, "does not exist", remedy)
     if own := _usual_list_in(root, chosen):
         return {"": own}
-    folders = [path for path in visible(root) if path.is_dir()]
+    folders = [path for path in visible_paths(root) if path.is_dir()]
     # A stray text file must not hide the speakers' folders beside it.
     if not any(_usual_list_in(x, chosen) for x in folders) and (own := _list_in(root, chosen)):
         return {"": own}
@@ -162,7 +162,7 @@ def _find_lists(root: Path, chosen: Format | None) -> dict[str, Path]:
 
 def _usual_list_in(folder: Path, chosen: Format | None) -> Path | None:
     names = ["wav.scp"] if chosen == "kaldi" else ["metadata.csv", *["wav.scp"] * (not chosen)]
-    files = {path.name.lower(): path for path in visible(folder)}
+    files = {path.name.lower(): path for path in visible_paths(folder)}
     return next((files[name] for name in names if name in files), None)
 
 
@@ -171,7 +171,7 @@ def _list_in(folder: Path, chosen: Format | None) -> Path | None:
         return usual
     others = [
         path
-        for path in visible(folder)
+        for path in visible_paths(folder)
         if path.suffix.lower() in _LIST_SUFFIXES and not path.name.lower().startswith(_NOT_LISTS)
     ]
     if len(others) > 1:
@@ -227,7 +227,7 @@ def _shared_folders(found: Path, written: PurePosixPath) -> int:
 
 def _contents(folder: Path) -> dict[str, list[Path]]:
     found = defaultdict(list)
-    for path in visible(folder) if os.path.isdir(folder) else []:  # noqa: PTH112
+    for path in visible_paths(folder) if os.path.isdir(folder) else []:  # noqa: PTH112
         found[_folded(path.name)].append(path)
     return found
 

@@ -7,29 +7,29 @@ from typing import NamedTuple
 
 from ampkit.audio.io import SUFFIXES, AudioInfo, Levels
 from ampkit.errors import Problem, some_of
-from ampkit.speech.corpus.discovery import AudioFinder, Listing, Utterance, visible
+from ampkit.speech.corpus.discovery import AudioFinder, Listing, Utterance, visible_paths
 from ampkit.speech.text.symbols import is_spoken
 
 _FASTEST_SPEECH = 60  # Characters a second. English is read at about 15.
 _ODD_PACE = 2.0  # Times a speaker's usual, or a part of it.
-_SPARE_SECONDS = 1.0  # By which a clip must also miss: one word may be said at any pace.
+_SPARE_SECONDS = 1.0  # By which a clip must also miss: one word may be utterance at any pace.
 _LONG_SILENCE = 2.0  # Seconds.
 
 
-class Heard(NamedTuple):
+class _ClipStats(NamedTuple):
     utterance: Utterance
     info: AudioInfo
     levels: Levels
     seconds: float  # Once trimmed.
 
 
-def screen(utterance: Utterance, info: AudioInfo, max_seconds: float) -> Problem | None:
+def _reason_to_exclude(utterance: Utterance, info: AudioInfo, max_seconds: float) -> Problem | None:
     """Find what is wrong without decoding the audio, which may be hours long."""
     start, end = utterance.span or (0.0, None)
     seconds = min(end or info.seconds, info.seconds) - start
     if not any(map(is_spoken, utterance.text)):
         cause = "has only punctuation for its text" if utterance.text else "has no text"
-        return utterance.problem(cause, "Write what is said, or remove the line")
+        return utterance.problem(cause, "Write what is utterance, or remove the line")
     if utterance.span and (seconds <= 0 or (end or 0) > info.seconds + 0.5):
         cause = f"runs past the end of {utterance.audio.name}, at {info.seconds:.1f} s"
         return utterance.problem(cause, "Correct its line in `segments`")
@@ -42,7 +42,7 @@ def screen(utterance: Utterance, info: AudioInfo, max_seconds: float) -> Problem
     return None
 
 
-def doubts(clips: Sequence[Heard]) -> Iterator[Problem]:
+def _warnings(clips: Sequence[_ClipStats]) -> Iterator[Problem]:
     """Say what is odd about clips that are trained on all the same."""
     rate = Counter(clip.info.sample_rate for clip in clips).most_common(1)[0][0]
     channels = Counter(clip.info.channels for clip in clips).most_common(1)[0][0]
@@ -50,30 +50,34 @@ def doubts(clips: Sequence[Heard]) -> Iterator[Problem]:
     for clip in clips:
         paces[clip.utterance.speaker].append(clip.seconds / _length(clip.utterance.text))
     usual = {speaker: statistics.median(each) for speaker, each in paces.items()}
-    for said, info, levels, seconds in clips:
-        flaws = [*levels.flaws(said.audio), *_silences(said, levels)]
+    for utterance, info, levels, seconds in clips:
+        flaws = [*levels.flaws(utterance.audio), *_silences(utterance, levels)]
         if info.sample_rate != rate:
             cause = f"is at {info.sample_rate} Hz, and most clips are at {rate} Hz"
-            flaws.append(Problem(said.audio, cause, "It is resampled, but may sound unlike them"))
+            flaws.append(
+                Problem(utterance.audio, cause, "It is resampled, but may sound unlike them")
+            )
         if info.channels > channels:
-            flaws.append(Problem(said.audio, f"has {info.channels} channels", "Mixed down to one"))
-        yield from map(said.about_audio, flaws)
-        expected = usual[said.speaker] * _length(said.text)
+            flaws.append(
+                Problem(utterance.audio, f"has {info.channels} channels", "Mixed down to one")
+            )
+        yield from map(utterance.audio_problem, flaws)
+        expected = usual[utterance.speaker] * _length(utterance.text)
         low, high = sorted((seconds, expected))
         if high > max(_ODD_PACE * low, low + _SPARE_SECONDS):
             cause = (
                 f"has a text that is too {'long' if expected > seconds else 'short'} for "
                 f"{seconds:.1f} s of speech: at this speaker's pace it takes {expected:.1f} s"
             )
-            yield said.problem(cause, "Check that the text and the audio belong together")
+            yield utterance.problem(cause, "Check that the text and the audio belong together")
 
 
-def unlisted(listing: Listing) -> Iterator[Problem]:
+def _unlisted_audio(listing: Listing) -> Iterator[Problem]:
     """Point out the audio files that lie among the clips, and that no line names."""
     named = {x.audio.with_suffix("") for x in listing.utterances}
     broken = {AudioFinder.stem(name.partition(" (line")[0]) for name in listing.problems}
     for folder in sorted({path.parent for path in named}):
-        audio = (path for path in visible(folder) if path.suffix.lower() in SUFFIXES)
+        audio = (path for path in visible_paths(folder) if path.suffix.lower() in SUFFIXES)
         if spare := [
             x.name for x in audio if x.with_suffix("") not in named and x.stem not in broken
         ]:
@@ -82,13 +86,15 @@ def unlisted(listing: Listing) -> Iterator[Problem]:
 
 
 def _length(text: str) -> int:
-    return len(text) + 4 * sum(map(str.isdigit, text))  # A digit is said as a word.
+    return len(text) + 4 * sum(map(str.isdigit, text))  # A digit is utterance as a word.
 
 
-def _silences(said: Utterance, levels: Levels) -> Iterator[Problem]:
+def _silences(utterance: Utterance, levels: Levels) -> Iterator[Problem]:
     if levels.pause > _LONG_SILENCE:
         cause = f"has {levels.pause:.1f} s of silence from {levels.pause_at:.1f} s"
-        yield Problem(said.audio, cause, "Split it there: attention loses its place in a pause")
+        yield Problem(
+            utterance.audio, cause, "Split it there: attention loses its place in a pause"
+        )
     if levels.edges > 2 * _LONG_SILENCE:
         cause = f"has {levels.edges:.1f} s of silence at its ends"
-        yield Problem(said.audio, cause, "It is trimmed, unless features.trim_db is null")
+        yield Problem(utterance.audio, cause, "It is trimmed, unless features.trim_db is null")

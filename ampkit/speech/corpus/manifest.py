@@ -28,7 +28,7 @@ _HEADINGS = {
     "normalized": ("normalized", "normalized_text", "normalized_transcription"),
     "speaker": ("speaker_name", "speaker", "speaker_id"),
 }
-LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.(wav|flac|mp3|ogg|aiff?)$", re.IGNORECASE)
+_LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.(wav|flac|mp3|ogg|aiff?)$", re.IGNORECASE)
 
 
 log = logging.getLogger(__name__)
@@ -54,37 +54,39 @@ _COMPARED_CHARACTERS = 200
 _NOT_A_FILE = re.compile(r"^\||\|$|^-$|\.ark:\d+$")
 
 
-def table(lines: Sequence[tuple[int, str]]) -> tuple[tuple[str, ...], list[tuple[int, list[str]]]]:
+def _parse_table(
+    lines: Sequence[tuple[int, str]],
+) -> tuple[tuple[str, ...], list[tuple[int, list[str]]]]:
     """Return the header, if there is one, and the rows below it with their line numbers."""
     # A tab at the end of a line is an empty cell under a header of tabs, and otherwise a stray.
     whole, lines = lines, [(number, line.strip()) for number, line in lines]
-    bar = max("|\t", key=lambda mark: sum(mark in line for _, line in lines))
-    lines = _unpadded(lines) if bar == "|" else lines
+    separator = max("|\t", key=lambda mark: sum(mark in line for _, line in lines))
+    lines = _undo_spreadsheet(lines) if separator == "|" else lines
     header: tuple[str, ...] = ()
-    bar = next((mark for mark in ";," if _is_csv(lines, mark, bar)), bar)
+    separator = next((mark for mark in ";," if _is_csv(lines, mark, separator)), separator)
     for index, mark in itertools.product(range(min(len(lines), TITLE_LINES)), "|\t,;"):
         source = whole if mark == "\t" else lines
-        is_row = mark != bar and bar in lines[index][1]  # Whatever words its text has.
+        is_row = mark != separator and separator in lines[index][1]  # Whatever words its text has.
         if not is_row and (header := _header(_fields(source[index][1], mark))):
-            bar, lines = mark, source[index + 1 :]
+            separator, lines = mark, source[index + 1 :]
             break
     rows = [
         (number, fields)
-        for number, line in _whole_cells(lines, bar)
-        if any(fields := _fields(line, bar))
+        for number, line in _join_broken_cells(lines, separator)
+        if any(fields := _fields(line, separator))
     ]
     if not header and all(len(fields) > 2 and not fields[-1] for _, fields in rows):
         rows = [(number, fields[:-1]) for number, fields in rows]  # A bar ends every line.
     return header, rows
 
 
-def is_title(fields: Sequence[str]) -> bool:
+def _is_title(fields: Sequence[str]) -> bool:
     """A spreadsheet pads a title with empty cells, and may begin with `sep=|`."""
-    worded = (" " in fields[0] or fields[0] == "sep=") and not LOOKS_LIKE_PATH.search(fields[0])
+    worded = (" " in fields[0] or fields[0] == "sep=") and not _LOOKS_LIKE_PATH.search(fields[0])
     return len(fields) == 1 or (worded and not any(fields[1:]))
 
 
-def _unpadded(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+def _undo_spreadsheet(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
     """Undo a spreadsheet, which splits `id|text` at its commas and saves rows of one width."""
     for mark in ",;":
         if any(line.endswith(mark) and "|" in line for _, line in lines):
@@ -96,20 +98,21 @@ def _unpadded(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
     return lines
 
 
-def _whole_cells(lines: Sequence[tuple[int, str]], bar: str) -> list[tuple[int, str]]:
+def _join_broken_cells(lines: Sequence[tuple[int, str]], separator: str) -> list[tuple[int, str]]:
     """Join the halves of a quoted cell that has a line break in it."""
     joined: list[tuple[int, str]] = []
     for number, line in lines:
-        last, first = joined[-1][1].rpartition(bar)[2] if joined else "", line.partition(bar)[0]
+        last = joined[-1][1].rpartition(separator)[2] if joined else ""
+        first = line.partition(separator)[0]
         if last.startswith('"') and first.endswith('"') and last.count('"') * first.count('"') % 2:
             number, line = joined[-1][0], f"{joined.pop()[1]} {line}"
         joined.append((number, line))
     return joined
 
 
-def _is_csv(lines: Sequence[tuple[int, str]], mark: str, bar: str) -> bool:
+def _is_csv(lines: Sequence[tuple[int, str]], mark: str, separator: str) -> bool:
     """Speech is full of commas. With no header, they divide columns only if all lines agree."""
-    if any(bar in line for _, line in lines):
+    if any(separator in line for _, line in lines):
         return False
     rows = [next(csv.reader([line], delimiter=mark)) for _, line in lines]
     rows = list(itertools.dropwhile(lambda row: len(row) == 1, rows))
@@ -117,14 +120,14 @@ def _is_csv(lines: Sequence[tuple[int, str]], mark: str, bar: str) -> bool:
     return len(set(map(len, rows))) == 1 and not spaced
 
 
-def _fields(line: str, bar: str) -> list[str]:
-    if bar in ",;":
+def _fields(line: str, separator: str) -> list[str]:
+    if separator in ",;":
         return [
             field.strip()
-            for field in next(csv.reader([line], delimiter=bar, skipinitialspace=True))
+            for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         ]
     # Not the csv module: LJSpeech's own quotes are unbalanced, and would swallow whole columns.
-    return [unquote(field.strip()) for field in unquote(line).split(bar)]
+    return [unquote(field.strip()) for field in unquote(line).split(separator)]
 
 
 def _header(fields: Sequence[str]) -> tuple[str, ...]:
@@ -159,13 +162,13 @@ class Transcript:
     problems: dict[str, Problem]  # Rows that cannot be used, by name.
 
 
-def read_lines(path: Path, encoding: str | None, keep: str = "") -> list[tuple[int, str]]:
+def _read_lines(path: Path, encoding: str | None, keep: str = "") -> list[tuple[int, str]]:
     return list(content_lines(read_text(path, encoding, ALL_CODE_PAGES, limits.LIST_BYTES), keep))
 
 
 def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> Transcript:
     """Read a list in the `chosen` format, or else in the one that it appears to have."""
-    header, rows = table(read_lines(path, encoding, keep="\t"))
+    header, rows = _parse_table(_read_lines(path, encoding, keep="\t"))
     widths = Counter(len(fields) for _, fields in rows if len(fields) > 1)
     if not widths:
         cause = "has no line with columns" if rows else "lists no clips"
@@ -182,7 +185,7 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
         kind = chosen or _detect([fields for _, fields in rows if len(fields) == width])
         columns = _layout(path, kind, width, widths)
     entries, problems = [], {}
-    while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and is_title(rows[0][1]):
+    while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and _is_title(rows[0][1]):
         number, _ = rows.pop(0)
         log.info("%s:%d: has no text column, and is taken for a title.", path, number)
     for number, fields in rows:
@@ -225,7 +228,7 @@ def _detect(rows: Sequence[Sequence[str]]) -> Format:
             return "path_speaker_text"
         if _are_speakers(last, middle):
             return "path_text_speaker"
-    paths = sum(bool(LOOKS_LIKE_PATH.search(row[0])) for row in rows)
+    paths = sum(bool(_LOOKS_LIKE_PATH.search(row[0])) for row in rows)
     return "path_text" if 2 * paths > len(rows) and len(rows[0]) == 2 else "ljspeech"
 
 
@@ -254,7 +257,7 @@ def read_kaldi(folder: Path, encoding: str | None) -> Transcript:
 
     def table(name: str, *, optional: bool = False) -> dict[str, _Row]:
         path, rows = present.get(name, folder / name), dict[str, _Row]()
-        for line, text in [] if optional and not path.exists() else read_lines(path, encoding):
+        for line, text in [] if optional and not path.exists() else _read_lines(path, encoding):
             key, *rest = text.split(maxsplit=1)
             if key in rows:
                 cause = f"repeats the {key} of line {rows[key].line}"

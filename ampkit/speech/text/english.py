@@ -10,7 +10,7 @@ from ampkit.errors import UsageError
 
 # Words that are common in English and rare elsewhere; `a`, `in`, `is` and `was` are not.
 _COMMON = re.compile(r"they?|and|that|with|you|this|from|had|have|his|she|not|but|what")
-_LEAST_COMMON = 0.06  # They are about a fifth of English prose.
+_MIN_COMMON_SHARE = 0.06  # They are about a fifth of English prose.
 _ABBREVIATIONS = {
     "capt": "captain",
     "col": "colonel",
@@ -47,7 +47,7 @@ _LONGEST_NUMBER = 15  # More digits than this are read one by one.
 
 def looks_english(texts: Iterable[str]) -> bool:
     words = [word for text in texts for word in re.findall(r"[^\W\d]+", text.lower())]
-    return sum(bool(_COMMON.fullmatch(x)) for x in words) > _LEAST_COMMON * len(words)
+    return sum(bool(_COMMON.fullmatch(x)) for x in words) > _MIN_COMMON_SHARE * len(words)
 
 
 def spell_out(text: str) -> str:
@@ -55,7 +55,7 @@ def spell_out(text: str) -> str:
     text = (
         _ABBREVIATION.sub(_abbreviation, text).replace("&", " and ").replace("etc.", "et cetera.")
     )
-    return _NUMBER.sub(_in_place, text)
+    return _NUMBER.sub(_replace_number, text)
 
 
 def pronounce(word: str) -> list[str] | None:
@@ -68,18 +68,18 @@ def _abbreviation(match: re.Match[str]) -> str:
     return f"{word.capitalize() if match[1][0].isupper() else word} "
 
 
-def _in_place(match: re.Match[str]) -> str:
+def _replace_number(match: re.Match[str]) -> str:
     """Set the words apart from any letters that the digits touched, as in `B12`."""
     before, after = match.string[: match.start()][-1:], match.string[match.end() :][:1]
     return (
         " " * before.isalnum()
         + "minus " * bool(match["minus"])
-        + _say(match)
+        + _number_words(match)
         + " " * after.isalnum()
     )
 
 
-def _say(match: re.Match[str]) -> str:
+def _number_words(match: re.Match[str]) -> str:
     suffix = (match["suffix"] or "").strip().lower()
     if match["hour"]:
         return _in_pairs(int(match["hour"]), int(match["minute"]), "o'clock")

@@ -79,29 +79,29 @@ def unknown_symbols(symbols: Iterable[str], vocabulary: Collection[str]) -> list
     return list(dict.fromkeys(symbol for symbol in symbols if symbol not in vocabulary))
 
 
-def show(symbols: Iterable[str]) -> str:
+def format_symbols(symbols: Iterable[str]) -> str:
     """List symbols so that look-alikes and invisible ones can be told apart."""
     return ", ".join(
         f"`{x}`" if x.isascii() and x.isprintable() else f"`{x}` (U+{ord(x):04X})" for x in symbols
     )
 
 
-def read_aloud(
+def split_for_synthesis(
     text: str, rules: TextRules, vocabulary: Collection[str], longest: int, place: str
 ) -> list[list[str]]:
     """Return the symbols of each sentence, or of each part of one that has over `longest`.
 
     `place` says where the text is from, for messages.
     """
-    text = _within(rules.normalise(text), rules, vocabulary, place)
-    parts = (part for one in _SENTENCE_END.split(text) for part in _divide(one, rules, longest))
+    text = _fit_to_vocabulary(rules.normalise(text), rules, vocabulary, place)
+    parts = (part for one in _SENTENCE_END.split(text) for part in _split_long(one, rules, longest))
     pieces = [symbols for symbols in map(rules.symbols, parts) if any(map(is_spoken, symbols))]
     if not pieces:
         raise UsageError(f"{place}: has nothing to say. Write at least one word.")
     return pieces
 
 
-def _within(text: str, rules: TextRules, vocabulary: Collection[str], place: str) -> str:
+def _fit_to_vocabulary(text: str, rules: TextRules, vocabulary: Collection[str], place: str) -> str:
     """Drop unknown punctuation and accents, and say so. Any other unknown symbol is refused."""
     unknown = unknown_symbols(rules.symbols(text), vocabulary)
     bare = {x: unicodedata.normalize("NFD", x)[0] for x in unknown if len(x) == 1}
@@ -113,16 +113,18 @@ def _within(text: str, rules: TextRules, vocabulary: Collection[str], place: str
         known = "".join(x for x in vocabulary if len(x) == 1 and x != END)
         listed = f" It knows: {known.strip()}" if len(known) <= 100 else ""
         raise UsageError(
-            f"{place}: has {show(refused)}, which this voice never learned. Write that in other "
-            f"letters.{listed}"
+            f"{place}: has {format_symbols(refused)}, which this voice never learned. "
+            f"Write that in other letters.{listed}"
         )
     for symbol, swap in swaps.items():
         outcome = f"is read as `{swap}`" if swap.strip() else "is left out"
-        log.warning("%s: this voice never learned %s, so it %s.", place, show([symbol]), outcome)
+        log.warning(
+            "%s: this voice never learned %s, so it %s.", place, format_symbols([symbol]), outcome
+        )
     return text.translate(str.maketrans(swaps))
 
 
-def _divide(sentence: str, rules: TextRules, longest: int) -> Iterator[str]:
+def _split_long(sentence: str, rules: TextRules, longest: int) -> Iterator[str]:
     """Attention loses its way in a text much longer than any that it was trained on."""
     if len(sentence) < 2 or len(rules.symbols(sentence)) <= longest:
         yield sentence
@@ -133,5 +135,5 @@ def _divide(sentence: str, rules: TextRules, longest: int) -> Iterator[str]:
         for kind in _BREAKS
     )
     cut = min(next(filter(None, cuts)), key=lambda cut: abs(cut - size / 2))
-    yield from _divide(sentence[:cut], rules, longest)
-    yield from _divide(sentence[cut:], rules, longest)
+    yield from _split_long(sentence[:cut], rules, longest)
+    yield from _split_long(sentence[cut:], rules, longest)
