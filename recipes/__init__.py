@@ -24,8 +24,8 @@ To sing, as in score=song.musicxml out=song.wav:
     "tacotron2": BuiltIn(
         purpose="a speaking voice, from audio and transcripts",
         recipe="tacotron2.recipe:SpeechRecipe",
-        config="tacotron2.config:SpeechConfig",
-        check="tacotron2.survey:survey",
+        config="tacotron2.config:Tacotron2Config",
+        check="tacotron2.recipe:corpus_report",
         synthesis_help="""
 To speak, as in text="Hello, world." out=hello.wav:
   text         what to say

@@ -1,8 +1,12 @@
-"""Speech clips as items and batches, and the normalization of their mels."""
+"""A speech corpus as a run sees it: prepared data, splits, items, batches and mel scaling."""
 
+import functools
+import itertools
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,55 +15,75 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ampkit.data.dataset import Batch, Item, bucket, pad_collate
-from ampkit.report.console import report_excluded
-from ampkit.speech.corpus.clips import Clip, Corpus, require_clips
-from ampkit.speech.text.symbols import TextRules, all_symbols, format_symbols, unknown_symbols
+from ampkit.data.dataset import Batch, Item, SizedDataset, bucket, pad_collate
+from ampkit.report.console import report_warnings
+from ampkit.speech.config import SpeechConfig
+from ampkit.speech.corpus.clips import Clip, Corpus
+from ampkit.speech.corpus.loading import load_corpus
+from ampkit.speech.text.symbols import read_text_file
+from ampkit.speech.vocabulary import Vocabulary, build_vocabulary
 
-_SYMBOL_BITS = 3  # Of their buckets. A symbol costs less than a frame, so these are coarser.
+log = logging.getLogger(__name__)
+
+_SYMBOL_BITS = 3  # Text gets coarser length buckets than mels, since its padding is cheaper.
+_LOUDEST = 2.0  # About the largest log-mel value of speech at full scale.
+_PREVIEW_SENTENCES = 3
 
 
-_LOUDEST = 2.0  # About the largest log-mel of speech at full scale.
+class SpeechData:
+    """The datasets of one run. The corpus is read on first use, so a checkpoint opens without it.
 
+    A new run has already read its corpus for `prepare`, and sets `preloaded` to reuse it.
+    """
 
-class Vocabulary:
-    """The ids of a voice's symbols and speakers."""
+    def __init__(self, config: SpeechConfig, prepared: Mapping[str, Any]) -> None:
+        self.config, self.prepared = config, prepared
+        self.vocabulary = Vocabulary(prepared)
+        self.preloaded: Corpus | None = None
 
-    def __init__(self, prepared: Mapping[str, Any]) -> None:
-        self.rules = TextRules(**prepared["text_rules"])
-        self.symbols = {symbol: index for index, symbol in enumerate(prepared["symbols"])}
-        self.speakers = {speaker: index for index, speaker in enumerate(prepared["speakers"])}
+    @functools.cached_property
+    def corpus(self) -> Corpus:
+        """The clips whose symbols and speaker the vocabulary has."""
+        corpus = self.preloaded or load_corpus(self.config.data, self.config.features)
+        return self.vocabulary.filter(corpus)
 
-    def readable(self, corpus: Corpus) -> Corpus:
-        """Leave out what the voice has no embedding for, as when clips were added to a corpus."""
-        problems = {}
-        theirs = {clip.utterance.speaker for clip in corpus.clips.values()}
-        # A voice of one speaker takes a corpus of strangers, or a renamed folder, for its own.
-        lone = len(self.speakers) == 1 and theirs.isdisjoint(self.speakers)
-        for name, clip in corpus.clips.items():
-            utterance, remedy = clip.utterance, "To learn it, fine-tune a new run with init_from"
-            if unknown := unknown_symbols(all_symbols(utterance.text, self.rules), self.symbols):
-                problems[name] = utterance.problem(
-                    f"has {format_symbols(unknown)}, new to this voice", remedy
-                )
-            elif utterance.speaker not in self.speakers and not lone:
-                cause = (
-                    f"has the speaker `{utterance.speaker}`, not one of {', '.join(self.speakers)}"
-                )
-                problems[name] = utterance.problem(cause, remedy)
-        report_excluded(problems)
-        clips = {name: clip for name, clip in corpus.clips.items() if name not in problems}
-        return Corpus(require_clips(clips, problems), corpus.excluded | problems)
+    @functools.cached_property
+    def splits(self) -> dict[str, list[str]]:
+        """The clip names of "train" and "valid"."""
+        return self.corpus.split(self.config.data, self.prepared["held_out"])
 
-    def item(self, symbols: Sequence[str], speaker: str) -> dict[str, Any]:
-        return {
-            "text": torch.tensor([self.symbols[symbol] for symbol in symbols]),
-            "speaker": torch.tensor(self.speakers[speaker] if len(self.speakers) > 1 else 0),
-        }
+    @functools.cached_property
+    def preview_sentences(self) -> list[tuple[list[str], str]]:
+        """The symbols and a speaker for each of `data.sentences`, or for a few held-out texts."""
+        data, vocabulary = self.config.data, self.vocabulary
+        if data.sentences:
+            lines = vocabulary.tokenize(read_text_file(Path(data.sentences), data.encoding))
+            sentences = [sentence for line in lines.values() for sentence in line]
+        else:
+            clips = (self.corpus.clips[name] for name in self.splits["valid"][:_PREVIEW_SENTENCES])
+            sentences = [vocabulary.rules.symbols(clip.utterance.text) for clip in clips]
+        return list(zip(sentences, itertools.cycle(vocabulary.speakers)))
+
+    def dataset(self, split: str) -> SizedDataset:
+        """Return the items of "train", "valid" or "all"."""
+        corpus = self.corpus
+        names = list(corpus.clips if split == "all" else self.splits[split])
+        clips = [corpus.clips[name] for name in names]
+        lengths = [clip.frames for clip in clips]
+        minutes = sum(clip.seconds for clip in clips) / 60
+        log.info("Clips in %s: %d, with %.1f minutes of speech.", split, len(clips), minutes)
+        if split == "train":
+            _ = self.preview_sentences  # Report a mistake in them now, not at the first preview.
+        items = ClipItems(clips, self.vocabulary, training=split == "train")
+        everything = corpus.recordings()
+        recordings = {name: everything[name] for name in names}
+        return SizedDataset(items, names, lengths, recordings, len(corpus.excluded), bucketed=True)
 
 
 @dataclass(frozen=True)
 class ClipItems:
+    """A map-style dataset of clips: symbol ids (L,), a speaker id and a log-mel (T, mels)."""
+
     clips: Sequence[Clip]
     vocabulary: Vocabulary
     training: bool
@@ -68,36 +92,15 @@ class ClipItems:
         return len(self.clips)
 
     def __getitem__(self, index: int) -> Item:
-        clip, vocabulary = self.clips[index], self.vocabulary
+        clip = self.clips[index]
         utterance = clip.utterance
-        symbols = vocabulary.rules.symbols(utterance.text, training=self.training)
+        symbols = self.vocabulary.rules.symbols(utterance.text, training=self.training)
         return {
             "id": utterance.name,
-            **vocabulary.item(symbols, utterance.speaker),
+            **self.vocabulary.encode(symbols, utterance.speaker),
             "mel": torch.from_numpy(clip.mel()),
             "utterance": utterance,
         }
-
-
-def pad_to_buckets(items: Sequence[Item]) -> Batch:
-    """Give a corpus few shapes: kernels are chosen, and memory is laid out, anew for each one."""
-    batch = pad_collate(items)
-    frames, symbols = batch["mel"].shape[1], batch["text"].shape[1]
-    return batch | {
-        "mel": functional.pad(batch["mel"], (0, 0, 0, bucket(frames) - frames)),
-        "text": functional.pad(batch["text"], (0, bucket(symbols, _SYMBOL_BITS) - symbols)),
-    }
-
-
-def mel_statistics(mels: Iterable[NDArray[np.float32]]) -> dict[str, Any]:
-    """Return each bin's mean, and one spread for all: an empty top band would have none."""
-    count, total, squares = 0, np.zeros(1), np.zeros(1)
-    for mel in mels:
-        wide = mel.astype(np.float64)
-        count, total, squares = count + len(mel), total + wide.sum(0), squares + (wide**2).sum(0)
-    mean = total / count
-    variance = (squares / count - mean**2).mean()
-    return {"mean": mean.tolist(), "std": math.sqrt(max(variance, 1e-4))}
 
 
 class MelScaler(nn.Module):
@@ -119,3 +122,46 @@ class MelScaler(nn.Module):
         """Map a normalised mel to about 0 for silence and 1 for full scale."""
         span = _LOUDEST - self._silence
         return torch.add((self.mean - self._silence) / span, mel, alpha=self.std / span)
+
+
+def prepare(
+    config: SpeechConfig, corpus: Corpus, inherited: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Compute what a checkpoint stores about its corpus: vocabulary, split and statistics.
+
+    When fine-tuning, `inherited` is the pretrained voice's `prepared`.
+    """
+    splits = corpus.split(config.data, {})
+    train = [corpus.clips[name] for name in splits["train"]]
+    rules = corpus.text_rules(config.features)
+    _, rare_symbols = corpus.symbol_counts(rules)
+    report_warnings([*corpus.warnings, *rare_symbols])
+    lengths = [len(rules.symbols(clip.utterance.text)) for clip in train]
+    return {
+        **build_vocabulary(corpus, train, rules, inherited["symbols"] if inherited else []),
+        "held_out": {name: split == "valid" for split in splits for name in splits[split]},
+        "frames_per_symbol": sum(clip.frames for clip in train) / sum(lengths),
+        "longest_text": max(*lengths, inherited["longest_text"] if inherited else 0),
+        "mel": inherited["mel"] if inherited else mel_statistics(clip.mel() for clip in train),
+    }
+
+
+def pad_to_buckets(items: Sequence[Item]) -> Batch:
+    """Give a corpus few shapes: kernels are chosen, and memory is laid out, anew for each one."""
+    batch = pad_collate(items)
+    frames, symbols = batch["mel"].shape[1], batch["text"].shape[1]
+    return batch | {
+        "mel": functional.pad(batch["mel"], (0, 0, 0, bucket(frames) - frames)),
+        "text": functional.pad(batch["text"], (0, bucket(symbols, _SYMBOL_BITS) - symbols)),
+    }
+
+
+def mel_statistics(mels: Iterable[NDArray[np.float32]]) -> dict[str, Any]:
+    """Return each bin's mean, and one spread for all: an empty top band would have none."""
+    count, total, squares = 0, np.zeros(1), np.zeros(1)
+    for mel in mels:
+        wide = mel.astype(np.float64)
+        count, total, squares = count + len(mel), total + wide.sum(0), squares + (wide**2).sum(0)
+    mean = total / count
+    variance = (squares / count - mean**2).mean()
+    return {"mean": mean.tolist(), "std": math.sqrt(max(variance, 1e-4))}

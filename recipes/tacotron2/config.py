@@ -1,37 +1,17 @@
 """The speech recipe's own settings. Their defaults are in conf/recipe/ and conf/recipe_size/."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
-from ampkit.audio.mel import PresetName
-from ampkit.config.schema import Count, Fraction, NotNegative, PathText, Positive, Rule, Whole
-from ampkit.config.sections import DataConfig, RunConfig
+from ampkit.config.schema import Count, Fraction, NotNegative, Positive, Rule, Whole
 from ampkit.errors import UsageError
-from ampkit.speech.corpus.manifest import Format
+from ampkit.speech.config import SpeechConfig
 
 _ODD = Rule(lambda n: n > 0 and n % 2 == 1, "an odd number")
 _EVEN = Rule(lambda n: n > 0 and n % 2 == 0, "an even number")
 _FALLING = Rule(
     lambda rs: bool(rs) and rs == sorted(rs, reverse=True), "a number, or a falling list of them"
 )
-_SHORTEST_BATCH = 200
-
-
-@dataclass(frozen=True)
-class SpeechDataConfig(DataConfig):
-    format: Literal["auto", Format]
-    audio: PathText | None
-    max_seconds: Positive
-    sentences: PathText | None
-
-
-@dataclass(frozen=True)
-class FeatureConfig:
-    mel: PresetName
-    trim_db: Positive | None
-    lowercase: bool
-    english: bool | None
-    phonemes: bool
 
 
 @dataclass(frozen=True)
@@ -79,15 +59,13 @@ class LossConfig:
 
 
 @dataclass(frozen=True)
-class SpeechConfig(RunConfig):
-    data: SpeechDataConfig
-    features: FeatureConfig
+class Tacotron2Config(SpeechConfig):
+    """All the settings of a `tacotron2` run."""
+
     model: ModelConfig
     loss: LossConfig
 
     def __post_init__(self) -> None:
-        self.data.check_batch(_SHORTEST_BATCH, "mel frames")
+        super().__post_init__()
         if not (self.loss.decoder_mel or self.loss.postnet_mel):
             raise UsageError("loss.decoder_mel and loss.postnet_mel are both 0. Raise one.")
-        if self.features.phonemes and self.features.english is False:
-            raise UsageError("features.phonemes is for English. Leave features.english=false out.")

@@ -1,71 +1,58 @@
-"""A model together with all that it needs to go from text to natural-log mels and sound."""
+"""A Tacotron 2 model with its vocabulary and mel scaling: from symbols to log-mels."""
 
-import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
 from ampkit.audio.mel import MelPreset
 from ampkit.data.dataset import Batch, pad_collate
-from ampkit.errors import UsageError, suggest
 from ampkit.recipes.tacotron2.model import Generated, Prediction, Tacotron2
-from ampkit.speech.dataset import MelScaler, Vocabulary
-from ampkit.speech.text.symbols import split_for_synthesis
+from ampkit.speech.dataset import MelScaler
+from ampkit.speech.synthesis import Mel
+from ampkit.speech.vocabulary import Vocabulary, transfer_weights
 
-log = logging.getLogger(__name__)
+# Inference is cut off after this many times the text's expected duration, plus one second.
+_MAX_DURATION_FACTOR = 2.5
+_EMBEDDINGS = "encoder.symbols.weight", "encoder.speakers.weight"
 
-# A voice that has not stopped by then is cut off: this many times its usual pace, and a second.
-_SLOWEST_PACE = 2.5
 
-
-@dataclass(frozen=True)
+@dataclass
 class Voice:
+    """Tacotron 2 as a `SpeechVoice`. It takes and returns log-mels, and scales them itself."""
+
     model: Tacotron2
     scaler: MelScaler
     vocabulary: Vocabulary
     preset: MelPreset
-    prepared: Mapping[str, Any]
 
     def teacher_force(self, batch: Batch) -> Prediction:
-        """Predict a batch's mels under teacher forcing. Only `postnet` is restored to logs."""
+        """Predict under teacher forcing. `postnet` is a log-mel; the other mels stay normalised."""
         out = self.model(batch, self.scaler.normalise(batch["mel"]))
         return out._replace(postnet=self.scaler.restore(out.postnet))
 
+    def aligned_mels(self, batch: Batch) -> Tensor:
+        return self.teacher_force(batch).postnet
+
     def infer_batch(self, batch: Batch) -> list[Generated]:
-        """Say a batch's texts with no teacher."""
-        pace = _SLOWEST_PACE * self.prepared["frames_per_symbol"]
-        caps = (batch["text_lengths"] * pace + self.preset.frames_per_second).long()
-        spoken = self.model.infer(batch, caps)
-        return [speech._replace(mel=self.scaler.restore(speech.mel)) for speech in spoken]
+        """Generate a log-mel for each of a batch's texts, without teacher forcing."""
+        per_symbol = _MAX_DURATION_FACTOR * self.vocabulary.frames_per_symbol
+        max_frames = (batch["text_lengths"] * per_symbol + self.preset.frames_per_second).long()
+        generated = self.model.infer(batch, max_frames)
+        return [each._replace(mel=self.scaler.restore(each.mel)) for each in generated]
 
-    def read(self, text: str, place: str) -> list[list[str]]:
-        """Return a user's text as pieces to `infer`. `place` is where it is from, for messages."""
-        known = self.vocabulary
-        return split_for_synthesis(
-            text, known.rules, known.symbols, self.prepared["longest_text"], place
-        )
-
-    def infer(
-        self, symbols: list[str], speaker: str, seed: int
-    ) -> tuple[NDArray[np.float32], bool]:
-        """Return a (frames, mels) mel, and whether the voice stopped by itself."""
+    def infer(self, symbols: list[str], speaker: str, seed: int) -> tuple[Mel, bool]:
+        """Return one sentence's mel, and whether the model stopped before its length limit."""
         torch.manual_seed(seed)
-        batch = pad_collate([self.vocabulary.item(symbols, speaker)])
-        (speech,) = self.infer_batch(
-            {key: x.to(self.scaler.mean.device) for key, x in batch.items()}
-        )
-        return speech.mel.cpu().numpy(), speech.stopped
+        batch = pad_collate([self.vocabulary.encode(symbols, speaker)])
+        device = self.scaler.mean.device
+        (generated,) = self.infer_batch({key: x.to(device) for key, x in batch.items()})
+        return generated.mel.cpu().numpy(), generated.stopped
 
-    def choose_speaker(self, name: str | None) -> str:
-        speakers = list(self.vocabulary.speakers)
-        if name is None and len(speakers) > 1:
-            raise UsageError(
-                f"This voice has several speakers. Set speaker. {suggest('', speakers)}"
-            )
-        if name is not None and name not in speakers:
-            raise UsageError(f"This voice has no speaker {name}. {suggest(name, speakers)}")
-        return name or speakers[0]
+    def load_pretrained(self, source: "Voice") -> None:
+        """Copy the weights that fit from another voice, and log those that do not."""
+        old, new = source.model.state_dict(), self.model.state_dict()
+        for name in old.keys() & new.keys():
+            if name.startswith(("decoder.projection.", "coarse.projection.")):
+                old[name] = old[name][: len(new[name])]  # A smaller r keeps a step's first frames.
+        transfer_weights(old, new, (source.vocabulary, self.vocabulary), _EMBEDDINGS)

@@ -1,25 +1,32 @@
 import logging
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import soundfile
 
-from ampkit.audio.mel import PRESETS
 from ampkit.errors import UsageError
+from ampkit.speech.config import FeatureConfig, SpeechDataConfig
 from ampkit.speech.corpus import clips as recordings
-from ampkit.speech.corpus.clips import Analysis, read_corpus
-from ampkit.speech.corpus.discovery import list_corpus
+from ampkit.speech.corpus.loading import load_corpus
 from tests.helpers import SENTENCES
 
-ANALYSIS = Analysis(PRESETS["hifigan"], 35.0)
 
-
-def read(root, exclude=(), analysis=ANALYSIS, workers=1):
-    listing, cache = list_corpus(root, None, None, None), root.with_name("cache")
-    return read_corpus(
-        listing, analysis, cache=cache, exclude=exclude, max_seconds=20, workers=workers
+def read(root, exclude=(), trim_db=35.0):
+    data = SpeechDataConfig(
+        root=str(root),
+        cache=str(root.with_name("cache")),
+        encoding=None,
+        batch_frames=200,
+        exclude=exclude,
+        valid=[],
+        workers=0,
+        prepare_workers=1,
+        format="auto",
+        audio=None,
+        max_seconds=20,
+        sentences=None,
     )
+    return load_corpus(data, FeatureConfig("hifigan", trim_db, True, None, False))
 
 
 def tone(seconds, rate=16_000):
@@ -50,7 +57,7 @@ def test_any_rate_codec_and_channel_count_gives_the_same_frames(speech, caplog):
 def test_silence_is_trimmed_unless_that_is_turned_off(speech):
     add(speech, "x.wav", np.concatenate([np.zeros(16_000), tone(1), np.zeros(8000)]) + 0.02)
     assert read(speech).clips["x"].frames * 256 / 22_050 == pytest.approx(1.13, abs=0.04)
-    assert read(speech, analysis=replace(ANALYSIS, trim_db=None)).clips["x"].frames == 215
+    assert read(speech, trim_db=None).clips["x"].frames == 215
 
 
 def test_each_bad_clip_is_named_with_its_line_and_the_rest_is_kept(speech, caplog, monkeypatch):

@@ -82,6 +82,13 @@ class TestRuns:
         assert recipe.tacotron.r == 6
         assert score(recipe, "valid") == summary(Path("run"))["valid"] | {"clips": 1}
 
+    def test_a_new_run_and_a_fine_tuning_run_each_read_their_corpus_once(self, train_speech):
+        for arguments in ([], ["init_from=run", "run=child"]):
+            status, output = train_speech(*arguments)
+            assert (status, output.count("read as ljspeech")) == (0, 1)
+        recipe = open_run({"run": "run", "device": "cpu"})
+        assert type(recipe).prepare(recipe.config) == recipe.prepared
+
     def test_eval_follows_a_corpus_that_a_resume_has_found_again(self, train_speech, call, speech):
         train_speech(f"data.root={speech}")
         train_speech(f"data.root={speech.rename(speech.with_name('moved'))}")

@@ -1,9 +1,8 @@
 """A corpus's clips: trimmed, analysed and cached, with what had to be left out and why."""
 
 import functools
-import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import librosa
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.io import AudioInfo, Levels, measure_levels, probe, read_audio
+from ampkit.audio.io import Levels, measure_levels, probe, read_audio
 from ampkit.audio.mel import MelPreset, log_mel
 from ampkit.audio.world import MIN_SAMPLE_RATE, rough_pitch
 from ampkit.data.cache import (
@@ -19,32 +18,26 @@ from ampkit.data.cache import (
     file_digest,
     load_array_entry,
     read_array,
-    run_jobs,
     store_array_entry,
 )
 from ampkit.data.identity import Recording, voice_traits
-from ampkit.data.split import check_names
+from ampkit.data.split import HashSplit
+from ampkit.data.stats import count_symbols
 from ampkit.errors import BadFile, NothingUsable, Problem, UsageError
-from ampkit.report.console import report_excluded, track
-from ampkit.speech.corpus.discovery import Listing, Utterance
-from ampkit.speech.corpus.loading import _ClipStats, _reason_to_exclude, _unlisted_audio, _warnings
+from ampkit.speech.config import FeatureConfig, SpeechDataConfig
+from ampkit.speech.corpus.discovery import Utterance
+from ampkit.speech.text.english import looks_english
+from ampkit.speech.text.symbols import END, TextRules, format_symbols
+
+Digest = Callable[[Path], str]
 
 _KIND = "mel-3"
 _MARGIN_SECONDS = 0.05  # Kept on each side, since a soft consonant is below the threshold.
 _SILENT = 1e-4  # A peak of three steps of 16-bit audio.
 _SHORTEST_SECONDS = 0.1
-
-
-log = logging.getLogger(__name__)
-
-_CLIPS_FOR_A_WORKER = 300  # A worker takes as long to start as these do to analyse.
-
-
-@dataclass(frozen=True)
-class Measurements:
-    frames: int  # Once trimmed.
-    levels: Levels
-    digest: str  # Of the mel.
+# Hash the name without the speaker's folder, so that a sentence is held out for all of its
+# speakers or for none.
+_SPLIT = HashSplit(0.04, ticket=lambda name: name.rpartition("/")[2])
 
 
 @dataclass(frozen=True)
@@ -75,34 +68,28 @@ class Analysis:
         peak = max(np.abs(samples).max(), _SILENT)
         return samples * (preset.peak or min(peak, 1.0)) / peak
 
-    def entry(self, cache: Path, utterance: Utterance, digest: Callable[[Path], str]) -> Path:
+    def entry(self, cache: Path, utterance: Utterance, digest: Digest = file_digest) -> Path:
+        """Return the path in the cache for a clip's mel, by its audio and these settings."""
         settings = asdict(self) | {"span": utterance.span, "audio": digest(utterance.audio)}
         return entry_path(cache, _KIND, settings, [])
 
-    def job(self, utterance: Utterance, entry: Path) -> Callable[[], Problem | None]:
-        """Return picklable work that fills `entry`, or else returns what is wrong."""
-        return functools.partial(_analyse, self, utterance, entry)
-
-    def read_mel(self, utterance: Utterance, entry: Path) -> NDArray[np.float32]:
-        locate = functools.partial(self.entry, utterance=utterance, digest=file_digest)
-        return np.array(read_array(entry, utterance.audio, locate, self.job(utterance, entry)))
-
-
-def load_measured(entry: Path) -> Measurements | None:
-    record = load_array_entry(entry)
-    if record is None:
+    def store(self, utterance: Utterance, entry: Path) -> Problem | None:
+        """Compute a clip's mel and write it to `entry`, or return what is wrong with the audio."""
+        try:
+            mel = log_mel(self.samples(utterance), self.preset)
+            levels = measure_levels(utterance.audio, utterance.span)
+        except BadFile as error:
+            return error.problem
+        store_array_entry(entry, mel, {"frames": len(mel), "levels": asdict(levels)})
         return None
-    return Measurements(record["frames"], Levels(**record["levels"]), record["digest"])
 
-
-def _analyse(analysis: Analysis, utterance: Utterance, entry: Path) -> Problem | None:
-    try:
-        mel = log_mel(analysis.samples(utterance), analysis.preset)
-        levels = measure_levels(utterance.audio, utterance.span)
-    except BadFile as error:
-        return error.problem
-    store_array_entry(entry, mel, {"frames": len(mel), "levels": asdict(levels)})
-    return None
+    def load(self, utterance: Utterance, entry: Path) -> "Clip | None":
+        """Return the clip that is cached at `entry`, if there is one."""
+        record = load_array_entry(entry)
+        if record is None:
+            return None
+        levels = Levels(**record["levels"])
+        return Clip(utterance, self, entry, record["frames"], record["digest"], levels)
 
 
 @dataclass(frozen=True)
@@ -110,12 +97,19 @@ class Clip:
     utterance: Utterance
     analysis: Analysis
     entry: Path  # In the cache.
-    frames: int
-    digest: str  # Of the mel.
+    frames: int  # After trimming.
+    digest: str  # A hash of the mel.
+    levels: Levels
+
+    @property
+    def seconds(self) -> float:
+        return self.frames / self.analysis.preset.frames_per_second
 
     def mel(self) -> NDArray[np.float32]:
         """Return the natural-log mel, (frames, mels)."""
-        return self.analysis.read_mel(self.utterance, self.entry)
+        locate = functools.partial(self.analysis.entry, utterance=self.utterance)
+        recompute = functools.partial(self.analysis.store, self.utterance, self.entry)
+        return np.array(read_array(self.entry, self.utterance.audio, locate, recompute))
 
     def pitch(self) -> NDArray[np.float64]:
         """Return a rough F0 in Hz, which is 0 where the clip is unvoiced."""
@@ -135,76 +129,37 @@ class Corpus:
     def recordings(self) -> dict[str, Recording]:
         return {name: Recording(x.digest, x.traits) for name, x in self.clips.items()}
 
+    def split(self, data: SpeechDataConfig, held_out: Mapping[str, bool]) -> dict[str, list[str]]:
+        """Return the clip names of "train" and "valid". Clips in `held_out` keep their split."""
+        # Do not warn about the demo corpus's duplicates, which the user cannot remove.
+        return _SPLIT.divide(
+            self.recordings(), self.excluded, data.valid, held_out, name_copies=bool(data.root)
+        )
 
-def read_corpus(
-    listing: Listing,
-    analysis: Analysis,
-    *,
-    cache: Path,
-    exclude: Collection[str],
-    max_seconds: float,
-    workers: int,
-    report: Callable[[Mapping[str, Problem]], None] = report_excluded,
-) -> Corpus:
-    """`report` hears of most exclusions before the analysis, which may take minutes."""
-    names = [utterance.name for utterance in listing.utterances]
-    unwanted = check_names("data.exclude", exclude, [*names, *listing.problems])
-    problems = {name: x for name, x in listing.problems.items() if name not in unwanted}
-    usable: dict[str, Utterance] = {}
-    entries = {}
-    # Kaldi's segments share their recordings.
-    header, digest = functools.cache(probe), functools.cache(file_digest)
-    for utterance in track(listing.utterances, "Checking", len(names)):
-        if (name := utterance.name) in unwanted:
-            problems[name] = utterance.problem("is in data.exclude", "Left out as asked")
-            continue
-        try:
-            if problem := _reason_to_exclude(utterance, header(utterance.audio), max_seconds):
-                problems[name] = problem
-            else:
-                entries[name], usable[name] = analysis.entry(cache, utterance, digest), utterance
-        except BadFile as error:
-            problems[name] = utterance.audio_problem(error.problem)
-    report({name: x for name, x in problems.items() if name not in unwanted})
-    _report_conversions([header(x.audio) for x in usable.values()], analysis.preset.sample_rate)
+    def symbol_counts(self, rules: TextRules) -> tuple[Counter[str], list[Problem]]:
+        """Count each symbol, and return a warning for each line that introduces a rare one."""
+        lines = (clip.utterance for clip in self.clips.values())
+        uses = ((x.file, x.line, (s for s in rules.symbols(x.text) if s != END)) for x in lines)
+        return count_symbols(uses, format_symbols)
 
-    found = {name: load_measured(entry) for name, entry in entries.items()}
-    jobs = {name: analysis.job(usable[name], entries[name]) for name in usable if not found[name]}
-    results, late = run_jobs(jobs, min(workers, len(jobs) // _CLIPS_FOR_A_WORKER)), {}
-    for name, problem in track(results, "Analysing", len(jobs), warm_up=workers):
-        if problem:
-            late[name] = usable[name].audio_problem(problem)
-        else:
-            found[name] = load_measured(entries[name])
-    report(late)
-    clips, stats = {}, []
-    for name, utterance in usable.items():
-        if measured := found[name]:
-            clips[name] = Clip(utterance, analysis, entries[name], measured.frames, measured.digest)
-            seconds = measured.frames / analysis.preset.frames_per_second
-            stats.append(_ClipStats(utterance, header(utterance.audio), measured.levels, seconds))
-    return Corpus(
-        require_clips(clips, problems | late),
-        problems | late,
-        [*_warnings(stats), *_unlisted_audio(listing)],
-    )
+    def text_rules(self, features: FeatureConfig) -> TextRules:
+        """Choose the text rules from the settings and from the language of the transcripts."""
+        texts = [clip.utterance.text for clip in self.clips.values()]
+        english = looks_english(texts) if features.english is None else features.english
+        english = english or features.phonemes
+        # In Turkish, ı is half as common as i. A few Turkish names in other text must not count.
+        whole = "".join(texts)
+        dotless_i = not english and 10 * whole.count("ı") > whole.count("i")
+        return TextRules(features.lowercase, english, features.phonemes, dotless_i)
 
 
-def require_clips(clips: dict[str, Clip], problems: Mapping[str, Problem]) -> dict[str, Clip]:
+def require_clips(clips: Mapping[str, Clip], problems: Mapping[str, Problem]) -> None:
+    """Raise if no clip is usable, with an example of the most common problem."""
     if clips:
-        return clips
+        return
     if not problems:
         raise UsageError("The corpus lists no clips. Check data.root.")
     remedy = Counter(problem.remedy for problem in problems.values()).most_common(1)[0][0]
     example = next(problem for problem in problems.values() if problem.remedy == remedy)
     message = f"None of the {len(problems)} clips can be used. For example, {example}"
     raise NothingUsable(message, problems)
-
-
-def _report_conversions(infos: list[AudioInfo], sample_rate: int) -> None:
-    rates = Counter(info.sample_rate for info in infos if info.sample_rate != sample_rate)
-    if rates:
-        counts = ", ".join(f"{count} from {rate} Hz" for rate, count in sorted(rates.items()))
-        log.info("Clips resampled to %d Hz: %s.", sample_rate, counts)
-    if stereo := sum(info.channels > 1 for info in infos):
-        log.info("Clips mixed down to one channel: %d.", stereo)

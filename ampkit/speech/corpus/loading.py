@@ -1,26 +1,133 @@
-"""Judging clips: before their audio is decoded, and then against the rest of the corpus."""
+"""Loading a speech corpus: check each clip, compute its mel, and report what is wrong."""
 
+import functools
+import logging
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 
-from ampkit.audio.io import SUFFIXES, AudioInfo, Levels
-from ampkit.errors import Problem, some_of
-from ampkit.speech.corpus.discovery import AudioFinder, Listing, Utterance, visible_paths
+from ampkit.audio.io import SUFFIXES, AudioInfo, probe
+from ampkit.audio.mel import PRESETS
+from ampkit.data.cache import cache_root, file_digest, run_jobs, usable_cores
+from ampkit.data.split import check_names
+from ampkit.data.stats import CorpusReport
+from ampkit.errors import BadFile, Problem, some_of
+from ampkit.report.console import report_excluded, track
+from ampkit.speech.config import FeatureConfig, SpeechConfig, SpeechDataConfig
+from ampkit.speech.corpus.clips import Analysis, Clip, Corpus, require_clips
+from ampkit.speech.corpus.demo import demo_corpus
+from ampkit.speech.corpus.discovery import (
+    AudioFinder,
+    Listing,
+    Utterance,
+    list_corpus,
+    visible_paths,
+)
+from ampkit.speech.text.english import pronounce
 from ampkit.speech.text.symbols import is_spoken
 
+log = logging.getLogger(__name__)
+
+_CLIPS_FOR_A_WORKER = 300  # Starting a worker takes as long as analysing this many clips.
 _FASTEST_SPEECH = 60  # Characters a second. English is read at about 15.
-_ODD_PACE = 2.0  # Times a speaker's usual, or a part of it.
-_SPARE_SECONDS = 1.0  # By which a clip must also miss: one word may be utterance at any pace.
+# Warn if a clip's duration differs from what its text predicts by both this factor and this many
+# seconds. The second condition spares short clips, since one word may be said at any pace.
+_ODD_PACE = 2.0
+_SPARE_SECONDS = 1.0
 _LONG_SILENCE = 2.0  # Seconds.
+_PITCHED_CLIPS = 100  # Only the report needs F0, so it is estimated from this many clips at most.
+_MAX_PLOTTED_SPEAKERS = 8  # More speakers than this share one pitch histogram.
 
 
-class _ClipStats(NamedTuple):
-    utterance: Utterance
-    info: AudioInfo
-    levels: Levels
-    seconds: float  # Once trimmed.
+def load_corpus(
+    data: SpeechDataConfig,
+    features: FeatureConfig,
+    report: Callable[[Mapping[str, Problem]], None] = report_excluded,
+) -> Corpus:
+    """Read the corpus at `data.root`, or the demo corpus if that is not set.
+
+    `report` is called with the excluded clips twice: before the mels are computed, which may take
+    minutes, and afterwards with the clips that failed only then.
+    """
+    if features.phonemes:
+        pronounce("")  # If the dictionary is not installed, fail before the slow analysis.
+    cache, analysis = cache_root(data.cache), Analysis(PRESETS[features.mel], features.trim_db)
+    listing = list_corpus(
+        Path(data.root) if data.root else demo_corpus(cache),
+        None if data.format == "auto" else data.format,
+        data.encoding,
+        Path(data.audio) if data.audio else None,
+    )
+    names = [utterance.name for utterance in listing.utterances]
+    unwanted = check_names("data.exclude", data.exclude, [*names, *listing.problems])
+    problems = {name: x for name, x in listing.problems.items() if name not in unwanted}
+    usable: dict[str, tuple[Utterance, Path]] = {}  # Each with its path in the cache.
+    # Read each file once, though many Kaldi segments may come from it.
+    header, digest = functools.cache(probe), functools.cache(file_digest)
+    for utterance in track(listing.utterances, "Checking", len(names)):
+        name = utterance.name
+        if name in unwanted:
+            problems[name] = utterance.problem("is in data.exclude", "Left out as asked")
+            continue
+        try:
+            problem = _reason_to_exclude(utterance, header(utterance.audio), data.max_seconds)
+            if problem:
+                problems[name] = problem
+            else:
+                usable[name] = utterance, analysis.entry(cache, utterance, digest)
+        except BadFile as error:
+            problems[name] = utterance.audio_problem(error.problem)
+    report({name: x for name, x in problems.items() if name not in unwanted})
+    infos = {name: header(utterance.audio) for name, (utterance, _) in usable.items()}
+    _report_conversions(infos.values(), analysis.preset.sample_rate)
+
+    clips, failed = _analyse(analysis, usable, data.prepare_workers or usable_cores())
+    report(failed)
+    problems |= failed
+    require_clips(clips, problems)
+    return Corpus(clips, problems, [*_warnings(clips, infos), *_unlisted_audio(listing)])
+
+
+def corpus_report(config: SpeechConfig) -> CorpusReport:
+    """Make the checks that training makes, and return what `ampkit-check` shows."""
+    corpus = load_corpus(config.data, config.features, lambda _: None)
+    corpus.split(config.data, {})  # For its warnings and errors.
+    counts, rare = corpus.symbol_counts(corpus.text_rules(config.features))
+    seconds = {name: clip.seconds for name, clip in corpus.clips.items()}
+    clips = list(corpus.clips.values())
+    few = len({clip.utterance.speaker for clip in clips}) <= _MAX_PLOTTED_SPEAKERS
+    pitches: dict[str, list[float]] = defaultdict(list)
+    for clip in clips[:: len(clips) // _PITCHED_CLIPS + 1]:
+        f0 = clip.pitch()
+        pitches[clip.utterance.speaker if few else "All speakers"] += f0[f0 > 0].tolist()
+    warnings = [*corpus.warnings, *rare]
+    return CorpusReport("clip", corpus.excluded, warnings, seconds, pitches, counts)
+
+
+def _analyse(
+    analysis: Analysis, usable: Mapping[str, tuple[Utterance, Path]], workers: int
+) -> tuple[dict[str, Clip], dict[str, Problem]]:
+    """Compute the mels that the cache lacks. Return the clips, and the failures."""
+    found, failed = {name: analysis.load(*each) for name, each in usable.items()}, {}
+    jobs = {x: functools.partial(analysis.store, *usable[x]) for x in usable if not found[x]}
+    results = run_jobs(jobs, min(workers, len(jobs) // _CLIPS_FOR_A_WORKER))
+    for name, problem in track(results, "Analysing", len(jobs), warm_up=workers):
+        utterance, entry = usable[name]
+        if problem:
+            failed[name] = utterance.audio_problem(problem)
+        else:
+            found[name] = analysis.load(utterance, entry)
+    return {name: clip for name, clip in found.items() if clip}, failed
+
+
+def _report_conversions(infos: Collection[AudioInfo], sample_rate: int) -> None:
+    rates = Counter(info.sample_rate for info in infos if info.sample_rate != sample_rate)
+    if rates:
+        counts = ", ".join(f"{count} from {rate} Hz" for rate, count in sorted(rates.items()))
+        log.info("Clips resampled to %d Hz: %s.", sample_rate, counts)
+    if stereo := sum(info.channels > 1 for info in infos):
+        log.info("Clips mixed down to one channel: %d.", stereo)
 
 
 def _reason_to_exclude(utterance: Utterance, info: AudioInfo, max_seconds: float) -> Problem | None:
@@ -42,27 +149,18 @@ def _reason_to_exclude(utterance: Utterance, info: AudioInfo, max_seconds: float
     return None
 
 
-def _warnings(clips: Sequence[_ClipStats]) -> Iterator[Problem]:
-    """Say what is odd about clips that are trained on all the same."""
-    rate = Counter(clip.info.sample_rate for clip in clips).most_common(1)[0][0]
-    channels = Counter(clip.info.channels for clip in clips).most_common(1)[0][0]
+def _warnings(clips: Mapping[str, Clip], infos: Mapping[str, AudioInfo]) -> Iterator[Problem]:
+    """Yield warnings about clips that are unusual, but are still trained on."""
+    rate = statistics.mode(infos[name].sample_rate for name in clips)
+    channels = statistics.mode(infos[name].channels for name in clips)
     paces = defaultdict(list)
-    for clip in clips:
+    for clip in clips.values():
         paces[clip.utterance.speaker].append(clip.seconds / _length(clip.utterance.text))
-    usual = {speaker: statistics.median(each) for speaker, each in paces.items()}
-    for utterance, info, levels, seconds in clips:
-        flaws = [*levels.flaws(utterance.audio), *_silences(utterance, levels)]
-        if info.sample_rate != rate:
-            cause = f"is at {info.sample_rate} Hz, and most clips are at {rate} Hz"
-            flaws.append(
-                Problem(utterance.audio, cause, "It is resampled, but may sound unlike them")
-            )
-        if info.channels > channels:
-            flaws.append(
-                Problem(utterance.audio, f"has {info.channels} channels", "Mixed down to one")
-            )
-        yield from map(utterance.audio_problem, flaws)
-        expected = usual[utterance.speaker] * _length(utterance.text)
+    usual_pace = {speaker: statistics.median(each) for speaker, each in paces.items()}
+    for name, clip in clips.items():
+        utterance, seconds = clip.utterance, clip.seconds
+        yield from map(utterance.audio_problem, _audio_flaws(clip, infos[name], rate, channels))
+        expected = usual_pace[utterance.speaker] * _length(utterance.text)
         low, high = sorted((seconds, expected))
         if high > max(_ODD_PACE * low, low + _SPARE_SECONDS):
             cause = (
@@ -70,6 +168,23 @@ def _warnings(clips: Sequence[_ClipStats]) -> Iterator[Problem]:
                 f"{seconds:.1f} s of speech: at this speaker's pace it takes {expected:.1f} s"
             )
             yield utterance.problem(cause, "Check that the text and the audio belong together")
+
+
+def _audio_flaws(clip: Clip, info: AudioInfo, rate: int, channels: int) -> Iterator[Problem]:
+    """`rate` and `channels` are the most common ones in the corpus."""
+    path, levels = clip.utterance.audio, clip.levels
+    yield from levels.flaws(path)
+    if levels.pause > _LONG_SILENCE:
+        cause = f"has {levels.pause:.1f} s of silence from {levels.pause_at:.1f} s"
+        yield Problem(path, cause, "Split it there: attention loses its place in a pause")
+    if levels.edges > 2 * _LONG_SILENCE:
+        cause = f"has {levels.edges:.1f} s of silence at its ends"
+        yield Problem(path, cause, "It is trimmed, unless features.trim_db is null")
+    if info.sample_rate != rate:
+        cause = f"is at {info.sample_rate} Hz, and most clips are at {rate} Hz"
+        yield Problem(path, cause, "It is resampled, but may sound unlike them")
+    if info.channels > channels:
+        yield Problem(path, f"has {info.channels} channels", "Mixed down to one")
 
 
 def _unlisted_audio(listing: Listing) -> Iterator[Problem]:
@@ -87,14 +202,3 @@ def _unlisted_audio(listing: Listing) -> Iterator[Problem]:
 
 def _length(text: str) -> int:
     return len(text) + 4 * sum(map(str.isdigit, text))  # A digit is utterance as a word.
-
-
-def _silences(utterance: Utterance, levels: Levels) -> Iterator[Problem]:
-    if levels.pause > _LONG_SILENCE:
-        cause = f"has {levels.pause:.1f} s of silence from {levels.pause_at:.1f} s"
-        yield Problem(
-            utterance.audio, cause, "Split it there: attention loses its place in a pause"
-        )
-    if levels.edges > 2 * _LONG_SILENCE:
-        cause = f"has {levels.edges:.1f} s of silence at its ends"
-        yield Problem(utterance.audio, cause, "It is trimmed, unless features.trim_db is null")

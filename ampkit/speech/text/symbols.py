@@ -6,8 +6,10 @@ import unicodedata
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-from ampkit.errors import UsageError
+from ampkit.errors import BadFile, UsageError
+from ampkit.io import ALL_CODE_PAGES, numbered_lines, read_text
 from ampkit.speech.text.english import pronounce, spell_out
 
 END = "<end>"  # Closes every text, so that attention has somewhere to rest.
@@ -65,17 +67,21 @@ class TextRules:
         return [*symbols, END]
 
 
-def all_symbols(text: str, rules: TextRules) -> list[str]:
-    """Return what a model must know to take `text` both in training and outside it."""
-    return rules.symbols(text) + rules.symbols(text, training=True) * rules.phonemes
-
-
 def is_spoken(symbol: str) -> bool:
     """Tell a symbol that is pronounced from punctuation and spaces."""
     return symbol != END and (len(symbol) > 1 or unicodedata.category(symbol)[0] not in "PZC")
 
 
-def unknown_symbols(symbols: Iterable[str], vocabulary: Collection[str]) -> list[str]:
+def unknown_symbols(
+    text: str, rules: TextRules, vocabulary: Collection[str], *, training: bool = False
+) -> list[str]:
+    """Return the symbols of `text` that are not in `vocabulary`, each once.
+
+    With `training`, this includes the letters of the words that training leaves spelled out.
+    """
+    symbols = rules.symbols(text)
+    if training and rules.phonemes:
+        symbols += rules.symbols(text, training=True)
     return list(dict.fromkeys(symbol for symbol in symbols if symbol not in vocabulary))
 
 
@@ -84,6 +90,15 @@ def format_symbols(symbols: Iterable[str]) -> str:
     return ", ".join(
         f"`{x}`" if x.isascii() and x.isprintable() else f"`{x}` (U+{ord(x):04X})" for x in symbols
     )
+
+
+def read_text_file(path: Path, encoding: str | None) -> dict[str, str]:
+    """Return a file's non-blank lines, keyed by `path:number`."""
+    lines = numbered_lines(read_text(path, encoding, ALL_CODE_PAGES))
+    texts = {f"{path}:{number}": line for number, line in lines if line.strip()}
+    if not texts:
+        raise BadFile(path, "is empty", "Write one sentence a line")
+    return texts
 
 
 def split_for_synthesis(
@@ -103,7 +118,7 @@ def split_for_synthesis(
 
 def _fit_to_vocabulary(text: str, rules: TextRules, vocabulary: Collection[str], place: str) -> str:
     """Drop unknown punctuation and accents, and say so. Any other unknown symbol is refused."""
-    unknown = unknown_symbols(rules.symbols(text), vocabulary)
+    unknown = unknown_symbols(text, rules, vocabulary)
     bare = {x: unicodedata.normalize("NFD", x)[0] for x in unknown if len(x) == 1}
     swaps = {x: letter for x, letter in bare.items() if letter in vocabulary}
     gap = " " if " " in vocabulary else ""

@@ -1,0 +1,148 @@
+"""Writing a trained voice's output: speech from text, and teacher-forced mels for a vocoder."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ampkit import outputs
+from ampkit.audio.io import encode_wav
+from ampkit.audio.mel import MelPreset, encode_mel, griffin_lim
+from ampkit.data.dataset import Batch
+from ampkit.errors import UsageError
+from ampkit.report.console import track
+from ampkit.speech.config import SpeechOptions
+from ampkit.speech.dataset import SpeechData
+from ampkit.speech.text.symbols import read_text_file
+from ampkit.speech.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+Mel = NDArray[np.float32]  # (frames, mels), in natural logs.
+
+_NUMBER = "{n}"  # In `out`, this asks for one numbered file for each line of text.
+_PAUSE_SECONDS = 0.25
+_EXPORT_VERSION = 1
+_EXPORT_MANIFEST = "mels.json"
+_EXPORT_LISTS = {"train": "training.txt", "valid": "validation.txt"}
+
+
+class SpeechVoice(Protocol):
+    """What this module needs from a text-to-mel model."""
+
+    preset: MelPreset
+    vocabulary: Vocabulary
+
+    def infer(self, symbols: list[str], speaker: str, seed: int) -> tuple[Mel, bool]:
+        """Return one sentence's mel, and whether the model stopped before its length limit."""
+
+    def aligned_mels(self, batch: Batch) -> Tensor:
+        """Predict (B, T, mels) log-mels that match the batch's recordings frame for frame."""
+
+
+def synthesise(voice: SpeechVoice, options: SpeechOptions) -> None:
+    """Speak a text or a text file. All the text is checked before anything is written."""
+    out = _output_pattern(Path(options.out))
+    speaker = voice.vocabulary.choose_speaker(options.speaker)
+    lines = voice.vocabulary.tokenize(_texts(options))
+    groups = [[line] for line in lines.items()] if _NUMBER in out.name else [list(lines.items())]
+    names = (out.name.replace(_NUMBER, f"{number + 1:04}") for number in range(len(groups)))
+    paths = [out.with_name(name) for name in names]
+    outputs.claim(paths)
+    for path, group in zip(paths, track(groups, "Speaking", len(groups)), strict=True):
+        mels = [
+            _infer(voice, sentence, speaker, options.seed, place)
+            for place, sentences in group
+            for sentence in sentences
+        ]
+        seconds = _write(mels, voice.preset, path, options.seed)
+        log.info("Wrote %s, %.1f s.", path, seconds)
+
+
+def export_mels(voice: SpeechVoice, data: SpeechData, batches: Iterable[Batch], out: Path) -> None:
+    """Write each clip's predicted mel and its audio, laid out to fine-tune HiFi-GAN or BigVGAN."""
+    stems = _file_stems(name for names in data.splits.values() for name in names)
+    files = (name for x in stems.values() for name in (f"mels/{x}.npy", f"wavs/{x}.wav"))
+    outputs.claim_export(out, _EXPORT_MANIFEST, [_EXPORT_MANIFEST, *_EXPORT_LISTS.values(), *files])
+    manifest = {"format_version": _EXPORT_VERSION, **asdict(voice.preset)}
+    outputs.write(out / _EXPORT_MANIFEST, json.dumps(manifest, indent=2) + "\n")
+    predictions = (
+        pair
+        for batch in batches
+        for pair in zip(batch["utterance"], voice.aligned_mels(batch).cpu(), strict=True)
+    )
+    lines = {}
+    for utterance, mel in track(predictions, "Exporting", len(stems)):
+        stem, clip = stems[utterance.name], data.corpus.clips[utterance.name]
+        sound = encode_wav(clip.analysis.samples(utterance), voice.preset.sample_rate)
+        outputs.write(out / "mels" / f"{stem}.npy", encode_mel(mel[: clip.frames].numpy()))
+        outputs.write(out / "wavs" / f"{stem}.wav", sound)
+        lines[utterance.name] = f"{stem}|{utterance.text.replace('|', ' ')}\n"
+    for split, names in data.splits.items():
+        outputs.write(out / _EXPORT_LISTS[split], "".join(lines[name] for name in names))
+    log.info("Wrote the mels and audio of %d clips to %s.", len(stems), out)
+
+
+def _texts(options: SpeechOptions) -> dict[str, str]:
+    if options.text_file and options.text is None:
+        return read_text_file(Path(options.text_file), options.encoding)
+    if options.text is None or options.text_file:
+        raise UsageError('Give either text="a sentence" or text_file=FILE.')
+    if options.text.lower().endswith(".txt") and " " not in Path(options.text).name:
+        raise UsageError(f"text is spoken as it is. To read a file, set text_file={options.text}.")
+    return {"text": options.text}
+
+
+def _output_pattern(out: Path) -> Path:
+    if out.is_dir() or not out.suffix:
+        return out / f"{_NUMBER}.wav"
+    if out.suffix.lower() not in (".wav", ".npy"):
+        raise UsageError(f"out={out} must end in .wav for sound or .npy for a mel, or be a folder.")
+    return out
+
+
+def _infer(voice: SpeechVoice, symbols: list[str], speaker: str, seed: int, place: str) -> Mel:
+    mel, stopped = voice.infer(symbols, speaker, seed)
+    if not np.isfinite(mel).all():
+        raise UsageError(f"{place}: this voice gives NaN for it. Try another checkpoint.")
+    if not stopped:
+        log.warning(
+            "%s: the voice did not stop, and was cut off after %.1f s, the cap for %d symbols. "
+            "Try another seed, or train for longer.",
+            *(place, len(mel) / voice.preset.frames_per_second, len(symbols) - 1),
+        )
+    return mel
+
+
+def _write(mels: Sequence[Mel], preset: MelPreset, path: Path, seed: int) -> float:
+    """Join the mels with pauses, write them as `path`'s suffix asks, and return the seconds."""
+    frames = round(_PAUSE_SECONDS * preset.frames_per_second)
+    pause = np.full((frames, preset.mels), math.log(preset.floor), dtype=np.float32)
+    parts = [part for mel in mels for part in (pause, mel)][1:]
+    if path.suffix.lower() == ".npy":
+        outputs.write(path, encode_mel(np.concatenate(parts)))
+    else:
+        silence = np.zeros(frames * preset.hop)
+        waves = [silence if x is pause else griffin_lim(x, preset, seed) for x in parts]
+        outputs.write(path, encode_wav(np.concatenate(waves), preset.sample_rate))
+    return sum(map(len, parts)) / preset.frames_per_second
+
+
+def _file_stems(names: Iterable[str]) -> dict[str, str]:
+    """Give each clip a file name that is legal everywhere, and its own even where case is lost."""
+    stems, taken = {}, set()
+    for name in dict.fromkeys(names):
+        stem = re.sub(r'[\x00-\x1f/\\:*?"<>|.]', "_", name)
+        while stem.casefold() in taken:
+            stem += "_"
+        taken.add(stem.casefold())
+        stems[name] = stem
+    return stems
