@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Iterable
 from typing import Any
-from unittest import mock
 
 from ampkit.errors import UsageError
 
@@ -133,9 +132,7 @@ def _cardinal(digits: str) -> str:
 
 @functools.cache
 def _inflect() -> Any:
-    # Its type checker would take three seconds to rewrite it, at the start of every run.
-    with mock.patch("typeguard.typechecked", lambda function: function):
-        import inflect
+    import inflect  # This takes seconds, so only text with a number in it pays for it.
 
     return inflect.engine()
 
