@@ -13,7 +13,7 @@ The caller doubles the weights on both sides of it, since tanh(x) = 2 sigmoid(2x
 ignores the constant.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,8 @@ from ampkit.precision.execution import Fusable, on_plain_path
 from ampkit.precision.hardware import has_onednn
 from ampkit.precision.memory import scratch_like
 
+Matmul = Callable[[Tensor], Tensor]
+
 # In elements. A smaller weight stays in a core's cache, and packing it gains nothing.
 _WORTH_PACKING = 400_000
 
@@ -40,29 +42,29 @@ def worth_packing(weight: Tensor) -> bool:
     return large and has_onednn(weight.dtype)
 
 
-class RecurrentWeight:
-    """Multiplies (rows, inputs) by an (outputs, inputs) weight, in the weight's dtype.
+def packed_linear(weight: Tensor, rows: int) -> Matmul:
+    """Return x -> x @ weight.T, with the weight reordered once into oneDNN's layout.
 
-    A CPU's matmul first copies the weight into the order that its kernel reads, and with so few
-    rows that is half of its time. Here the copy is made once for the whole loop.
+    Both operators are private to torch, and are called nowhere else.
     """
+    if not weight.is_contiguous():
+        weight = scratch_like(weight).copy_(weight)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
 
-    def __init__(self, weight: Tensor, rows: int) -> None:
-        self._dtype = weight.dtype
-        if is_emulating() and weight.device.type == "cpu":
-            weight = widen(weight)  # Once, likewise.
-        self._transposed, self._packed = weight.T, None
-        if worth_packing(weight):
-            if not weight.is_contiguous():
-                weight = scratch_like(weight).copy_(weight)
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        x = x.to(self._dtype).to(self._transposed.dtype)
-        if self._packed is None:
-            return (x @ self._transposed).to(self._dtype)
-        product = torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], "")
-        return product.to(self._dtype)
+def recurrent_matmul(weight: Tensor, rows: int) -> Matmul:
+    """Return x -> x @ weight.T in the weight's dtype, for a loop over (rows, inputs) tensors.
+
+    A CPU matmul first copies the weight into the layout that its kernel reads, which takes half
+    of its time when there are few rows. Here that copy is made once for the whole loop.
+    """
+    dtype = weight.dtype
+    if is_emulating() and weight.device.type == "cpu":
+        weight = widen(weight)  # Emulation would otherwise convert it to fp32 at every step.
+    transposed = weight.T
+    multiply = packed_linear(weight, rows) if worth_packing(weight) else lambda x: x @ transposed
+    return lambda x: multiply(x.to(dtype).to(transposed.dtype)).to(dtype)
 
 
 def weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
@@ -170,7 +172,7 @@ class _Recurrence(torch.autograd.Function):
     def forward(ctx: Any, input_gates: Tensor, weight: Tensor) -> Tensor:
         """Map the input's share of the gates, which is overwritten, to the outputs."""
         output = cell = widen(weight.new_zeros(input_gates.shape[1], weight.shape[1]))
-        recurrent, step = RecurrentWeight(weight, len(cell)), cell_forward.choose()
+        recurrent, step = recurrent_matmul(weight, len(cell)), cell_forward.choose()
         gates, tape = input_gates.detach(), [(output, cell)]
         for row in gates:
             output, cell = step(row.add_(recurrent(output)), cell)
@@ -185,7 +187,7 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
         weight, outputs, gates, cells = ctx.saved_tensors
         d_cell = torch.zeros_like(cells[0])
-        recurrent, later = RecurrentWeight(weight.T, len(d_cell)), torch.zeros_like(d_cell)
+        recurrent, later = recurrent_matmul(weight.T, len(d_cell)), torch.zeros_like(d_cell)
         for local, d_output in zip(
             reversed_derivatives(gates, cells), reversed(d_outputs.unbind()), strict=True
         ):
@@ -232,7 +234,7 @@ class AttentionLoop(torch.autograd.Function):
         cell = state.new_zeros(batch, len(feedback) // 4)
         history = state.new_zeros(batch, 2, symbols)  # The last weights, and the sum of them all.
         summed = torch.arange(2, device=input_gates.device).to(state)[:, None]
-        recurrent, step = RecurrentWeight(feedback, batch), decoder_forward.choose()
+        recurrent, step = recurrent_matmul(feedback, batch), decoder_forward.choose()
         # Row t of the tape is what step t starts from.
         gates, tape, queries = input_gates.detach(), [(state, cell, history)], []
         for row in gates:
@@ -259,7 +261,7 @@ class AttentionLoop(torch.autograd.Function):
             location=(energy * layers.location).unflatten(1, (2, -1)).flip(-1).flatten(1),
         )
         sums = _Sums(*map(torch.zeros_like, (cells[0], layers.location, energy[:, 0], layers.keys)))
-        recurrent = RecurrentWeight(feedback.T, gates.shape[1])
+        recurrent = recurrent_matmul(feedback.T, gates.shape[1])
         d_states = scratch_like(d_states).copy_(d_states)
         d_history, d_queries = torch.zeros_like(histories[0]), []
         rows = (d_states, d_weights.contiguous(), histories[:-1], histories[1:, :, 0], queries)

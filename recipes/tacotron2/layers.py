@@ -27,6 +27,10 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
     return torch.arange(size, device=lengths.device) < lengths[:, None]
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)  # torch has no public way to ask.
+
+
 def dropout(x: Tensor, rate: float, active: bool) -> Tensor:
     if not (active and rate):
         return x
@@ -81,7 +85,8 @@ class Convolutions(nn.Module):
             linear = self._linear_end and conv is self.convs[-1]
             activation, rate = (None, 0.0) if linear else (self._activation, self._rate)
             x = conv(x.mT)
-            if norm.training and self.training and not (on_plain_path() or norm._forward_hooks):
+            # The fused layer does not call `norm`, so it would skip the hooks.
+            if norm.training and self.training and not (on_plain_path() or has_forward_hooks(norm)):
                 x = _fused_norm_activation(
                     cast(MaskedBatchNorm1d, norm), x.mT, mask, activation, rate
                 )

@@ -107,3 +107,9 @@ def test_layer_norm_over_time_ignores_padding():
 def test_a_size_that_would_broadcast_is_refused(layer):
     with pytest.raises(ValueError, match="Expected"):
         layer(torch.zeros(2, 3, 4))
+
+
+def test_torchs_batch_norm_still_has_its_private_check_of_the_rank():
+    """If this fails after an upgrade of torch, update MaskedBatchNorm1d.forward."""
+    with pytest.raises(ValueError, match="2D or 3D"):
+        MaskedBatchNorm1d(2)(torch.ones(2, 2, 2, 2))
