@@ -12,106 +12,15 @@ from ampkit.numerics.islands import common_float, fp32_island
 _SERIES_BELOW = 0.25
 
 
-def exp_excess(x: Tensor) -> Tensor:
-    """Return exp(x) - 1 - x, never negative and to full relative accuracy.
-
-    Near zero the subtraction would cancel all but x² / 2, so Taylor's series is used there.
-    """
-    small = x.abs() < _SERIES_BELOW
-    near = torch.where(small, x, 0.0)  # A large x must not overflow the branch that is not taken.
-    order = 13 if x.dtype == torch.float64 else 7
-    series = near / math.factorial(order)
-    for power in range(order - 1, 1, -1):
-        series = (series + 1 / math.factorial(power)) * near
-    return torch.where(small, series * near, torch.expm1(x) - x)
-
-
 class Cholesky(NamedTuple):
     factor: Tensor  # (..., D, D), lower triangular
     jitter: Tensor  # (...), what was added to each matrix's diagonal
 
 
 @fp32_island
-def stable_cholesky(matrix: Tensor, *, max_jitter: float = 0.1) -> Cholesky:
-    """Factor (..., D, D) matrices, adding to each the least jitter that it needs.
-
-    A matrix that factors as it is gets none. For the others the jitter starts at one rounding
-    error of their largest diagonal element and doubles, so it is within a factor of two of the
-    smallest that works. Past `max_jitter` times that element the matrix is no covariance, and
-    `torch.linalg.LinAlgError` is raised. Each attempt synchronises with the device.
-    """
-    (matrix,) = common_float(matrix)
-    if matrix.dim() < 2 or matrix.shape[-1] != matrix.shape[-2]:
-        raise ValueError(f"stable_cholesky needs square matrices, not {tuple(matrix.shape)}.")
-    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    info = torch.finfo(matrix.dtype)
-    size = matrix.detach().diagonal(dim1=-2, dim2=-1).abs().amax(-1).clamp_min(info.tiny / info.eps)
-    jitter, relative = torch.zeros_like(size), info.eps
-    finite = matrix.isfinite().flatten(-2).all(-1)
-    while True:
-        factor, status = torch.linalg.cholesky_ex(matrix + jitter[..., None, None] * identity)
-        # A denormal pivot factors, but the gradient through it overflows.
-        denormal = (factor.diagonal(dim1=-2, dim2=-1).square() < info.tiny).any(-1)
-        failed = (status != 0) | denormal | ~finite
-        if not failed.any():
-            return Cholesky(factor, jitter)
-        if not finite.all():
-            raise _cholesky_error(~finite, "holds NaN or inf")
-        if relative > max_jitter:
-            raise _cholesky_error(
-                failed, f"is not positive definite, even with max_jitter={max_jitter}"
-            )
-        jitter = torch.where(failed, relative * size, jitter)
-        relative *= 2
-
-
-def _cholesky_error(failed: Tensor, cause: str) -> Exception:
-    which = f"matrix {failed.nonzero()[0].tolist()}" if failed.dim() else "the matrix"
-    return torch.linalg.LinAlgError(f"stable_cholesky: {which} {cause}.")
-
-
-@fp32_island
 def bernoulli_kl(p_logits: Tensor, q_logits: Tensor) -> Tensor:
     """Return KL(p || q) per element. A logit of p may be ±inf, which is a hard target."""
     return _BernoulliKL.apply(*torch.broadcast_tensors(*common_float(p_logits, q_logits)))
-
-
-class _BernoulliKL(torch.autograd.Function):
-    """Autograd's own gradients would meet 0 × inf at hard targets and cancel near p = q."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(p: Tensor, q: Tensor) -> Tensor:
-        # Swapping the outcomes changes nothing, so let the first be p's rarer one: its
-        # probability is then never rounded to 1.
-        p, q = -p.abs(), torch.where(p > 0, -q, q)
-        rare, usual, gap = torch.sigmoid(p), torch.sigmoid(-p), _gap(p, q)
-        rare_term = torch.where(rare == 0, 0.0, rare * (logsigmoid(p) - logsigmoid(q)))
-        far = rare_term + usual * (logsigmoid(-p) - logsigmoid(-q))
-        # For close logits those two terms cancel. This form sums two that are not negative.
-        drop = torch.log1p(rare * torch.expm1(gap))
-        near = rare * exp_excess(gap - drop) + usual * exp_excess(-drop)
-        return torch.where(gap.abs() < 1, near, far.clamp_min(0))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        p, q = ctx.saved_tensors
-        gap = _gap(p, q)
-        d_p = -torch.sigmoid(p) * torch.sigmoid(-p) * torch.where(p.isinf(), 0.0, gap)
-        # sigmoid(q) - sigmoid(p), as a product that keeps its digits when both are saturated.
-        sign = torch.where(gap < 0, -1.0, 1.0)
-        d_q = -sign * torch.sigmoid(sign * q) * torch.sigmoid(-sign * p) * torch.expm1(-sign * gap)
-        return grad * d_p, grad * d_q
-
-
-def _gap(p: Tensor, q: Tensor) -> Tensor:
-    """Return q - p, which is 0 for equal infinities."""
-    return torch.where(p.isinf() & (p == q), 0.0, q - p)
 
 
 @fp32_island
@@ -176,6 +85,97 @@ def lowrank_gaussian_kl(
     shift = mahalanobis((p_mean - q_mean)[..., None] * whiten)
     total = diagonal + mahalanobis(p_factor * whiten) + shift + q_logdet - p_logdet
     return 0.5 * total.clamp_min(0).to(inputs[0].dtype)
+
+
+@fp32_island
+def stable_cholesky(matrix: Tensor, *, max_jitter: float = 0.1) -> Cholesky:
+    """Factor (..., D, D) matrices, adding to each the least jitter that it needs.
+
+    A matrix that factors as it is gets none. For the others the jitter starts at one rounding
+    error of their largest diagonal element and doubles, so it is within a factor of two of the
+    smallest that works. Past `max_jitter` times that element the matrix is no covariance, and
+    `torch.linalg.LinAlgError` is raised. Each attempt synchronises with the device.
+    """
+    (matrix,) = common_float(matrix)
+    if matrix.dim() < 2 or matrix.shape[-1] != matrix.shape[-2]:
+        raise ValueError(f"stable_cholesky needs square matrices, not {tuple(matrix.shape)}.")
+    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    info = torch.finfo(matrix.dtype)
+    size = matrix.detach().diagonal(dim1=-2, dim2=-1).abs().amax(-1).clamp_min(info.tiny / info.eps)
+    jitter, relative = torch.zeros_like(size), info.eps
+    finite = matrix.isfinite().flatten(-2).all(-1)
+    while True:
+        factor, status = torch.linalg.cholesky_ex(matrix + jitter[..., None, None] * identity)
+        # A denormal pivot factors, but the gradient through it overflows.
+        denormal = (factor.diagonal(dim1=-2, dim2=-1).square() < info.tiny).any(-1)
+        failed = (status != 0) | denormal | ~finite
+        if not failed.any():
+            return Cholesky(factor, jitter)
+        if not finite.all():
+            raise _cholesky_error(~finite, "holds NaN or inf")
+        if relative > max_jitter:
+            raise _cholesky_error(
+                failed, f"is not positive definite, even with max_jitter={max_jitter}"
+            )
+        jitter = torch.where(failed, relative * size, jitter)
+        relative *= 2
+
+
+def exp_excess(x: Tensor) -> Tensor:
+    """Return exp(x) - 1 - x, never negative and to full relative accuracy.
+
+    Near zero the subtraction would cancel all but x² / 2, so Taylor's series is used there.
+    """
+    small = x.abs() < _SERIES_BELOW
+    near = torch.where(small, x, 0.0)  # A large x must not overflow the branch that is not taken.
+    order = 13 if x.dtype == torch.float64 else 7
+    series = near / math.factorial(order)
+    for power in range(order - 1, 1, -1):
+        series = (series + 1 / math.factorial(power)) * near
+    return torch.where(small, series * near, torch.expm1(x) - x)
+
+
+def _cholesky_error(failed: Tensor, cause: str) -> Exception:
+    which = f"matrix {failed.nonzero()[0].tolist()}" if failed.dim() else "the matrix"
+    return torch.linalg.LinAlgError(f"stable_cholesky: {which} {cause}.")
+
+
+class _BernoulliKL(torch.autograd.Function):
+    """Autograd's own gradients would meet 0 × inf at hard targets and cancel near p = q."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(p: Tensor, q: Tensor) -> Tensor:
+        # Swapping the outcomes changes nothing, so let the first be p's rarer one: its
+        # probability is then never rounded to 1.
+        p, q = -p.abs(), torch.where(p > 0, -q, q)
+        rare, usual, gap = torch.sigmoid(p), torch.sigmoid(-p), _gap(p, q)
+        rare_term = torch.where(rare == 0, 0.0, rare * (logsigmoid(p) - logsigmoid(q)))
+        far = rare_term + usual * (logsigmoid(-p) - logsigmoid(-q))
+        # For close logits those two terms cancel. This form sums two that are not negative.
+        drop = torch.log1p(rare * torch.expm1(gap))
+        near = rare * exp_excess(gap - drop) + usual * exp_excess(-drop)
+        return torch.where(gap.abs() < 1, near, far.clamp_min(0))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        p, q = ctx.saved_tensors
+        gap = _gap(p, q)
+        d_p = -torch.sigmoid(p) * torch.sigmoid(-p) * torch.where(p.isinf(), 0.0, gap)
+        # sigmoid(q) - sigmoid(p), as a product that keeps its digits when both are saturated.
+        sign = torch.where(gap < 0, -1.0, 1.0)
+        d_q = -sign * torch.sigmoid(sign * q) * torch.sigmoid(-sign * p) * torch.expm1(-sign * gap)
+        return grad * d_p, grad * d_q
+
+
+def _gap(p: Tensor, q: Tensor) -> Tensor:
+    """Return q - p, which is 0 for equal infinities."""
+    return torch.where(p.isinf() & (p == q), 0.0, q - p)
 
 
 def _capacitance(factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:

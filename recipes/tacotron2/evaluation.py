@@ -25,7 +25,6 @@ Array = NDArray[np.float32]
 _CEPSTRA = slice(1, 14)
 _LENGTH_TOLERANCE = 0.3
 
-
 _SEED = 0  # The same at every step, so that only the training is audible to change.
 
 
@@ -40,24 +39,6 @@ def score(voice: Voice, batches: Iterable[Batch]) -> dict[str, float]:
         # Warping hides a tail of silence or droning, so a sentence that never stops counts double.
         "speech_error": np.average(mcd * (2 - stopped), weights=frames),
     }
-
-
-def _measure(voice: Voice, batch: Batch) -> Iterator[tuple[float, ...]]:
-    out, lengths = voice.teacher_force(batch), batch["mel_lengths"]
-    tensors = (batch["mel"], out.postnet, out.alignment, lengths, steps_for(lengths, voice.model.r))
-    clips = zip(
-        voice.infer_batch(batch), *(tensor.cpu().numpy() for tensor in tensors), strict=True
-    )
-    for free, real, forced, alignment, frames, steps in clips:
-        yield (
-            frames,
-            np.abs(forced - real)[:frames].mean(),
-            steps,
-            1 - alignment[:steps].max(axis=1).mean(),
-            mcd_dtw(free.mel.cpu().numpy(), real[:frames]),
-            free.stopped,
-            abs(len(free.mel) / frames - 1) <= _LENGTH_TOLERANCE,
-        )
 
 
 def mcd_dtw(one: Array, other: Array) -> float:
@@ -120,3 +101,21 @@ def preview(
             wave = griffin_lim(mel, preset, _SEED)
             log.audio(f"{SOUND}/{name}", wave, step, preset.sample_rate)
             write_wav(samples / f"{name}.wav", wave, preset.sample_rate)
+
+
+def _measure(voice: Voice, batch: Batch) -> Iterator[tuple[float, ...]]:
+    out, lengths = voice.teacher_force(batch), batch["mel_lengths"]
+    tensors = (batch["mel"], out.postnet, out.alignment, lengths, steps_for(lengths, voice.model.r))
+    clips = zip(
+        voice.infer_batch(batch), *(tensor.cpu().numpy() for tensor in tensors), strict=True
+    )
+    for free, real, forced, alignment, frames, steps in clips:
+        yield (
+            frames,
+            np.abs(forced - real)[:frames].mean(),
+            steps,
+            1 - alignment[:steps].max(axis=1).mean(),
+            mcd_dtw(free.mel.cpu().numpy(), real[:frames]),
+            free.stopped,
+            abs(len(free.mel) / frames - 1) <= _LENGTH_TOLERANCE,
+        )

@@ -33,51 +33,7 @@ Matmul = Callable[[Tensor], Tensor]
 # In elements. A smaller weight stays in a core's cache, and packing it gains nothing.
 _WORTH_PACKING = 400_000
 
-
 _CPU_STEPS = 8  # Whose local are taken at once, and stay in cache. A GPU takes them all.
-
-
-def worth_packing(weight: Tensor) -> bool:
-    large = weight.device.type == "cpu" and weight.numel() >= _WORTH_PACKING
-    return large and has_onednn(weight.dtype)
-
-
-def packed_linear(weight: Tensor, rows: int) -> Matmul:
-    """Return x -> x @ weight.T, with the weight reordered once into oneDNN's layout.
-
-    Both operators are private to torch, and are called nowhere else.
-    """
-    if not weight.is_contiguous():
-        weight = scratch_like(weight).copy_(weight)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
-    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
-
-
-def recurrent_matmul(weight: Tensor, rows: int) -> Matmul:
-    """Return x -> x @ weight.T in the weight's dtype, for a loop over (rows, inputs) tensors.
-
-    A CPU matmul first copies the weight into the layout that its kernel reads, which takes half
-    of its time when there are few rows. Here that copy is made once for the whole loop.
-    """
-    dtype = weight.dtype
-    if is_emulating() and weight.device.type == "cpu":
-        weight = widen(weight)  # Emulation would otherwise convert it to fp32 at every step.
-    transposed = weight.T
-    multiply = packed_linear(weight, rows) if worth_packing(weight) else lambda x: x @ transposed
-    return lambda x: multiply(x.to(dtype).to(transposed.dtype)).to(dtype)
-
-
-def weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
-    """Sum a linear layer's weight gradient over all steps in one matmul."""
-    return outputs.flatten(0, 1).T @ inputs.flatten(0, 1).to(outputs.dtype)
-
-
-@fp32_island
-def update_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the next output and cell state, given the gates before their activations."""
-    i, f, g, o = gates.chunk(4, dim=-1)
-    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
-    return o.sigmoid() * cell.tanh(), cell
 
 
 class Lstm(nn.LSTM):
@@ -116,106 +72,6 @@ class Lstm(nn.LSTM):
         input_gates = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0)
         recurrent_gates = functional.linear(output, self.weight_hh_l0, self.bias_hh_l0)
         return update_cell(input_gates + recurrent_gates, cell)
-
-
-class CellDerivatives(NamedTuple):
-    """All of a cell's backward pass that does not depend on a later step."""
-
-    gates: Tensor  # The cell's slope by three of them, and the output's by the fourth.
-    cell: Tensor  # The output's slope by the cell.
-    forget: Tensor
-
-    @classmethod
-    def of(cls, gates: Tensor, cells: Tensor) -> "CellDerivatives":
-        """Use up (S, B, 4 × width) gates before their activations, given the S + 1 cell states."""
-        local = widen(gates)
-        i, f, g, o = local.chunk(4, dim=-1)
-        tanh_g, tanh_cell = g.contiguous().tanh(), cells[1:].tanh()
-        local.sigmoid_()
-        result = cls(local, torch.ops.aten.tanh_backward(o, tanh_cell), f.clone())
-        torch.ops.aten.tanh_backward(i, tanh_g, grad_input=g)
-        for gate, factor in ((i, tanh_g), (f, cells[:-1]), (o, tanh_cell)):
-            torch.ops.aten.sigmoid_backward(factor, gate, grad_input=gate)
-        return result
-
-
-def reversed_derivatives(gates: Tensor, cells: Tensor) -> Iterator[CellDerivatives]:
-    """Yield each step's local, from the last. What the caller leaves in them replaces `gates`."""
-    size = _CPU_STEPS if gates.device.type == "cpu" else len(gates)
-    for start in reversed(range(0, len(gates), size)):
-        part = gates[start : start + size]
-        local = CellDerivatives.of(part, cells[start : start + size + 1])
-        yield from reversed([CellDerivatives(*row) for row in zip(*local, strict=True)])
-        part.copy_(local.gates)  # In fp32 they are one tensor, and this does nothing.
-
-
-@Fusable
-def cell_forward(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """Do what `update_cell` does, in fewer operations."""
-    gates = widen(gates)
-    i, f, _, o = gates.sigmoid().chunk(4, dim=-1)
-    # A CPU's tanh is vectorised only on contiguous memory.
-    cell = (f * cell).addcmul_(i, gates.chunk(4, dim=-1)[2].contiguous().tanh())
-    return cell.tanh().mul_(o), cell
-
-
-@Fusable
-def cell_backward(d_output: Tensor, local: CellDerivatives, d_cell: Tensor) -> None:
-    """Turn one step's `local.gates` into their gradient, and move `d_cell` a step back."""
-    d_cell.addcmul_(d_output, local.cell)
-    local.gates.mul_(torch.cat([d_cell, d_cell, d_cell, d_output], dim=1))
-    d_cell.mul_(local.forget)
-
-
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input_gates: Tensor, weight: Tensor) -> Tensor:
-        """Map the input's share of the gates, which is overwritten, to the outputs."""
-        output = cell = widen(weight.new_zeros(input_gates.shape[1], weight.shape[1]))
-        recurrent, step = recurrent_matmul(weight, len(cell)), cell_forward.choose()
-        gates, tape = input_gates.detach(), [(output, cell)]
-        for row in gates:
-            output, cell = step(row.add_(recurrent(output)), cell)
-            tape.append((output, cell))
-        outputs, cells = map(torch.stack, zip(*tape, strict=True))
-        ctx.save_for_backward(weight, outputs, gates, cells)
-        ctx.step = cell_backward.choose()
-        return outputs[1:]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
-        weight, outputs, gates, cells = ctx.saved_tensors
-        d_cell = torch.zeros_like(cells[0])
-        recurrent, later = recurrent_matmul(weight.T, len(d_cell)), torch.zeros_like(d_cell)
-        for local, d_output in zip(
-            reversed_derivatives(gates, cells), reversed(d_outputs.unbind()), strict=True
-        ):
-            ctx.step(d_output + later, local, d_cell)
-            later = recurrent(local.gates)
-        del recurrent
-        d_gates = gates.to(weight.dtype)
-        return d_gates, weight_gradient(d_gates, outputs[:-1])
-
-
-class _Layers(NamedTuple):
-    """What every step reads. A is the attention's width, and K its kernel."""
-
-    query: Tensor  # (A, decoder width)
-    location: Tensor  # (A, 2K)
-    energy: Tensor  # (A,)
-    values: Tensor  # (B, L, encoder width)
-    keys: Tensor  # (B, L, A)
-    mask_bias: Tensor  # (B × L,)
-
-
-class _Sums(NamedTuple):
-    """The gradients that the backward steps carry along, and change in place."""
-
-    cell: Tensor
-    location: Tensor
-    energy: Tensor
-    keys: Tensor
 
 
 class AttentionLoop(torch.autograd.Function):
@@ -286,6 +142,118 @@ class AttentionLoop(torch.autograd.Function):
         )
 
 
+class CellDerivatives(NamedTuple):
+    """All of a cell's backward pass that does not depend on a later step."""
+
+    gates: Tensor  # The cell's slope by three of them, and the output's by the fourth.
+    cell: Tensor  # The output's slope by the cell.
+    forget: Tensor
+
+    @classmethod
+    def of(cls, gates: Tensor, cells: Tensor) -> "CellDerivatives":
+        """Use up (S, B, 4 × width) gates before their activations, given the S + 1 cell states."""
+        local = widen(gates)
+        i, f, g, o = local.chunk(4, dim=-1)
+        tanh_g, tanh_cell = g.contiguous().tanh(), cells[1:].tanh()
+        local.sigmoid_()
+        result = cls(local, torch.ops.aten.tanh_backward(o, tanh_cell), f.clone())
+        torch.ops.aten.tanh_backward(i, tanh_g, grad_input=g)
+        for gate, factor in ((i, tanh_g), (f, cells[:-1]), (o, tanh_cell)):
+            torch.ops.aten.sigmoid_backward(factor, gate, grad_input=gate)
+        return result
+
+
+class _Layers(NamedTuple):
+    """What every step reads. A is the attention's width, and K its kernel."""
+
+    query: Tensor  # (A, decoder width)
+    location: Tensor  # (A, 2K)
+    energy: Tensor  # (A,)
+    values: Tensor  # (B, L, encoder width)
+    keys: Tensor  # (B, L, A)
+    mask_bias: Tensor  # (B × L,)
+
+
+class _Sums(NamedTuple):
+    """The gradients that the backward steps carry along, and change in place."""
+
+    cell: Tensor
+    location: Tensor
+    energy: Tensor
+    keys: Tensor
+
+
+def worth_packing(weight: Tensor) -> bool:
+    large = weight.device.type == "cpu" and weight.numel() >= _WORTH_PACKING
+    return large and has_onednn(weight.dtype)
+
+
+def packed_linear(weight: Tensor, rows: int) -> Matmul:
+    """Return x -> x @ weight.T, with the weight reordered once into oneDNN's layout.
+
+    Both operators are private to torch, and are called nowhere else.
+    """
+    if not weight.is_contiguous():
+        weight = scratch_like(weight).copy_(weight)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
+
+
+def recurrent_matmul(weight: Tensor, rows: int) -> Matmul:
+    """Return x -> x @ weight.T in the weight's dtype, for a loop over (rows, inputs) tensors.
+
+    A CPU matmul first copies the weight into the layout that its kernel reads, which takes half
+    of its time when there are few rows. Here that copy is made once for the whole loop.
+    """
+    dtype = weight.dtype
+    if is_emulating() and weight.device.type == "cpu":
+        weight = widen(weight)  # Emulation would otherwise convert it to fp32 at every step.
+    transposed = weight.T
+    multiply = packed_linear(weight, rows) if worth_packing(weight) else lambda x: x @ transposed
+    return lambda x: multiply(x.to(dtype).to(transposed.dtype)).to(dtype)
+
+
+def weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
+    """Sum a linear layer's weight gradient over all steps in one matmul."""
+    return outputs.flatten(0, 1).T @ inputs.flatten(0, 1).to(outputs.dtype)
+
+
+@fp32_island
+def update_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the next output and cell state, given the gates before their activations."""
+    i, f, g, o = gates.chunk(4, dim=-1)
+    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell
+
+
+def reversed_derivatives(gates: Tensor, cells: Tensor) -> Iterator[CellDerivatives]:
+    """Yield each step's local, from the last. What the caller leaves in them replaces `gates`."""
+    size = _CPU_STEPS if gates.device.type == "cpu" else len(gates)
+    for start in reversed(range(0, len(gates), size)):
+        part = gates[start : start + size]
+        local = CellDerivatives.of(part, cells[start : start + size + 1])
+        yield from reversed([CellDerivatives(*row) for row in zip(*local, strict=True)])
+        part.copy_(local.gates)  # In fp32 they are one tensor, and this does nothing.
+
+
+@Fusable
+def cell_forward(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Do what `update_cell` does, in fewer operations."""
+    gates = widen(gates)
+    i, f, _, o = gates.sigmoid().chunk(4, dim=-1)
+    # A CPU's tanh is vectorised only on contiguous memory.
+    cell = (f * cell).addcmul_(i, gates.chunk(4, dim=-1)[2].contiguous().tanh())
+    return cell.tanh().mul_(o), cell
+
+
+@Fusable
+def cell_backward(d_output: Tensor, local: CellDerivatives, d_cell: Tensor) -> None:
+    """Turn one step's `local.gates` into their gradient, and move `d_cell` a step back."""
+    d_cell.addcmul_(d_output, local.cell)
+    local.gates.mul_(torch.cat([d_cell, d_cell, d_cell, d_output], dim=1))
+    d_cell.mul_(local.forget)
+
+
 @Fusable
 def decoder_forward(
     gates: Tensor, cell: Tensor, history: Tensor, summed: Tensor, layers: _Layers
@@ -327,6 +295,37 @@ def decoder_backward(
     d_query = d_hidden.view_as(sums.keys).sum(1)
     cell_backward.function(torch.addmm(d_state[:, size:], d_query, scaled.query), local, sums.cell)
     return _spread(d_hidden @ scaled.location, history.shape).addcmul_(d_history, summed), d_query
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input_gates: Tensor, weight: Tensor) -> Tensor:
+        """Map the input's share of the gates, which is overwritten, to the outputs."""
+        output = cell = widen(weight.new_zeros(input_gates.shape[1], weight.shape[1]))
+        recurrent, step = recurrent_matmul(weight, len(cell)), cell_forward.choose()
+        gates, tape = input_gates.detach(), [(output, cell)]
+        for row in gates:
+            output, cell = step(row.add_(recurrent(output)), cell)
+            tape.append((output, cell))
+        outputs, cells = map(torch.stack, zip(*tape, strict=True))
+        ctx.save_for_backward(weight, outputs, gates, cells)
+        ctx.step = cell_backward.choose()
+        return outputs[1:]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
+        weight, outputs, gates, cells = ctx.saved_tensors
+        d_cell = torch.zeros_like(cells[0])
+        recurrent, later = recurrent_matmul(weight.T, len(d_cell)), torch.zeros_like(d_cell)
+        for local, d_output in zip(
+            reversed_derivatives(gates, cells), reversed(d_outputs.unbind()), strict=True
+        ):
+            ctx.step(d_output + later, local, d_cell)
+            later = recurrent(local.gates)
+        del recurrent
+        d_gates = gates.to(weight.dtype)
+        return d_gates, weight_gradient(d_gates, outputs[:-1])
 
 
 def _hidden(history: Tensor, query: Tensor, layers: _Layers) -> tuple[Tensor, Tensor]:

@@ -15,37 +15,10 @@ from ampkit.recipes.winograd import TILE_OUTPUTS, ZEROS, convolve_tiles, suits_t
 
 _INT16_VALUES = 2**16
 
-
 Activation = Callable[[Tensor], Tensor]
 
 _KERNEL_SIZE = 5
 _IN_PLACE: dict[Activation, Activation] = {torch.tanh: torch.tanh_, torch.relu: torch.relu_}
-
-
-def length_mask(lengths: Tensor, size: int) -> Tensor:
-    """Return (B, size), true within each length."""
-    return torch.arange(size, device=lengths.device) < lengths[:, None]
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)  # torch has no public way to ask.
-
-
-def dropout(x: Tensor, rate: float, active: bool) -> Tensor:
-    if not (active and rate):
-        return x
-    # This is x * kept * scale, in one operation.
-    return torch.ops.aten.native_dropout_backward(x, dropout_mask(x, rate), 1 / (1 - rate))
-
-
-def dropout_mask(x: Tensor, rate: float) -> Tensor:
-    """Draw a dropout mask. It does not depend on x's dtype, or a retry would be another step."""
-    if x.device.type != "cpu":
-        return torch.rand(x.shape, device=x.device) >= rate
-    # A CPU's generator is slow and has one thread, so each 64 bits from it serve four elements.
-    (bits,) = scratch(torch.int64, [-(-x.numel() // 4)])
-    drawn = bits.random_(-(2**63), None).view(torch.int16)[: x.numel()].view(x.shape)
-    return drawn >= int(rate * _INT16_VALUES) - _INT16_VALUES // 2
 
 
 class Prenet(nn.Module):
@@ -94,6 +67,32 @@ class Convolutions(nn.Module):
                 x = norm(x, mask).mT
                 x = dropout(activation(x), rate, self.training) if activation else x
         return x
+
+
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    """Return (B, size), true within each length."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)  # torch has no public way to ask.
+
+
+def dropout(x: Tensor, rate: float, active: bool) -> Tensor:
+    if not (active and rate):
+        return x
+    # This is x * kept * scale, in one operation.
+    return torch.ops.aten.native_dropout_backward(x, dropout_mask(x, rate), 1 / (1 - rate))
+
+
+def dropout_mask(x: Tensor, rate: float) -> Tensor:
+    """Draw a dropout mask. It does not depend on x's dtype, or a retry would be another step."""
+    if x.device.type != "cpu":
+        return torch.rand(x.shape, device=x.device) >= rate
+    # A CPU's generator is slow and has one thread, so each 64 bits from it serve four elements.
+    (bits,) = scratch(torch.int64, [-(-x.numel() // 4)])
+    drawn = bits.random_(-(2**63), None).view(torch.int16)[: x.numel()].view(x.shape)
+    return drawn >= int(rate * _INT16_VALUES) - _INT16_VALUES // 2
 
 
 class _Convolution(nn.Conv1d):

@@ -26,44 +26,6 @@ _HALVES = slice(None, -1), slice(1, None)
 _STABILISERS = 0.01**2, 0.03**2  # For values from 0 to 1.
 
 
-class _Centred(NamedTuple):
-    mean: Tensor  # Of each window.
-    blocks: Tensor  # The four blocks' means, less the window's.
-    cells: Tensor  # The values, less their block's mean.
-
-
-@fp32_island
-def ssim_loss(predicted: Tensor, target: Tensor, lengths: Tensor) -> Tensor:
-    """Return 1 - SSIM, over the windows of (B, T, bins) that lie wholly within `lengths`."""
-    x, y = _centre(predicted), _centre(target)
-    c1, c2 = _STABILISERS
-    luminance = (2 * x.mean * y.mean + c1) / (x.mean.square() + y.mean.square() + c1)
-    structure = (2 * _covariance(x, y) + c2) / (_covariance(x, x) + _covariance(y, y) + c2)
-    real = length_mask(lengths // _BLOCK - 1, luminance.shape[1])
-    return ((1 - luminance * structure).mean(dim=-1) * real).sum() / real.sum().clamp_min(1)
-
-
-def _centre(image: Tensor) -> _Centred:
-    batch, frames, bins = image.shape
-    image = functional.pad(image, (0, 0, 0, max(frames - frames % _BLOCK, 2 * _BLOCK) - frames))
-    # Blocks come first, so that sums run over whole planes, which is far quicker than over 4.
-    cells = image.reshape(batch, -1, _BLOCK, bins // _BLOCK, _BLOCK).permute(2, 4, 0, 1, 3)
-    cells = cells.flatten(0, 1).contiguous()
-    means = cells.mean(dim=0)
-    blocks = _windows(means)
-    mean = blocks.mean(dim=0)
-    return _Centred(mean, blocks - mean, cells - means)
-
-
-def _covariance(x: _Centred, y: _Centred) -> Tensor:
-    return (_windows((x.cells * y.cells).mean(dim=0)) + x.blocks * y.blocks).mean(dim=0)
-
-
-def _windows(blocks: Tensor) -> Tensor:
-    """Stack the four blocks of each window."""
-    return torch.stack([blocks[:, rows, columns] for rows in _HALVES for columns in _HALVES])
-
-
 @fp32_island
 def loss_terms(
     model: Tacotron2, out: Prediction, batch: Batch, scaler: MelScaler, config: LossConfig
@@ -96,6 +58,17 @@ def loss_terms(
     return {name: term() for name, term in terms.items() if getattr(config, name)}
 
 
+@fp32_island
+def ssim_loss(predicted: Tensor, target: Tensor, lengths: Tensor) -> Tensor:
+    """Return 1 - SSIM, over the windows of (B, T, bins) that lie wholly within `lengths`."""
+    x, y = _centre(predicted), _centre(target)
+    c1, c2 = _STABILISERS
+    luminance = (2 * x.mean * y.mean + c1) / (x.mean.square() + y.mean.square() + c1)
+    structure = (2 * _covariance(x, y) + c2) / (_covariance(x, x) + _covariance(y, y) + c2)
+    real = length_mask(lengths // _BLOCK - 1, luminance.shape[1])
+    return ((1 - luminance * structure).mean(dim=-1) * real).sum() / real.sum().clamp_min(1)
+
+
 def align_error(alignment: Tensor, steps: Tensor) -> Tensor:
     """Return 1 minus the largest attention weight, averaged over real steps."""
     return 1 - masked_mean(alignment.amax(dim=-1), steps)
@@ -109,6 +82,33 @@ def masked_mean(values: Tensor, lengths: Tensor) -> Tensor:
 
 def mean_absolute(error: Tensor, lengths: Tensor) -> Tensor:
     return masked_mean(error.abs().mean(dim=-1), lengths)
+
+
+class _Centred(NamedTuple):
+    mean: Tensor  # Of each window.
+    blocks: Tensor  # The four blocks' means, less the window's.
+    cells: Tensor  # The values, less their block's mean.
+
+
+def _centre(image: Tensor) -> _Centred:
+    batch, frames, bins = image.shape
+    image = functional.pad(image, (0, 0, 0, max(frames - frames % _BLOCK, 2 * _BLOCK) - frames))
+    # Blocks come first, so that sums run over whole planes, which is far quicker than over 4.
+    cells = image.reshape(batch, -1, _BLOCK, bins // _BLOCK, _BLOCK).permute(2, 4, 0, 1, 3)
+    cells = cells.flatten(0, 1).contiguous()
+    means = cells.mean(dim=0)
+    blocks = _windows(means)
+    mean = blocks.mean(dim=0)
+    return _Centred(mean, blocks - mean, cells - means)
+
+
+def _covariance(x: _Centred, y: _Centred) -> Tensor:
+    return (_windows((x.cells * y.cells).mean(dim=0)) + x.blocks * y.blocks).mean(dim=0)
+
+
+def _windows(blocks: Tensor) -> Tensor:
+    """Stack the four blocks of each window."""
+    return torch.stack([blocks[:, rows, columns] for rows in _HALVES for columns in _HALVES])
 
 
 def _differential(error: Tensor, frames: Tensor) -> Tensor:

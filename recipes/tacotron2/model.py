@@ -16,7 +16,6 @@ _CONVOLUTIONS = 3
 _REFERENCE_WIDTH = 64
 _MAX_LOGVAR = 10.0
 
-
 # Decoding goes on for this many steps past a clip's end. The stop network is taught to fire there
 # too, so that in synthesis a missed end is not the last chance.
 OVERRUN = 1

@@ -16,6 +16,12 @@ from ampkit import limits
 from ampkit.errors import BadFile, Problem
 from ampkit.io import ALL_CODE_PAGES, TITLE_LINES, content_lines, read_text, unquote
 
+log = logging.getLogger(__name__)
+
+Format = Literal[
+    "ljspeech", "path_text", "path_speaker_text", "path_text_speaker", "coqui", "kaldi"
+]
+
 # Where a header has two headings of one role, the earlier here wins.
 _HEADINGS = {
     "audio": (
@@ -30,13 +36,6 @@ _HEADINGS = {
 }
 _LOOKS_LIKE_PATH = re.compile(r"[/\\]|\.(wav|flac|mp3|ogg|aiff?)$", re.IGNORECASE)
 
-
-log = logging.getLogger(__name__)
-
-Format = Literal[
-    "ljspeech", "path_text", "path_speaker_text", "path_text_speaker", "coqui", "kaldi"
-]
-
 _LAYOUTS = {
     ("ljspeech", 2): ("audio", "text"),
     ("ljspeech", 3): ("audio", "text", "normalized"),
@@ -49,9 +48,105 @@ _WITH_SECONDS = {1: ("audio", "ignored", "text"), 2: ("audio", "text", "ignored"
 _SAMPLED_ROWS = 200
 _COMPARED_CHARACTERS = 200
 
-
 # What Kaldi would pipe, read from standard input, or seek to in an archive.
 _NOT_A_FILE = re.compile(r"^\||\|$|^-$|\.ark:\d+$")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A clip as its list gives it."""
+
+    audio: str  # An id or a path.
+    text: str
+    speaker: str | None
+    file: Path
+    line: int
+    name: str | None = None  # If the list names it apart from its audio.
+    span: tuple[float, float | None] | None = None  # In seconds, if it is only part of its audio.
+
+
+@dataclass(frozen=True)
+class Transcript:
+    description: str  # Of the format, for the user.
+    entries: list[Entry]
+    problems: dict[str, Problem]  # Rows that cannot be used, by name.
+
+
+def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> Transcript:
+    """Read a list in the `chosen` format, or else in the one that it appears to have."""
+    header, rows = _parse_table(_read_lines(path, encoding, keep="\t"))
+    widths = Counter(len(fields) for _, fields in rows if len(fields) > 1)
+    if not widths:
+        cause = "has no line with columns" if rows else "lists no clips"
+        raise BadFile(path, cause, "Write one clip a line, as id|text")
+    # The narrower of two equally common widths: a stray bar is likelier than a lost column.
+    width = min(widths, key=lambda count: (-widths[count], count))
+    if chosen == "coqui" or (header and not chosen):
+        if not header:
+            raise BadFile(path, "has no header", "Begin it with audio_file|text", rows[0][0])
+        kind, columns = "coqui", header
+    elif not chosen and width == 3 and (place := _seconds_column(rows)):
+        kind, columns = "path_text", _WITH_SECONDS[place]
+    else:
+        kind = chosen or _detect([fields for _, fields in rows if len(fields) == width])
+        columns = _layout(path, kind, width, widths)
+    entries, problems = [], {}
+    while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and _is_title(rows[0][1]):
+        number, _ = rows.pop(0)
+        log.info("%s:%d: has no text column, and is taken for a title.", path, number)
+    for number, fields in rows:
+        absent, extra = columns[len(fields) :], fields[len(columns) :]
+        too_wide = any(extra) if header else bool(extra)  # A spreadsheet pads with empty cells.
+        if {"normalized", "ignored"}.issuperset(absent) and not too_wide:
+            row = dict(zip(columns, fields, strict=False))
+            text = row.get("normalized") or row["text"]
+            entries.append(Entry(row["audio"], text, row.get("speaker") or None, path, number))
+        else:
+            cause = f"has {len(fields)} columns, where {'|'.join(columns)} has {len(columns)}"
+            remedy = "Remove the stray |" if len(fields) > len(columns) else "Complete the line"
+            problems[f"{fields[0][:40]} (line {number})"] = Problem(path, cause, remedy, number)
+    return Transcript(f"{kind} ({'|'.join(columns)})", entries, problems)
+
+
+def read_kaldi(folder: Path, encoding: str | None) -> Transcript:
+    problems: dict[str, Problem] = {}
+    present = {path.name.lower(): path for path in folder.iterdir()}
+
+    def table(name: str, *, optional: bool = False) -> dict[str, _Row]:
+        path, rows = present.get(name, folder / name), dict[str, _Row]()
+        for line, text in [] if optional and not path.exists() else _read_lines(path, encoding):
+            key, *rest = text.split(maxsplit=1)
+            if key in rows:
+                cause = f"repeats the {key} of line {rows[key].line}"
+                problems[f"{key} ({name}:{line})"] = Problem(path, cause, "Remove one", line)
+            rows.setdefault(key, _Row(unquote("".join(rest)), line))
+        return rows
+
+    audio, texts = table("wav.scp"), table("text")
+    speakers, segments = table("utt2spk", optional=True), table("segments", optional=True)
+    # Kaldi's way to say that speakers are unknown is to make each utterance its own.
+    named = any(row.value != name for name, row in speakers.items())
+    entries = []
+    for name, row in texts.items():
+        try:
+            recording, span = (
+                _segment(folder, name, segments, row.line) if segments else (name, None)
+            )
+            path = _audio(folder, recording, audio, row.line)
+            speaker = _look_up(folder, "utt2spk", name, speakers, row.line).value if named else None
+        except BadFile as error:
+            problems[name] = error.problem
+        else:
+            entries.append(Entry(path, row.value, speaker, folder / "text", row.line, name, span))
+    listed, source = (segments, "segments") if segments else (audio, "wav.scp")
+    for name in listed.keys() - texts.keys():
+        cause = f"{name} has no line in `text`"
+        problems[name] = Problem(folder / source, cause, "Add one", listed[name].line)
+    return Transcript("kaldi", entries, problems)
+
+
+def _read_lines(path: Path, encoding: str | None, keep: str = "") -> list[tuple[int, str]]:
+    return list(content_lines(read_text(path, encoding, ALL_CODE_PAGES, limits.LIST_BYTES), keep))
 
 
 def _parse_table(
@@ -142,66 +237,6 @@ def _header(fields: Sequence[str]) -> tuple[str, ...]:
     )
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A clip as its list gives it."""
-
-    audio: str  # An id or a path.
-    text: str
-    speaker: str | None
-    file: Path
-    line: int
-    name: str | None = None  # If the list names it apart from its audio.
-    span: tuple[float, float | None] | None = None  # In seconds, if it is only part of its audio.
-
-
-@dataclass(frozen=True)
-class Transcript:
-    description: str  # Of the format, for the user.
-    entries: list[Entry]
-    problems: dict[str, Problem]  # Rows that cannot be used, by name.
-
-
-def _read_lines(path: Path, encoding: str | None, keep: str = "") -> list[tuple[int, str]]:
-    return list(content_lines(read_text(path, encoding, ALL_CODE_PAGES, limits.LIST_BYTES), keep))
-
-
-def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> Transcript:
-    """Read a list in the `chosen` format, or else in the one that it appears to have."""
-    header, rows = _parse_table(_read_lines(path, encoding, keep="\t"))
-    widths = Counter(len(fields) for _, fields in rows if len(fields) > 1)
-    if not widths:
-        cause = "has no line with columns" if rows else "lists no clips"
-        raise BadFile(path, cause, "Write one clip a line, as id|text")
-    # The narrower of two equally common widths: a stray bar is likelier than a lost column.
-    width = min(widths, key=lambda count: (-widths[count], count))
-    if chosen == "coqui" or (header and not chosen):
-        if not header:
-            raise BadFile(path, "has no header", "Begin it with audio_file|text", rows[0][0])
-        kind, columns = "coqui", header
-    elif not chosen and width == 3 and (place := _seconds_column(rows)):
-        kind, columns = "path_text", _WITH_SECONDS[place]
-    else:
-        kind = chosen or _detect([fields for _, fields in rows if len(fields) == width])
-        columns = _layout(path, kind, width, widths)
-    entries, problems = [], {}
-    while not header and len(rows) > 1 and rows[0][0] <= TITLE_LINES and _is_title(rows[0][1]):
-        number, _ = rows.pop(0)
-        log.info("%s:%d: has no text column, and is taken for a title.", path, number)
-    for number, fields in rows:
-        absent, extra = columns[len(fields) :], fields[len(columns) :]
-        too_wide = any(extra) if header else bool(extra)  # A spreadsheet pads with empty cells.
-        if {"normalized", "ignored"}.issuperset(absent) and not too_wide:
-            row = dict(zip(columns, fields, strict=False))
-            text = row.get("normalized") or row["text"]
-            entries.append(Entry(row["audio"], text, row.get("speaker") or None, path, number))
-        else:
-            cause = f"has {len(fields)} columns, where {'|'.join(columns)} has {len(columns)}"
-            remedy = "Remove the stray |" if len(fields) > len(columns) else "Complete the line"
-            problems[f"{fields[0][:40]} (line {number})"] = Problem(path, cause, remedy, number)
-    return Transcript(f"{kind} ({'|'.join(columns)})", entries, problems)
-
-
 def _layout(path: Path, kind: str, width: int, widths: Counter[int]) -> tuple[str, ...]:
     fitting = [(widths[n], columns) for (name, n), columns in _LAYOUTS.items() if name == kind]
     count, columns = max(fitting, key=lambda fit: (fit[0], -len(fit[1])))
@@ -249,43 +284,6 @@ def _are_speakers(column: Sequence[str], texts: Sequence[str]) -> bool:
 class _Row(NamedTuple):
     value: str
     line: int
-
-
-def read_kaldi(folder: Path, encoding: str | None) -> Transcript:
-    problems: dict[str, Problem] = {}
-    present = {path.name.lower(): path for path in folder.iterdir()}
-
-    def table(name: str, *, optional: bool = False) -> dict[str, _Row]:
-        path, rows = present.get(name, folder / name), dict[str, _Row]()
-        for line, text in [] if optional and not path.exists() else _read_lines(path, encoding):
-            key, *rest = text.split(maxsplit=1)
-            if key in rows:
-                cause = f"repeats the {key} of line {rows[key].line}"
-                problems[f"{key} ({name}:{line})"] = Problem(path, cause, "Remove one", line)
-            rows.setdefault(key, _Row(unquote("".join(rest)), line))
-        return rows
-
-    audio, texts = table("wav.scp"), table("text")
-    speakers, segments = table("utt2spk", optional=True), table("segments", optional=True)
-    # Kaldi's way to say that speakers are unknown is to make each utterance its own.
-    named = any(row.value != name for name, row in speakers.items())
-    entries = []
-    for name, row in texts.items():
-        try:
-            recording, span = (
-                _segment(folder, name, segments, row.line) if segments else (name, None)
-            )
-            path = _audio(folder, recording, audio, row.line)
-            speaker = _look_up(folder, "utt2spk", name, speakers, row.line).value if named else None
-        except BadFile as error:
-            problems[name] = error.problem
-        else:
-            entries.append(Entry(path, row.value, speaker, folder / "text", row.line, name, span))
-    listed, source = (segments, "segments") if segments else (audio, "wav.scp")
-    for name in listed.keys() - texts.keys():
-        cause = f"{name} has no line in `text`"
-        problems[name] = Problem(folder / source, cause, "Add one", listed[name].line)
-    return Transcript("kaldi", entries, problems)
 
 
 def _look_up(folder: Path, file: str, key: str, rows: dict[str, _Row], line: int) -> _Row:

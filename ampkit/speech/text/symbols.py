@@ -12,6 +12,8 @@ from ampkit.errors import BadFile, UsageError
 from ampkit.io import ALL_CODE_PAGES, numbered_lines, read_text
 from ampkit.speech.text.english import pronounce, spell_out
 
+log = logging.getLogger(__name__)
+
 END = "<end>"  # Closes every text, so that attention has somewhere to rest.
 
 # Marks that word processors put in place of the plain ones, and some that are not seen at all.
@@ -25,9 +27,6 @@ _PLAIN = str.maketrans(
 _WORD = re.compile(r"([a-zA-Z]+(?:'[a-zA-Z]+)*)")
 _PHONEME = "@"
 _SPELLED_ONE_IN = 8
-
-
-log = logging.getLogger(__name__)
 
 # A full stop after an initial or St ends no sentence.
 _SENTENCE_END = re.compile(
