@@ -1,4 +1,4 @@
-"""Kernels that stay exact under autocast. They need nothing but torch.
+"""Losses and layers that stay accurate under autocast. They need nothing but torch.
 
 Each takes any float dtype, computes in fp32 (float64 stays float64) and does not reduce.
 """

@@ -1,4 +1,4 @@
-"""Regions that compute in fp32 whatever autocast is doing."""
+"""fp32 islands: regions that compute in fp32 even under autocast."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +18,7 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 def fp32_island(function_or_module: F) -> F:
     """Make a function, a module or a module class run in fp32. Also a decorator.
 
-    Autocast is turned off inside, and half-precision tensors among the arguments are raised to
+    Autocast is turned off inside, and half-precision tensors among the arguments are cast to
     fp32, however deeply they are nested; other dtypes pass as they are. A container that holds
     a half tensor is passed as a copy. A module is changed in place and returned, so its state-dict
     keys and its hooks stay as they were; for `nn.DataParallel`, decorate its class instead.
@@ -29,7 +29,7 @@ def fp32_island(function_or_module: F) -> F:
             if (wide := widen(tensor.data)).dtype != tensor.dtype:
                 tensor.data = wide
         if not _is_island(target):
-            # Unlike a closure, a partial follows its module through deepcopy and pickle.
+            # Use a partial: a closure would still call the old module after a deepcopy or pickle.
             target.forward = functools.partial(_call_in_fp32, target.forward)
         return function_or_module
     if isinstance(target, type) and issubclass(target, nn.Module):
@@ -44,7 +44,7 @@ def fp32_island(function_or_module: F) -> F:
 
 
 def matmul_dtype(module: nn.Module, device: torch.device) -> torch.dtype:
-    """Return the dtype that `module` would multiply in, for fused code that does not call it."""
+    """Return the dtype of `module`'s matmuls, for fused code that bypasses its `forward`."""
     casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
         device.type
     )
@@ -54,7 +54,7 @@ def matmul_dtype(module: nn.Module, device: torch.device) -> torch.dtype:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Raise a tensor of less than single precision to it, and leave any other alone."""
+    """Cast a tensor of less than single precision to single precision. Return others unchanged."""
     if tensor.is_floating_point() and tensor.element_size() < 4:
         return tensor.float()
     return tensor.to(torch.complex64) if tensor.dtype == torch.complex32 else tensor

@@ -13,6 +13,8 @@ _SERIES_BELOW = 0.25
 
 
 class Cholesky(NamedTuple):
+    """The result of `stable_cholesky`."""
+
     factor: Tensor  # (..., D, D), lower triangular
     jitter: Tensor  # (...), what was added to each matrix's diagonal
 
@@ -65,8 +67,9 @@ def lowrank_gaussian_kl(
     """Return KL(p || q), shaped (...), where a covariance is factor @ factor.T + diag(exp(logvar)).
 
     Means and log-variances are (..., D), and factors (..., D, R); the two ranks may differ.
-    No D × D matrix is formed. Its terms cancel, so they are taken in float64 where the device has
-    it; that holds until q's diagonal falls to about exp(-45) of its factor's variance.
+    No D × D matrix is formed. The terms nearly cancel, so they are computed in float64 if the
+    device has it. That is accurate until q's diagonal falls to about exp(-45) of its factor's
+    variance.
     """
     inputs = common_float(p_mean, p_factor, p_logvar, q_mean, q_factor, q_logvar)
     wide = inputs if p_mean.device.type == "mps" else [x.double() for x in inputs]
@@ -76,7 +79,7 @@ def lowrank_gaussian_kl(
     *_, p_logdet = _capacitance(p_factor * _inverse_std(p_logvar)[..., None])
 
     def mahalanobis(columns: Tensor) -> Tensor:
-        # Woodbury's |v|² - |top.T @ v|² cancels when the factor dominates; squares cannot.
+        # Woodbury's |v|² - |top.T @ v|² cancels if the factor dominates, so sum squares.
         weights = top.mT @ columns
         return _sum_of_squares(columns - top @ weights) + _sum_of_squares(bottom @ weights)
 
@@ -93,7 +96,7 @@ def stable_cholesky(matrix: Tensor, *, max_jitter: float = 0.1) -> Cholesky:
 
     A matrix that factors as it is gets none. For the others the jitter starts at one rounding
     error of their largest diagonal element and doubles, so it is within a factor of two of the
-    smallest that works. Past `max_jitter` times that element the matrix is no covariance, and
+    smallest that works. Past `max_jitter` times that element the matrix is not a covariance:
     `torch.linalg.LinAlgError` is raised. Each attempt synchronises with the device.
     """
     (matrix,) = common_float(matrix)
@@ -141,19 +144,19 @@ def _cholesky_error(failed: Tensor, cause: str) -> Exception:
 
 
 class _BernoulliKL(torch.autograd.Function):
-    """Autograd's own gradients would meet 0 × inf at hard targets and cancel near p = q."""
+    """Has its own backward: autograd's hits 0 × inf at hard targets, and cancels near p = q."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(p: Tensor, q: Tensor) -> Tensor:
-        # Swapping the outcomes changes nothing, so let the first be p's rarer one: its
-        # probability is then never rounded to 1.
+        # KL is unchanged if the outcomes are swapped. Put p's rarer outcome first, so that its
+        # probability never rounds to 1.
         p, q = -p.abs(), torch.where(p > 0, -q, q)
         rare, usual, gap = torch.sigmoid(p), torch.sigmoid(-p), _gap(p, q)
         rare_term = torch.where(rare == 0, 0.0, rare * (logsigmoid(p) - logsigmoid(q)))
         far = rare_term + usual * (logsigmoid(-p) - logsigmoid(-q))
-        # For close logits those two terms cancel. This form sums two that are not negative.
+        # For close logits those two terms cancel. This form sums two nonnegative terms.
         drop = torch.log1p(rare * torch.expm1(gap))
         near = rare * exp_excess(gap - drop) + usual * exp_excess(-drop)
         return torch.where(gap.abs() < 1, near, far.clamp_min(0))
@@ -167,7 +170,7 @@ class _BernoulliKL(torch.autograd.Function):
         p, q = ctx.saved_tensors
         gap = _gap(p, q)
         d_p = -torch.sigmoid(p) * torch.sigmoid(-p) * torch.where(p.isinf(), 0.0, gap)
-        # sigmoid(q) - sigmoid(p), as a product that keeps its digits when both are saturated.
+        # sigmoid(q) - sigmoid(p), as a product that stays accurate when both are saturated.
         sign = torch.where(gap < 0, -1.0, 1.0)
         d_q = -sign * torch.sigmoid(sign * q) * torch.sigmoid(-sign * p) * torch.expm1(-sign * gap)
         return grad * d_p, grad * d_q
@@ -190,7 +193,7 @@ def _capacitance(factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _inverse_std(logvar: Tensor) -> Tensor:
-    # Kept finite, so that equal means are at distance 0 even when the variance has collapsed.
+    # Clamp to a finite value, so that equal means give 0 and not NaN when the variance collapses.
     largest = math.floor(math.log(torch.finfo(logvar.dtype).max))
     return torch.exp((-0.5 * logvar).clamp_max(largest))
 

@@ -18,8 +18,8 @@ def mdn_nll(
     """Return the negative log-likelihood of `target` under a mixture of diagonal Gaussians.
 
     `log_sigma` and `mu` are (B, T, G, D), and `target` is (B, T, D). Weights shaped (B, T, G)
-    mix whole vectors and give (B, T); weights shaped (B, T, G, D) mix each dimension by itself
-    and give (B, T, D). Any other leading dimensions may stand for (B, T).
+    mix whole vectors and give (B, T); weights shaped (B, T, G, D) mix each dimension separately
+    and give (B, T, D). (B, T) may be any leading dimensions.
 
     `log_sigma` is floored at `log_sigma_min`. Below the floor it still gets any gradient that
     would raise it. Nothing else is clipped.
@@ -32,7 +32,7 @@ def mdn_nll(
     joint = logit_pi.dim() < mu.dim()
     if joint:
         log_prob, logit_pi = log_prob.sum(-1, keepdim=True), logit_pi.unsqueeze(-1)
-    # For a far target, log_prob is so large that adding the weights to it would round them away.
+    # Subtract the maximum first: for a distant target, the weights would be lost in rounding.
     best = log_prob.detach().amax(-2, keepdim=True).nan_to_num(neginf=0.0)
     nll = -best.squeeze(-2) - torch.logsumexp((log_prob - best) + logit_pi.log_softmax(-2), -2)
     return nll.squeeze(-1) if joint else nll
@@ -54,7 +54,7 @@ def _check_shapes(logit_pi: Tensor, log_sigma: Tensor, mu: Tensor, target: Tenso
 
 
 class _Floor(torch.autograd.Function):
-    """clamp_min, except that a value under the floor keeps the gradient that leads back up."""
+    """clamp_min, except that a value under the floor keeps a gradient that would raise it."""
 
     generate_vmap_rule = True
 
@@ -74,7 +74,7 @@ class _Floor(torch.autograd.Function):
 
 
 class Mixture(NamedTuple):
-    """What `MDNHead` predicts, in the order in which `mdn_nll` takes it."""
+    """A mixture of Gaussians from `MDNHead`. The fields are `mdn_nll`'s first three arguments."""
 
     logit_pi: Tensor  # (..., G), or (..., G, D) if dimension-wise
     log_sigma: Tensor  # (..., G, D), floored

@@ -12,8 +12,8 @@ def masked_moments(
 ) -> tuple[Tensor, Tensor]:
     """Return the mean and the biased variance of `x` over `dim`, where `mask` is not zero.
 
-    `mask` broadcasts to `x`. What it leaves out may hold anything, NaN included, and gets no
-    gradient. Where it leaves out everything, both moments are 0.
+    `mask` broadcasts to `x`. Masked elements may hold anything, even NaN, and get no gradient.
+    If every element is masked, both moments are 0.
     """
     _, mean, var, _ = _centre(common_float(x)[0], mask, dim)
     return (mean, var) if keepdim else (mean.squeeze(dim), var.squeeze(dim))
@@ -29,7 +29,7 @@ def _centre(
     def average(values: Tensor) -> Tensor:
         return values.sum(dim, keepdim=True) / count.clamp_min(1)
 
-    # Two passes, because the first mean's rounding error can exceed a small spread.
+    # Two passes, because the first mean's rounding error can exceed a small std.
     rough = average(torch.where(real, x.detach(), 0.0))
     shifted = torch.where(real, x - rough, 0.0)
     remainder = average(shifted)
@@ -44,7 +44,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor 
 
 
 class MaskedBatchNorm1d(nn.BatchNorm1d):
-    """`nn.BatchNorm1d` in fp32, with statistics from real frames alone."""
+    """`nn.BatchNorm1d` in fp32, with statistics that ignore padding."""
 
     @fp32_island
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -68,6 +68,7 @@ class MaskedBatchNorm1d(nn.BatchNorm1d):
 
     @torch.no_grad()
     def update_running_stats(self, mean: Tensor, var: Tensor, count: Tensor) -> None:
+        """Update the running statistics from the mean and biased variance of `count` frames."""
         batches = self.num_batches_tracked
         if batches is None or self.running_mean is None or self.running_var is None:
             return
@@ -80,7 +81,7 @@ class MaskedBatchNorm1d(nn.BatchNorm1d):
 
 
 class StableLayerNorm(nn.LayerNorm):
-    """`nn.LayerNorm` in fp32, exact also where the mean dwarfs the spread."""
+    """`nn.LayerNorm` in fp32, which stays accurate when the mean is far larger than the std."""
 
     @fp32_island
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:

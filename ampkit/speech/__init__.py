@@ -1,1 +1,1 @@
-"""Speech corpora and text. Private."""
+"""Corpora, text and synthesis for speech recipes, independent of the model. Not public API."""

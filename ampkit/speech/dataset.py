@@ -1,4 +1,4 @@
-"""A speech corpus as a run sees it: prepared data, splits, items, batches and mel scaling."""
+"""Speech datasets: what is prepared from a corpus, its items and batches, and mel scaling."""
 
 import functools
 import itertools
@@ -104,6 +104,8 @@ class ClipItems:
 
 
 class MelScaler(nn.Module):
+    """Normalises log-mels with the training set's statistics, and converts them back."""
+
     mean: Tensor
 
     def __init__(self, statistics: dict[str, Any], floor: float) -> None:
@@ -147,7 +149,7 @@ def prepare(
 
 
 def pad_to_buckets(items: Sequence[Item]) -> Batch:
-    """Give a corpus few shapes: kernels are chosen, and memory is laid out, anew for each one."""
+    """Collate, and round the lengths up: each new shape costs kernel selection and allocation."""
     batch = pad_collate(items)
     frames, symbols = batch["mel"].shape[1], batch["text"].shape[1]
     return batch | {
@@ -157,7 +159,7 @@ def pad_to_buckets(items: Sequence[Item]) -> Batch:
 
 
 def mel_statistics(mels: Iterable[NDArray[np.float32]]) -> dict[str, Any]:
-    """Return each bin's mean, and one spread for all: an empty top band would have none."""
+    """Return each bin's mean, and one std for all bins, since an empty bin's own would be 0."""
     count, total, squares = 0, np.zeros(1), np.zeros(1)
     for mel in mels:
         wide = mel.astype(np.float64)

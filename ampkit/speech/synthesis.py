@@ -137,7 +137,7 @@ def _write(mels: Sequence[Mel], preset: MelPreset, path: Path, seed: int) -> flo
 
 
 def _file_stems(names: Iterable[str]) -> dict[str, str]:
-    """Give each clip a file name that is legal everywhere, and its own even where case is lost."""
+    """Give each clip a file name that is valid on every system, and unique ignoring case."""
     stems, taken = {}, set()
     for name in dict.fromkeys(names):
         stem = re.sub(r'[\x00-\x1f/\\:*?"<>|.]', "_", name)

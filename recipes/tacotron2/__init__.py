@@ -1,1 +1,1 @@
-"""Tacotron 2: text to mel spectrogram. Private."""
+"""The Tacotron 2 recipe, from text to mel spectrograms. Not public API."""

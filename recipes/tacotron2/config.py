@@ -1,4 +1,4 @@
-"""The speech recipe's own settings. Their defaults are in conf/recipe/ and conf/recipe_size/."""
+"""Tacotron 2's own settings. Their defaults are in conf/recipe/ and conf/recipe_size/."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -16,6 +16,8 @@ _FALLING = Rule(
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The `model` section. `r` is the reduction factor: the frames that a decoder step emits."""
+
     encoder_width: Annotated[int, _EVEN]
     prenet_width: Count
     decoder_width: Count
@@ -36,11 +38,14 @@ class ModelConfig:
     prosody_size: Whole
 
     def r_at(self, applied: int) -> int:
+        """Return the reduction factor after `applied` optimizer steps."""
         return self.r[min(applied // self.r_every, len(self.r) - 1)]
 
 
 @dataclass(frozen=True)
 class LossConfig:
+    """The `loss` section: each term's weight, under the term's name, and the terms' settings."""
+
     decoder_mel: NotNegative
     postnet_mel: NotNegative
     decoder_diff: NotNegative

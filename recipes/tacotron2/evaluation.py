@@ -1,4 +1,4 @@
-"""Validation: how near a voice comes to its recordings, and previews of one clip."""
+"""Validation metrics, and previews of one clip for TensorBoard."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +7,6 @@ from pathlib import Path
 import librosa
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.fft import dct
 
 from ampkit.audio.io import write_wav
@@ -17,18 +16,17 @@ from ampkit.recipes.tacotron2.model import steps_for
 from ampkit.recipes.tacotron2.voice import Voice
 from ampkit.report.figures import heatmaps, line_curves
 from ampkit.report.tensorboard import SOUND, TensorBoardLogger
+from ampkit.speech.synthesis import Mel
 
 METRICS = ("mel_l1", "align_error", "mcd_dtw_db", "speech_error")
 
-Array = NDArray[np.float32]
-
 _CEPSTRA = slice(1, 14)
-_LENGTH_TOLERANCE = 0.3
-
-_SEED = 0  # The same at every step, so that only the training is audible to change.
+_LENGTH_TOLERANCE = 0.3  # `stop_rate` counts a sentence within this share of the real length.
+_SEED = 0  # Fixed, so that previews differ only by what the model has learned.
 
 
 def score(voice: Voice, batches: Iterable[Batch]) -> dict[str, float]:
+    """Return the validation metrics, which docs/speech.md defines."""
     rows = [row for batch in batches for row in _measure(voice, batch)]
     frames, l1, steps, align_error, mcd, stopped, in_time = np.array(rows, dtype=np.float64).T
     return {
@@ -36,23 +34,23 @@ def score(voice: Voice, batches: Iterable[Batch]) -> dict[str, float]:
         "align_error": np.average(align_error, weights=steps),
         "mcd_dtw_db": np.average(mcd, weights=frames),
         "stop_rate": (stopped * in_time).mean(),
-        # Warping hides a tail of silence or droning, so a sentence that never stops counts double.
+        # DTW hides trailing silence or noise, so a sentence that never stops counts double.
         "speech_error": np.average(mcd * (2 - stopped), weights=frames),
     }
 
 
-def mcd_dtw(one: Array, other: Array) -> float:
+def mcd_dtw(one: Mel, other: Mel) -> float:
     """Return the mel-cepstral distortion in dB, without c0, along the best warping path.
 
-    It is averaged over the frames of each mel in turn, and the worse mean counts.
+    The distance is averaged over the frames of each mel, and the larger average is returned.
     """
     if not np.isfinite(one).all():
         return math.nan
-    # Scaled so that the log magnitude is c0 + Σ c cos, as the formula for MCD takes it to be.
+    # Scale the DCT so that the log magnitude is c0 + Σ c cos, which the MCD formula assumes.
     x, y = (dct(mel.astype(np.float64))[:, _CEPSTRA].T / mel.shape[1] for mel in (one, other))
     _, path = librosa.sequence.dtw(x, y)
     distances = np.linalg.norm(x[:, path[:, 0]] - y[:, path[:, 1]], axis=0)
-    # A mean over the path would reward a voice that drones on, near some one real frame.
+    # A mean over the path would reward a long, constant sound that matches one real frame.
     worse = max((np.bincount(side, distances) / np.bincount(side)).mean() for side in path.T)
     return 10 / math.log(10) * math.sqrt(2) * worse
 
@@ -65,7 +63,7 @@ def preview(
     step: int,
     samples: Path,
 ) -> None:
-    """`sentences` holds the symbols and the speaker of each."""
+    """Log figures and audio for one clip, and audio for each (symbols, speaker) in `sentences`."""
     torch.manual_seed(_SEED)
     batch = batch | {key: batch[key][:, : batch[f"{key}_lengths"][0]] for key in ("mel", "text")}
     preset, out, (free,) = voice.preset, voice.teacher_force(batch), voice.infer_batch(batch)
@@ -78,9 +76,8 @@ def preview(
     extent = (0.0, seconds, 0.0, float(batch["text"].shape[1]))
     figure = heatmaps(alignments, xlabel="Seconds", ylabel="Symbol", extent=extent)
     log.figure(f"{SOUND}/alignment", figure, step)
-    log.alignment(
-        f"{SOUND}/alignment_free", free.alignment.T.repeat_interleave(voice.model.r, 1), step
-    )
+    by_frame = free.alignment.T.repeat_interleave(voice.model.r, 1)
+    log.alignment(f"{SOUND}/alignment_free", by_frame, step)
 
     mels = {"Recording": real.T, "Teacher-forced": out.postnet[0].T, "Running free": free.mel.T}
     log.figure(f"{SOUND}/mel", heatmaps(mels, xlabel="Frame", ylabel="Mel band"), step)
@@ -90,14 +87,14 @@ def preview(
     span = len(stop) * voice.model.r / preset.frames_per_second
     log.figure(f"{SOUND}/stop", line_curves(curves, span, "Probability of stopping"), step)
 
-    audible: dict[str, NDArray[np.float32]] = {
-        "recording": real.cpu().numpy(),  # Through Griffin-Lim too, so that the two compare.
+    to_vocode: dict[str, Mel] = {
+        "recording": real.cpu().numpy(),  # Also through Griffin-Lim, for a fair comparison.
         "predicted": free.mel.cpu().numpy(),
     }
     for number, (symbols, speaker) in enumerate(sentences, start=1):
-        audible[f"sentence_{number}"] = voice.infer(symbols, speaker, _SEED)[0]
-    for name, mel in audible.items():
-        if np.isfinite(mel).all():  # Otherwise the pictures show where it is not.
+        to_vocode[f"sentence_{number}"] = voice.infer(symbols, speaker, _SEED)[0]
+    for name, mel in to_vocode.items():
+        if np.isfinite(mel).all():  # A NaN cannot be played, but the figures show it.
             wave = griffin_lim(mel, preset, _SEED)
             log.audio(f"{SOUND}/{name}", wave, step, preset.sample_rate)
             write_wav(samples / f"{name}.wav", wave, preset.sample_rate)

@@ -1,16 +1,18 @@
-"""The recurrent layers' fast path: whole sequences, with hand-written backward passes.
+"""The fast path of the recurrent layers: whole sequences, with hand-written backward passes.
 
-A cell adds small updates to a large sum, and in bf16, 8 + 0.02 is 8. Sequences are time-major,
-and gates are in torch's order: input, forget, candidate, output.
+Sequences are time-major, (S, B, ...). The gates are in torch's order: i, f, g, o.
 
-Autograd would multiply out and add up each weight's gradient at every step, and keep
-(S, B, L, attention width) of activations. Here the LSTM's and the query's weight gradients are one
-matmul each, and those activations are computed again. Only the LSTM's matmuls are ever in half,
-and all the rest of a step is one function each way, which torch.compile can fuse.
+Only the LSTM's matmuls run in half precision. The cell state stays in fp32, because it adds small
+updates to a large sum, and in bf16, 8 + 0.02 is 8. The rest of a step is one forward and one
+backward function, which torch.compile can fuse.
 
-The energies' hidden layer is a sigmoid here, which a CPU computes several times as fast as tanh.
-The caller doubles the weights on both sides of it, since tanh(x) = 2 sigmoid(2x) - 1, and softmax
-ignores the constant.
+Autograd would compute and accumulate each weight's gradient at every step, and would keep
+(S, B, L, attention width) activations. Here the LSTM's and the query's weight gradients each take
+one matmul after the loop, and the backward pass recomputes those activations.
+
+The attention's hidden layer uses a sigmoid, which is several times faster than tanh on a CPU.
+Since tanh(x) = 2 sigmoid(2x) - 1 and softmax ignores a constant, the result is the same once the
+caller doubles the weights before and after that layer.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,14 +32,15 @@ from ampkit.precision.memory import scratch_like
 
 Matmul = Callable[[Tensor], Tensor]
 
-# In elements. A smaller weight stays in a core's cache, and packing it gains nothing.
+# A weight with fewer elements stays in a core's cache, so packing it for oneDNN gains nothing.
 _WORTH_PACKING = 400_000
 
-_CPU_STEPS = 8  # Whose local are taken at once, and stay in cache. A GPU takes them all.
+# A CPU computes the local derivatives of this many steps at once, so that they stay in cache.
+_CPU_STEPS = 8
 
 
 class Lstm(nn.LSTM):
-    """One layer in one direction, which starts from zeros."""
+    """A single-layer, unidirectional LSTM with a zero initial state and an fp32 cell."""
 
     weight_ih_l0: Tensor
     weight_hh_l0: Tensor
@@ -57,8 +60,8 @@ class Lstm(nn.LSTM):
             return torch.stack(outputs)
         dtype, weight = matmul_dtype(self, x.device), self.weight_hh_l0
         if x.device.type != "cpu" or (dtype == weight.dtype and not worth_packing(weight)):
-            # A GPU is bound by launches, so one fused call in fp32 beats a loop in half. Under
-            # autocast, cuDNN would keep the cell in fp16, even in a bf16 run.
+            # Kernel launches dominate on a GPU, so one fused fp32 call beats a half-precision
+            # loop. Under autocast, cuDNN would keep the cell in fp16, even in a bf16 run.
             return fp32_island(super().forward)(x)[0]
         gates = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0 + self.bias_hh_l0)
         with autocast_off():
@@ -75,11 +78,13 @@ class Lstm(nn.LSTM):
 
 
 class AttentionLoop(torch.autograd.Function):
+    """The aligner's whole loop under teacher forcing, as one autograd operation."""
+
     @staticmethod
     def forward(
         ctx: Any, input_gates: Tensor, feedback: Tensor, *rest: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return contexts joined with outputs, and the attention weights. `rest` is `_Layers`.
+        """Return what `Aligner.forward` does. `rest` holds the fields of `_Layers`.
 
         `input_gates` is the frames' term of the gates, (S, B, gates). It is the largest tensor,
         so it is overwritten: with the whole gates here, and with their gradient in `backward`.
@@ -88,10 +93,11 @@ class AttentionLoop(torch.autograd.Function):
         batch, symbols, _ = layers.values.shape
         state = layers.values.new_zeros(batch, feedback.shape[1])
         cell = state.new_zeros(batch, len(feedback) // 4)
-        history = state.new_zeros(batch, 2, symbols)  # The last weights, and the sum of them all.
+        history = state.new_zeros(batch, 2, symbols)  # The latest and the cumulative weights.
+        # [0, 1], so that weights + history * summed replaces row 0 and adds to row 1.
         summed = torch.arange(2, device=input_gates.device).to(state)[:, None]
         recurrent, step = recurrent_matmul(feedback, batch), decoder_forward.choose()
-        # Row t of the tape is what step t starts from.
+        # tape[t] is the state before step t.
         gates, tape, queries = input_gates.detach(), [(state, cell, history)], []
         for row in gates:
             row.add_(recurrent(state))
@@ -111,7 +117,7 @@ class AttentionLoop(torch.autograd.Function):
         feedback, gates, cells, states, histories, queries, summed, *rest = ctx.saved_tensors
         layers = _Layers(*rest)
         size, energy = layers.values.shape[2], layers.energy[:, None]
-        # `energy` scales all that reaches the hidden layer, so it is applied outside the loop.
+        # Every gradient through the hidden layer has the factor `energy`, so apply it only once.
         scaled = layers._replace(
             query=energy * layers.query,
             location=(energy * layers.location).unflatten(1, (2, -1)).flip(-1).flatten(1),
@@ -143,15 +149,15 @@ class AttentionLoop(torch.autograd.Function):
 
 
 class CellDerivatives(NamedTuple):
-    """All of a cell's backward pass that does not depend on a later step."""
+    """An LSTM cell's local derivatives, which can be computed for many steps at once."""
 
-    gates: Tensor  # The cell's slope by three of them, and the output's by the fourth.
-    cell: Tensor  # The output's slope by the cell.
-    forget: Tensor
+    gates: Tensor  # d cell / d (i, f, g) and d output / d o, all before the activations.
+    cell: Tensor  # d output / d cell
+    forget: Tensor  # d cell / d previous cell
 
     @classmethod
     def of(cls, gates: Tensor, cells: Tensor) -> "CellDerivatives":
-        """Use up (S, B, 4 × width) gates before their activations, given the S + 1 cell states."""
+        """Take pre-activation gates (S, B, 4 × width), overwriting them, and S + 1 cells."""
         local = widen(gates)
         i, f, g, o = local.chunk(4, dim=-1)
         tanh_g, tanh_cell = g.contiguous().tanh(), cells[1:].tanh()
@@ -164,7 +170,7 @@ class CellDerivatives(NamedTuple):
 
 
 class _Layers(NamedTuple):
-    """What every step reads. A is the attention's width, and K its kernel."""
+    """The tensors that every step reads. A is the attention's width, and K its kernel size."""
 
     query: Tensor  # (A, decoder width)
     location: Tensor  # (A, 2K)
@@ -175,7 +181,7 @@ class _Layers(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """The gradients that the backward steps carry along, and change in place."""
+    """The gradients that the backward loop accumulates in place."""
 
     cell: Tensor
     location: Tensor
@@ -227,13 +233,16 @@ def update_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def reversed_derivatives(gates: Tensor, cells: Tensor) -> Iterator[CellDerivatives]:
-    """Yield each step's local, from the last. What the caller leaves in them replaces `gates`."""
+    """Yield each step's local derivatives, last step first.
+
+    The caller turns their `gates` into gradients in place, and these are copied back into `gates`.
+    """
     size = _CPU_STEPS if gates.device.type == "cpu" else len(gates)
     for start in reversed(range(0, len(gates), size)):
         part = gates[start : start + size]
         local = CellDerivatives.of(part, cells[start : start + size + 1])
         yield from reversed([CellDerivatives(*row) for row in zip(*local, strict=True)])
-        part.copy_(local.gates)  # In fp32 they are one tensor, and this does nothing.
+        part.copy_(local.gates)  # A no-op in fp32, where the two share memory.
 
 
 @Fusable
@@ -248,7 +257,7 @@ def cell_forward(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
 
 @Fusable
 def cell_backward(d_output: Tensor, local: CellDerivatives, d_cell: Tensor) -> None:
-    """Turn one step's `local.gates` into their gradient, and move `d_cell` a step back."""
+    """In place, turn `local.gates` into the gates' gradient and move `d_cell` one step back."""
     d_cell.addcmul_(d_output, local.cell)
     local.gates.mul_(torch.cat([d_cell, d_cell, d_cell, d_output], dim=1))
     d_cell.mul_(local.forget)
@@ -258,7 +267,7 @@ def cell_backward(d_output: Tensor, local: CellDerivatives, d_cell: Tensor) -> N
 def decoder_forward(
     gates: Tensor, cell: Tensor, history: Tensor, summed: Tensor, layers: _Layers
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the next context joined with the output, the cell, the history, and the query."""
+    """Run one step. Return [context, output], the cell, the weight history and the query."""
     output, cell = cell_forward.function(gates, cell)
     query = functional.linear(output, layers.query)
     hidden, _ = _hidden(history, query, layers)
@@ -282,7 +291,7 @@ def decoder_backward(
     layers: _Layers,
     scaled: _Layers,
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of `history` and of `query`, and leave the gates' in `cell`."""
+    """Return the gradients of `history` and of `query`, and write the gates' to `local.gates`."""
     size = layers.values.shape[2]
     read = torch.bmm(d_state[:, None, :size], layers.values.mT)[:, 0]
     d_score = read.add_(d_weights).add_(d_history.sum(1)).mul_(weights)
@@ -298,9 +307,11 @@ def decoder_backward(
 
 
 class _Recurrence(torch.autograd.Function):
+    """An LSTM's loop over time, as one autograd operation."""
+
     @staticmethod
     def forward(ctx: Any, input_gates: Tensor, weight: Tensor) -> Tensor:
-        """Map the input's share of the gates, which is overwritten, to the outputs."""
+        """Map the input's term of the gates, (S, B, 4 × width), to outputs. It is overwritten."""
         output = cell = widen(weight.new_zeros(input_gates.shape[1], weight.shape[1]))
         recurrent, step = recurrent_matmul(weight, len(cell)), cell_forward.choose()
         gates, tape = input_gates.detach(), [(output, cell)]
@@ -329,7 +340,7 @@ class _Recurrence(torch.autograd.Function):
 
 
 def _hidden(history: Tensor, query: Tensor, layers: _Layers) -> tuple[Tensor, Tensor]:
-    """Return the energies' hidden layer and the history's windows, with a row for each symbol."""
+    """Return the attention's hidden layer and the unfolded history, with one row per symbol."""
     kernel = layers.location.shape[1] // 2
     padded = functional.pad(history, (kernel // 2, kernel // 2))
     windows = padded.unfold(-1, kernel, 1).transpose(1, 2).reshape(-1, 2 * kernel)
@@ -338,7 +349,7 @@ def _hidden(history: Tensor, query: Tensor, layers: _Layers) -> tuple[Tensor, Te
 
 
 def _spread(d_windows: Tensor, shape: torch.Size) -> Tensor:
-    """Add up the gradients of flipped windows. Those of one symbol lie along a diagonal."""
+    """The backward of `_hidden`'s unfold. With flipped windows, it is a sum along diagonals."""
     batch, _, symbols = shape
     kernel = d_windows.shape[1] // 2
     padded = functional.pad(d_windows.view(batch, symbols, -1), (0, 0, kernel // 2, kernel // 2))

@@ -13,15 +13,16 @@ from ampkit.precision.execution import on_plain_path
 from ampkit.precision.memory import scratch, scratch_like
 from ampkit.recipes.winograd import TILE_OUTPUTS, ZEROS, convolve_tiles, suits_tiles
 
-_INT16_VALUES = 2**16
-
 Activation = Callable[[Tensor], Tensor]
 
+_INT16_VALUES = 2**16
 _KERNEL_SIZE = 5
 _IN_PLACE: dict[Activation, Activation] = {torch.tanh: torch.tanh_, torch.relu: torch.relu_}
 
 
 class Prenet(nn.Module):
+    """Two linear layers with ReLU and dropout. The dropout stays on in eval mode."""
+
     def __init__(self, mels: int, width: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(size, width) for size in (mels, width))
@@ -33,7 +34,11 @@ class Prenet(nn.Module):
 
 
 class Convolutions(nn.Module):
-    """Padding enters neither the convolutions' windows nor the statistics."""
+    """A stack of convolution, batch norm, activation and dropout, for the encoder and the postnet.
+
+    Padding affects neither the convolutions nor the batch statistics. With `linear_end`, the last
+    layer has no activation and no dropout.
+    """
 
     def __init__(
         self,
@@ -81,21 +86,23 @@ def has_forward_hooks(module: nn.Module) -> bool:
 def dropout(x: Tensor, rate: float, active: bool) -> Tensor:
     if not (active and rate):
         return x
-    # This is x * kept * scale, in one operation.
+    # This computes x * mask * scale in one operation.
     return torch.ops.aten.native_dropout_backward(x, dropout_mask(x, rate), 1 / (1 - rate))
 
 
 def dropout_mask(x: Tensor, rate: float) -> Tensor:
-    """Draw a dropout mask. It does not depend on x's dtype, or a retry would be another step."""
+    """Return True for what is kept. x's dtype has no effect, so an fp32 retry drops the same."""
     if x.device.type != "cpu":
         return torch.rand(x.shape, device=x.device) >= rate
-    # A CPU's generator is slow and has one thread, so each 64 bits from it serve four elements.
+    # The CPU generator is slow and single-threaded, so split each 64-bit draw into four of 16.
     (bits,) = scratch(torch.int64, [-(-x.numel() // 4)])
     drawn = bits.random_(-(2**63), None).view(torch.int16)[: x.numel()].view(x.shape)
     return drawn >= int(rate * _INT16_VALUES) - _INT16_VALUES // 2
 
 
 class _Convolution(nn.Conv1d):
+    """A Conv1d that uses Winograd's algorithm where that is faster."""
+
     def forward(self, input: Tensor) -> Tensor:
         if on_plain_path() or not suits_tiles(input, self.weight):
             return super().forward(input)
@@ -115,7 +122,7 @@ class _Convolution(nn.Conv1d):
 def _fused_norm_activation(
     norm: MaskedBatchNorm1d, x: Tensor, mask: Tensor, activation: Activation | None, rate: float
 ) -> Tensor:
-    """Normalise, activate and drop out (B, T, channels), which is overwritten."""
+    """Apply batch norm, the activation and dropout to x, (B, T, channels). This overwrites x."""
     rows, real = x.contiguous().flatten(0, 1), mask.reshape(-1, 1)
     settings = (real, norm.eps, activation, rate)
     output, mean, var = _NormActivationDropout.apply(rows, norm.weight, norm.bias, *settings)
@@ -124,7 +131,10 @@ def _fused_norm_activation(
 
 
 class _NormActivationDropout(torch.autograd.Function):
-    """Allocates one tensor each way, where autograd would allocate a dozen and keep six."""
+    """Masked batch norm, activation and dropout as one operation.
+
+    Each pass allocates one tensor, where autograd would allocate a dozen and keep six.
+    """
 
     @staticmethod
     def forward(
@@ -139,11 +149,12 @@ class _NormActivationDropout(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         x, ones, mean = x.detach().masked_fill_(~real, 0), real.to(x.dtype), torch.zeros_like(bias)
         count = ones.sum().clamp_min(1)
-        for _ in range(2):  # The first mean's rounding error can exceed a small spread.
+        for _ in range(2):  # Centre twice: the first mean's rounding error can exceed the std.
             remainder = x.sum(0) / count
             x.addcmul_(ones, remainder, value=-1)
             mean += remainder
-        var = (output := x.square()).sum(0) / count
+        output = x.square()  # The buffer is reused for the result.
+        var = output.sum(0) / count
         factor = (var + eps).rsqrt()
         torch.mul(x.mul_(factor), weight, out=output).addcmul_(ones, bias)
         if activation:

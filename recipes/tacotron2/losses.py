@@ -1,10 +1,4 @@
-"""The loss terms, before their weights. Each is in fp32, and no padding enters any.
-
-The usual code takes E[x²] - E[x]² through convolutions. In half precision, or in TF32, its error
-is many times SSIM's stabiliser, and the denominator reaches 0. Here every value is centred before
-it is squared, and there is no matmul. Windows are uniform, 8 × 8 and 4 apart, so each is four
-blocks of 4 × 4, and its variance is the blocks' mean variance plus the variance of their means.
-"""
+"""Tacotron 2's loss terms, unweighted. Each is computed in fp32 and ignores padding."""
 
 import functools
 from collections.abc import Callable
@@ -23,14 +17,14 @@ from ampkit.speech.dataset import MelScaler
 
 _BLOCK = 4
 _HALVES = slice(None, -1), slice(1, None)
-_STABILISERS = 0.01**2, 0.03**2  # For values from 0 to 1.
+_STABILISERS = 0.01**2, 0.03**2  # SSIM's C1 and C2, for values from 0 to 1.
 
 
 @fp32_island
 def loss_terms(
     model: Tacotron2, out: Prediction, batch: Batch, scaler: MelScaler, config: LossConfig
 ) -> dict[str, Tensor]:
-    """Return each term that the model has and `config` gives a weight."""
+    """Compute the terms that apply to this model and have a nonzero weight in `config`."""
     target, frames, symbols = batch["mel"], batch["mel_lengths"], batch["text_lengths"]
     steps = steps_for(frames, model.r)
     alignments = [(out.alignment, steps)]
@@ -41,8 +35,10 @@ def loss_terms(
         terms[f"{name}_diff"] = functools.partial(_differential, error, frames)
         terms[f"{name}_ssim"] = functools.partial(_ssim, mel, target, frames, scaler)
     terms["stop"] = lambda: _stop(out.stop, steps, config.stop_emphasis)
-    if (coarse := out.coarse) is not None:
-        alignments.append((coarse.alignment, coarse_steps := steps_for(frames, model.coarse_r)))
+    coarse, posterior = out.coarse, out.posterior
+    if coarse is not None:
+        coarse_steps = steps_for(frames, model.coarse_r)
+        alignments.append((coarse.alignment, coarse_steps))
         terms["coarse_mel"] = lambda: mean_absolute(
             coarse.frames[:, : target.shape[1]] - target, frames
         )
@@ -52,15 +48,23 @@ def loss_terms(
     terms["guided_attention"] = lambda: torch.stack(
         [_guided_attention(*each, symbols, config.guide_sigma) for each in alignments]
     ).sum()
-    if (posterior := out.posterior) is not None:
-        # By frame, like the likelihood that it is set against.
+    if posterior is not None:
+        # Divide by the number of frames, as the reconstruction terms do.
         terms["prosody_kl"] = lambda: gaussian_kl(*posterior, 0.0, 0.0).sum() / frames.sum()
     return {name: term() for name, term in terms.items() if getattr(config, name)}
 
 
 @fp32_island
 def ssim_loss(predicted: Tensor, target: Tensor, lengths: Tensor) -> Tensor:
-    """Return 1 - SSIM, over the windows of (B, T, bins) that lie wholly within `lengths`."""
+    """Return 1 - SSIM, over the windows of (B, T, bins) that lie wholly within `lengths`.
+
+    The usual code computes E[x²] - E[x]² with convolutions. In half precision or TF32, its error
+    is many times SSIM's stabiliser, and the denominator can reach 0. Here every value is centred
+    before it is squared, and there is no matmul.
+
+    Windows are uniform, 8 × 8, with a stride of 4. Each is therefore four 4 × 4 blocks, and its
+    variance is the mean of the blocks' variances plus the variance of their means.
+    """
     x, y = _centre(predicted), _centre(target)
     c1, c2 = _STABILISERS
     luminance = (2 * x.mean * y.mean + c1) / (x.mean.square() + y.mean.square() + c1)
@@ -85,15 +89,15 @@ def mean_absolute(error: Tensor, lengths: Tensor) -> Tensor:
 
 
 class _Centred(NamedTuple):
-    mean: Tensor  # Of each window.
-    blocks: Tensor  # The four blocks' means, less the window's.
-    cells: Tensor  # The values, less their block's mean.
+    mean: Tensor  # Each window's mean.
+    blocks: Tensor  # The four blocks' means, minus the window's.
+    cells: Tensor  # The values, minus their block's mean.
 
 
 def _centre(image: Tensor) -> _Centred:
     batch, frames, bins = image.shape
     image = functional.pad(image, (0, 0, 0, max(frames - frames % _BLOCK, 2 * _BLOCK) - frames))
-    # Blocks come first, so that sums run over whole planes, which is far quicker than over 4.
+    # Put the position within a block first: summing whole planes is far faster than runs of 4.
     cells = image.reshape(batch, -1, _BLOCK, bins // _BLOCK, _BLOCK).permute(2, 4, 0, 1, 3)
     cells = cells.flatten(0, 1).contiguous()
     means = cells.mean(dim=0)
@@ -121,17 +125,16 @@ def _ssim(mel: Tensor, target: Tensor, frames: Tensor, scaler: MelScaler) -> Ten
 
 
 def _stop(logits: Tensor, steps: Tensor, emphasis: float) -> Tensor:
+    """Binary cross-entropy of the stop token, with `emphasis` as the positive weight."""
     ended = ~length_mask(steps - 1, logits.shape[1])
-    cross_entropy = torch.where(
-        ended, emphasis * functional.softplus(-logits), functional.softplus(logits)
-    )
-    return masked_mean(cross_entropy, steps + OVERRUN)
+    if_ended, if_not = emphasis * functional.softplus(-logits), functional.softplus(logits)
+    return masked_mean(torch.where(ended, if_ended, if_not), steps + OVERRUN)
 
 
 def _ddc_attention(
     fine: Tensor, coarse: Tensor, steps: Tensor, coarse_steps: Tensor, pace: float
 ) -> Tensor:
-    """Compare each fine step's attention with the coarse decoder's at the same moment."""
+    """The L1 distance between the two decoders' attention, with the coarse one interpolated."""
     middles = (torch.arange(fine.shape[1], device=fine.device) + 0.5) * pace - 0.5
     moments = torch.minimum(middles.clamp_min(0), coarse_steps[:, None] - 1)[..., None]
     before, after = (

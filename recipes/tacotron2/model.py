@@ -1,4 +1,4 @@
-"""Tacotron 2 on normalised mels: its encoder, its decoder and the whole."""
+"""The Tacotron 2 model, which predicts normalised mels."""
 
 from typing import NamedTuple
 
@@ -16,14 +16,16 @@ _CONVOLUTIONS = 3
 _REFERENCE_WIDTH = 64
 _MAX_LOGVAR = 10.0
 
-# Decoding goes on for this many steps past a clip's end. The stop network is taught to fire there
-# too, so that in synthesis a missed end is not the last chance.
+# Teacher forcing runs this many steps past a clip's end, with a stop target of 1. In inference,
+# a model that misses the end can then still stop on the next step.
 OVERRUN = 1
 _STOP_WIDTH = 64
 _STEPS_BETWEEN_SYNCS = 8
 
 
 class Encoder(nn.Module):
+    """Symbol embeddings, convolutions and a bidirectional LSTM, plus a speaker embedding."""
+
     def __init__(self, symbols: int, speakers: int, config: ModelConfig) -> None:
         super().__init__()
         width = config.encoder_width
@@ -39,7 +41,7 @@ class Encoder(nn.Module):
         """Map symbol ids (B, L) to (B, L, width) in fp32."""
         size = text.shape[1]
         x = self.convolutions(self.symbols(text), length_mask(lengths, size)).transpose(0, 1)
-        # Each text is mirrored within its own length. Packing would need the lengths on the host.
+        # Reverse each text within its own length. A PackedSequence would need a host sync.
         reverse = ((lengths - 1 - torch.arange(size, device=text.device)[:, None]) % size)[
             ..., None
         ]
@@ -51,12 +53,14 @@ class Encoder(nn.Module):
 
 
 class Posterior(NamedTuple):
+    """The diagonal Gaussian that the reference encoder infers for the prosody latent."""
+
     mean: Tensor  # (B, size)
     logvar: Tensor
 
 
 class Prosody(nn.Module):
-    """A reference encoder with a Gaussian posterior. Synthesis takes the prior's mean, 0."""
+    """A reference encoder with a Gaussian posterior. Inference uses the prior's mean, 0."""
 
     def __init__(self, mels: int, config: ModelConfig) -> None:
         super().__init__()
@@ -64,7 +68,7 @@ class Prosody(nn.Module):
         self.posterior = fp32_island(nn.Linear(_REFERENCE_WIDTH, 2 * config.prosody_size))
         self.projection = nn.Linear(config.prosody_size, config.encoder_width, bias=False)
         with torch.no_grad():
-            # At first the latent is noise, and must not drown the text.
+            # The latent starts as noise, so keep it small beside the encoded text.
             self.projection.weight /= 10
 
     def forward(self, mel: Tensor, mask: Tensor) -> tuple[Tensor, Posterior]:
@@ -77,18 +81,22 @@ class Prosody(nn.Module):
 
 
 class Decoded(NamedTuple):
+    """A decoder's output over S steps."""
+
     frames: Tensor  # (B, S × r, mels), fp32.
     alignment: Tensor  # (B, S, L)
     features: Tensor  # (B, S, encoder width + decoder width), which the stop network reads.
 
 
 class DecoderState(NamedTuple):
+    """What the decoder carries from one step to the next."""
+
     aligner: AlignerState
     lstm: tuple[Tensor, Tensor]
 
 
 class Decoder(nn.Module):
-    """Emits r frames a step, for any r up to `max_r`, from the last frame of the step before."""
+    """The autoregressive decoder. Each step reads the last frame and emits r <= `max_r` more."""
 
     def __init__(self, mels: int, width: int, max_r: int, config: ModelConfig) -> None:
         super().__init__()
@@ -123,9 +131,8 @@ class Decoder(nn.Module):
     def _emit(self, context: Tensor, output: Tensor, weights: Tensor, r: int) -> Decoded:
         features = torch.cat([context.transpose(0, 1), output.transpose(0, 1)], dim=-1)
         frames = self.projection(features)[..., : r * self._mels].to(features.dtype)
-        return Decoded(
-            frames.reshape(len(frames), -1, self._mels), weights.transpose(0, 1), features
-        )
+        frames = frames.reshape(len(frames), -1, self._mels)
+        return Decoded(frames, weights.transpose(0, 1), features)
 
 
 class Prediction(NamedTuple):
@@ -140,18 +147,25 @@ class Prediction(NamedTuple):
 
 
 class Generated(NamedTuple):
-    """One text, spoken with no teacher."""
+    """The output for one text, generated without teacher forcing."""
 
     mel: Tensor  # (T, mels)
     alignment: Tensor  # (S, L)
-    stopped: bool  # By itself, before its cap.
+    stopped: bool  # False if it was cut off at the length limit.
 
 
 def steps_for(frames: Tensor, r: int) -> Tensor:
+    """Return the number of decoder steps that cover `frames`."""
     return (frames + r - 1) // r
 
 
 class Tacotron2(nn.Module):
+    """Tacotron 2, with an optional coarse decoder (DDC) and prosody encoder.
+
+    In shapes, B is the batch, L the symbols, T the mel frames, and S the decoder steps, each of
+    which emits `r` frames.
+    """
+
     def __init__(self, symbols: int, speakers: int, mels: int, config: ModelConfig) -> None:
         super().__init__()
         self.r, self.coarse_r, self._mels = config.r[0], config.coarse_r, mels
@@ -189,7 +203,7 @@ class Tacotron2(nn.Module):
         return Prediction(frames, refined, fine.alignment, self._stop(fine), coarse, posterior)
 
     def infer(self, batch: Batch, max_frames: Tensor) -> list[Generated]:
-        """Run free until each text stops by itself or reaches its `max_frames`, (B,)."""
+        """Decode until each text's stop token fires or it reaches its `max_frames`, (B,)."""
         encoded, symbols = self._encode(batch)
         memory = self.decoder.aligner.memory(encoded, symbols)
         state, frame = self.decoder.start(memory), encoded.new_zeros(len(encoded), self._mels)
@@ -219,12 +233,12 @@ class Tacotron2(nn.Module):
         return self.encoder(text, lengths, batch["speaker"]), length_mask(lengths, text.shape[1])
 
     def _stop(self, decoded: Decoded) -> Tensor:
-        # Detached: the stop network is an objective of its own, and must not shape the voice.
+        # The stop network has its own optimizer, and its gradient must not reach the decoder.
         return self.stop(decoded.features.detach())[..., 0].to(decoded.features.dtype)
 
 
 def _previous(mel: Tensor, lengths: Tensor, r: int, overrun: int) -> Tensor:
-    """Return the frame before each step: zeros at first, and a clip's last one past its end."""
+    """Return each step's input frame: zeros at step 0, and the last frame after a clip ends."""
     steps = -(-mel.shape[1] // r) + overrun
     index = torch.minimum(torch.arange(1, steps, device=mel.device) * r, lengths[:, None]) - 1
     taken = mel.gather(1, index[..., None].expand(-1, -1, mel.shape[2]))

@@ -55,6 +55,7 @@ class SpeechRecipe(Recipe):
     def from_corpus(
         cls, config: Tacotron2Config, inherited: Mapping[str, Any] | None = None
     ) -> Self:
+        """Read the corpus once, for both `prepare` and the datasets."""
         corpus = load_corpus(config.data, config.features)
         recipe = cls(config, prepare(config, corpus, inherited))
         recipe.data.preloaded = corpus
@@ -82,7 +83,7 @@ class SpeechRecipe(Recipe):
 
     def set_step(self, applied: int) -> None:
         self.tacotron.r = self.config.model.r_at(applied)
-        # The coarse decoder helps the other to align, but in the end it only blurs its attention.
+        # The DDC term helps the main decoder to align early on, but later blurs its attention.
         self._term_factors = {
             "ddc_attention": float(applied < self.config.loss.ddc_steps),
             "prosody_kl": min((applied + 1) / self.config.loss.kl_warmup, 1.0),

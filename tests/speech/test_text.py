@@ -12,15 +12,13 @@ from ampkit.speech.text.symbols import END, TextRules, split_for_synthesis
 PLAIN = TextRules(lowercase=True, english=False, phonemes=False, dotless_i=False)
 ENGLISH = TextRules(lowercase=True, english=True, phonemes=False, dotless_i=False)
 PHONEMES = TextRules(lowercase=True, english=True, phonemes=True, dotless_i=False)
+LETTERS = [*"abcdefghijklmnopqrstuvwxyz ,.?'", END]
 
 
 @pytest.fixture(autouse=True)
 def _quick_inflect(monkeypatch):
     """Use typeguard's own switch to skip the seconds that it spends on inflect's import."""
     monkeypatch.setenv("TYPEGUARD_DISABLE", "1")
-
-
-LETTERS = [*"abcdefghijklmnopqrstuvwxyz ,.?'", END]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What is done with a trained voice: synthesis, export and fine-tuning."""
+"""Using a trained voice: synthesis, export and fine-tuning."""
 
 import json
 import shutil

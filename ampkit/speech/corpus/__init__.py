@@ -1,1 +1,1 @@
-"""From transcript lists and audio to clips that are fit to train on."""
+"""Reading a corpus of transcripts and audio into checked clips with cached mels."""

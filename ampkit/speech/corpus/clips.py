@@ -1,4 +1,4 @@
-"""A corpus's clips: trimmed, analysed and cached, with what had to be left out and why."""
+"""Clips and corpora: trimmed audio, cached mels, and what is derived from a whole corpus."""
 
 import functools
 from collections import Counter
@@ -31,9 +31,9 @@ from ampkit.speech.text.symbols import END, TextRules, format_symbols
 
 Digest = Callable[[Path], str]
 
-_KIND = "mel-3"
-_MARGIN_SECONDS = 0.05  # Kept on each side, since a soft consonant is below the threshold.
-_SILENT = 1e-4  # A peak of three steps of 16-bit audio.
+_KIND = "mel-3"  # Names the cache's entries. Raise the number when their contents change.
+_MARGIN_SECONDS = 0.05  # Kept at each end, or trimming would cut off soft consonants.
+_SILENT = 1e-4  # Audio with a lower peak is silent. This is 3 steps of a 16-bit sample.
 _SHORTEST_SECONDS = 0.1
 # Hash the name without the speaker's folder, so that a sentence is held out for all of its
 # speakers or for none.
@@ -42,15 +42,17 @@ _SPLIT = HashSplit(0.04, ticket=lambda name: name.rpartition("/")[2])
 
 @dataclass(frozen=True)
 class Analysis:
+    """The settings that turn a clip's audio into a mel, and the cache of those mels."""
+
     preset: MelPreset
     trim_db: float | None
 
     def samples(self, utterance: Utterance) -> NDArray[np.float64]:
-        """Return the audio that the mel is taken from: a whole number of hops."""
+        """Return the mel's audio: resampled, trimmed, scaled, and a whole number of hops long."""
         preset, path = self.preset, utterance.audio
         samples = read_audio(path, preset.sample_rate, utterance.span)
         if np.abs(samples).max(initial=0.0) < _SILENT:
-            mixed = " once its channels are mixed" * (probe(path).channels > 1)
+            mixed = " once its channels are mixed" if probe(path).channels > 1 else ""
             raise BadFile(path, f"is silent{mixed}", "Record it again, or remove the line")
         if self.trim_db:
             _, (start, stop) = librosa.effects.trim(
@@ -94,9 +96,11 @@ class Analysis:
 
 @dataclass(frozen=True)
 class Clip:
+    """A usable utterance whose mel is in the cache."""
+
     utterance: Utterance
     analysis: Analysis
-    entry: Path  # In the cache.
+    entry: Path  # The mel's path in the cache.
     frames: int  # After trimming.
     digest: str  # A hash of the mel.
     levels: Levels
@@ -122,6 +126,8 @@ class Clip:
 
 @dataclass(frozen=True)
 class Corpus:
+    """The usable clips by name, the reason for each exclusion, and warnings about the rest."""
+
     clips: dict[str, Clip]
     excluded: dict[str, Problem]
     warnings: Sequence[Problem] = ()

@@ -10,7 +10,7 @@ from ampkit.io import write_text
 
 _FOLDER = "demo-speech-1"
 _SENTENCES = 80
-# One of each column makes a sentence. Together they have every letter and the usual punctuation.
+# A sentence is a subject, a verb and an ending. They cover every letter and common punctuation.
 _PARTS = (
     ("The fox", "Her dog", "A queen", "Zoe's owl", "That man", "Well, you", "My x-ray", "No, she"),
     ("jumps", "hums", "waves", "is back", "sang", "left", "can go", "ran"),
@@ -22,7 +22,7 @@ _LETTERS = (
     | {x: Sound((300, 700 + 200 * n, 3400 - 90 * n), -10) for n, x in enumerate(_VOICED)}
     | {x: Sound((1500 + 400 * n, 5200, 7000), -20, False) for n, x in enumerate(_UNVOICED)}
 )
-_VOWEL, _CONSONANT = 20, 14  # In WORLD's frames of 5 ms.
+_VOWEL, _CONSONANT = 20, 14  # Durations, in WORLD's 5 ms frames.
 
 
 def demo_corpus(cache: Path) -> Path:
@@ -34,14 +34,15 @@ def demo_corpus(cache: Path) -> Path:
         for number, (subject, verb, end) in enumerate(zip(*columns, strict=True), start=1)
     }
     for name, text in texts.items():
-        if not (path := folder / "wavs" / f"{name}.wav").is_file():
+        path = folder / "wavs" / f"{name}.wav"
+        if not path.is_file():
             write_sentence(path, text)
     write_text(folder / "metadata.csv", "".join(f"{name}|{text}\n" for name, text in texts.items()))
     return folder
 
 
 def write_sentence(path: Path, text: str, *, pitch: float = 190.0) -> None:
-    """Say `text` at about `pitch` Hz, falling towards its end unless it is a question."""
+    """Synthesise `text` near `pitch` Hz. The pitch rises in a question, and otherwise falls."""
     letters = f" {text.lower()} "
     lengths = np.array([_VOWEL if letter in "aeiou" else _CONSONANT for letter in letters])
     f0 = pitch * np.geomspace(1.1, 1.25 if text.endswith("?") else 0.85, lengths.sum())

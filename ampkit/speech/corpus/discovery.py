@@ -16,45 +16,51 @@ from ampkit.speech.corpus.manifest import Entry, Format, Transcript, read_kaldi,
 log = logging.getLogger(__name__)
 
 _LIST_SUFFIXES = (".csv", ".txt", ".tsv", ".list", ".psv")
+_USUAL_NAMES = {None: ("metadata.csv", "wav.scp"), "kaldi": ("wav.scp",)}  # By data.format.
 _SPLITS = {"train", "dev", "val", "valid", "validation", "eval", "test"}
 _NOT_LISTS = ("readme", "license", "licence", "copying")
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips")
-_KALDI_DEPTH = 2  # Paths in data/train/wav.scp start from the folder that holds data.
+_KALDI_DEPTH = 2  # Paths in data/train/wav.scp are relative to the folder two levels up.
 
 
 @dataclass(frozen=True)
 class Utterance:
+    """A transcript and the audio file that it belongs to."""
+
     name: str
     speaker: str
     text: str
     audio: Path
-    span: tuple[float, float | None] | None
-    file: Path  # Where it is listed.
+    span: tuple[float, float | None] | None  # Start and end in seconds, for a Kaldi segment.
+    file: Path  # The list that names it.
     line: int
 
     def problem(self, cause: str, remedy: str) -> Problem:
         return Problem(self.file, cause, remedy, self.line)
 
     def audio_problem(self, problem: Problem) -> Problem:
-        """Place a flaw of the audio at the line that lists it."""
+        """Restate a problem with the audio file as one with the line that lists it."""
         return self.problem(f"{problem.file} {problem.cause}", problem.remedy)
 
 
 @dataclass
 class Listing:
+    """The utterances whose audio was found, and the lines that cannot be used."""
+
     utterances: list[Utterance] = field(default_factory=list)
-    problems: dict[str, Problem] = field(default_factory=dict)  # By name.
+    problems: dict[str, Problem] = field(default_factory=dict)  # By clip name.
 
 
 class AudioFinder:
-    """Looks beside the list in `folder`, or only in `audio` if that is given.
+    """Finds the audio file for an id or path in a list, even one written on another system.
 
-    A list that is one `speaker`'s among several looks in that speaker's folder of `audio`.
+    It searches near `folder`, which holds the list, or only under `audio` if that is given. If
+    each speaker has a list, `speaker` names the subfolder of `audio` to search.
     """
 
     def __init__(self, folder: Path, audio: Path | None, speaker: str) -> None:
         self._folder, self._audio = folder, audio and audio / speaker
-        self._own_audio = bool(speaker)
+        self._per_speaker = bool(speaker)
         self._contents = functools.cache(_contents)
 
     @staticmethod
@@ -67,7 +73,7 @@ class AudioFinder:
             raise BadFile(entry.file, "names no audio", "Begin the line with its id", entry.line)
         parts = Path(entry.audio).parts
         if self._audio:
-            # The longest end of the path that is there, so that speakers' folders still count.
+            # Try the longest suffix of the path first, so that speaker folders are respected.
             places = [(self._audio, parts[skipped:]) for skipped in range(len(parts))]
         else:
             places = [(self._folder, (name, *parts)) for name in _AUDIO_FOLDERS]
@@ -92,10 +98,11 @@ class AudioFinder:
 
     def _remedy(self, entry: Entry) -> str:
         written = PurePosixPath(entry.audio)
-        if not (alike := self._nearby.get(_folded(self.stem(entry.audio)))):
+        alike = self._nearby.get(_folded(self.stem(entry.audio)))
+        if not alike:
             return "Add the file, or set data.audio to the folder that holds the clips"
         found = max(alike, key=lambda path: _shared_folders(path, written))
-        if self._own_audio or not found.name.lower().endswith(written.suffix.lower()):
+        if self._per_speaker or not found.name.lower().endswith(written.suffix.lower()):
             return f"There is {found}: write its path in the list"
         folder = found.parents[_shared_folders(found, written)]
         return f"It is in {folder}: set data.audio to that folder"
@@ -119,9 +126,10 @@ def list_corpus(
     listing = Listing()
     for group, path in _find_lists(root, chosen).items():
         kaldi = chosen == "kaldi" or (not chosen and path.name.lower() == "wav.scp")
-        transcript = (
-            read_kaldi(path.parent, encoding) if kaldi else read_transcript(path, chosen, encoding)
-        )
+        if kaldi:
+            transcript = read_kaldi(path.parent, encoding)
+        else:
+            transcript = read_transcript(path, chosen, encoding)
         how = "" if chosen else "; data.format overrides this"
         log.info("%s: read as %s%s.", path, transcript.description, how)
         _add(listing, transcript, AudioFinder(path.parent, audio, group), group)
@@ -139,35 +147,37 @@ def _find_lists(root: Path, chosen: Format | None) -> dict[str, Path]:
         return {"": root}
     if not root.is_dir():
         raise BadFile(root, "does not exist", remedy)
-    if own := _usual_list_in(root, chosen):
+    own = _usual_list_in(root, chosen)
+    if own:
         return {"": own}
     folders = [path for path in visible_paths(root) if path.is_dir()]
-    # A stray text file must not hide the speakers' folders beside it.
-    if not any(_usual_list_in(x, chosen) for x in folders) and (own := _list_in(root, chosen)):
+    # Prefer speaker folders with a metadata.csv or wav.scp to a stray text file beside them.
+    own = None if any(_usual_list_in(x, chosen) for x in folders) else _list_in(root, chosen)
+    if own:
         return {"": own}
     found = {plain_name(x.name): path for x in folders if (path := _list_in(x, chosen))}
     if len(found) > 1 and "train" in found and found.keys() & _SPLITS - {"train"}:
         cause = f"holds {', '.join(found)}, which are splits and not speakers"
         raise BadFile(root, cause, f"Set data.root={root / 'train'}")
     if not found and _usual_list_in(root.parent, chosen):
-        raise BadFile(
-            root, "holds no list, but the folder above does", f"Set data.root={root.parent}"
-        )
+        cause = "holds no list, but the folder above does"
+        raise BadFile(root, cause, f"Set data.root={root.parent}")
     if not found:
-        raise BadFile(
-            root, "holds no list of transcripts", f"{remedy}. For songs, set recipe=mdn_svs"
-        )
+        cause = "holds no list of transcripts"
+        raise BadFile(root, cause, f"{remedy}. For songs, set recipe=mdn_svs")
     return found if len(found) > 1 else {"": found.popitem()[1]}
 
 
 def _usual_list_in(folder: Path, chosen: Format | None) -> Path | None:
-    names = ["wav.scp"] if chosen == "kaldi" else ["metadata.csv", *["wav.scp"] * (not chosen)]
+    """Find a list that has the standard name for its format."""
+    names = _USUAL_NAMES.get(chosen, ("metadata.csv",))
     files = {path.name.lower(): path for path in visible_paths(folder)}
     return next((files[name] for name in names if name in files), None)
 
 
 def _list_in(folder: Path, chosen: Format | None) -> Path | None:
-    if (usual := _usual_list_in(folder, chosen)) or chosen == "kaldi":
+    usual = _usual_list_in(folder, chosen)
+    if usual or chosen == "kaldi":
         return usual
     others = [
         path
@@ -177,9 +187,8 @@ def _list_in(folder: Path, chosen: Format | None) -> Path | None:
     if len(others) > 1:
         names = ", ".join(path.name for path in others[:5])
         remedy = "Set data.root to the list to train on, or join the lists into metadata.csv"
-        raise BadFile(
-            folder, f"has no metadata.csv, and several files that may be lists: {names}", remedy
-        )
+        cause = f"has no metadata.csv, and several files that may be lists: {names}"
+        raise BadFile(folder, cause, remedy)
     return others[0] if others else None
 
 
@@ -188,7 +197,7 @@ def _add(listing: Listing, transcript: Transcript, finder: AudioFinder, group: s
     listing.problems |= {prefix + name: problem for name, problem in transcript.problems.items()}
     entries = [replace(x, audio=plain_name(x.audio.replace("\\", "/"))) for x in transcript.entries]
     stems = Counter(AudioFinder.stem(path) for path in {entry.audio for entry in entries})
-    lines: dict[object, int] = {}  # By name, and by audio.
+    lines: dict[object, int] = {}  # The first line that has each clip name, and each audio span.
     for entry in entries:
         name = prefix + _name(entry, stems)
         if name in lines:
@@ -202,25 +211,25 @@ def _add(listing: Listing, transcript: Transcript, finder: AudioFinder, group: s
         except BadFile as error:
             listing.problems[name] = error.problem
             continue
-        if (other := lines.setdefault((audio, entry.span), entry.line)) != entry.line:
+        other = lines.setdefault((audio, entry.span), entry.line)
+        if other != entry.line:
             cause = f"leads to {audio}, as line {other} does"
             remedy = "Remove one, or set data.audio to the folder above the speakers' folders"
             raise BadFile(entry.file, cause, remedy, entry.line)
         speaker = plain_name(entry.speaker or group or entry.file.parent.name)
-        listing.utterances.append(
-            Utterance(name, speaker, entry.text, audio, entry.span, entry.file, entry.line)
-        )
+        utterance = Utterance(name, speaker, entry.text, audio, entry.span, entry.file, entry.line)
+        listing.utterances.append(utterance)
 
 
 def _name(entry: Entry, stems: Counter[str]) -> str:
-    """Name a clip by its file, and by its folders too if another's file has the same name."""
+    """Name a clip after its file, and include the folders if that name is not unique."""
     stem = AudioFinder.stem(entry.audio)
     whole = str(PurePosixPath(entry.audio).parent / stem).lstrip("./")
     return plain_name(entry.name or (stem if stems[stem] == 1 else whole))
 
 
 def _shared_folders(found: Path, written: PurePosixPath) -> int:
-    """Count the innermost folders that the two have in common, such as a speaker's."""
+    """Count the trailing folders that the two paths share, such as a speaker's folder."""
     pairs = zip(found.parent.parts[:0:-1], written.parent.parts[::-1], strict=False)
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
@@ -233,4 +242,4 @@ def _contents(folder: Path) -> dict[str, list[Path]]:
 
 
 def _folded(name: str) -> str:
-    return plain_name(name).casefold()  # Windows ignores case.
+    return plain_name(name).casefold()  # A list written on Windows may differ in case.

@@ -126,17 +126,18 @@ def _report_conversions(infos: Collection[AudioInfo], sample_rate: int) -> None:
     if rates:
         counts = ", ".join(f"{count} from {rate} Hz" for rate, count in sorted(rates.items()))
         log.info("Clips resampled to %d Hz: %s.", sample_rate, counts)
-    if stereo := sum(info.channels > 1 for info in infos):
+    stereo = sum(info.channels > 1 for info in infos)
+    if stereo:
         log.info("Clips mixed down to one channel: %d.", stereo)
 
 
 def _reason_to_exclude(utterance: Utterance, info: AudioInfo, max_seconds: float) -> Problem | None:
-    """Find what is wrong without decoding the audio, which may be hours long."""
+    """Check a clip from its text and audio header alone, since the audio may be hours long."""
     start, end = utterance.span or (0.0, None)
     seconds = min(end or info.seconds, info.seconds) - start
     if not any(map(is_spoken, utterance.text)):
         cause = "has only punctuation for its text" if utterance.text else "has no text"
-        return utterance.problem(cause, "Write what is utterance, or remove the line")
+        return utterance.problem(cause, "Write what is said, or remove the line")
     if utterance.span and (seconds <= 0 or (end or 0) > info.seconds + 0.5):
         cause = f"runs past the end of {utterance.audio.name}, at {info.seconds:.1f} s"
         return utterance.problem(cause, "Correct its line in `segments`")
@@ -182,23 +183,22 @@ def _audio_flaws(clip: Clip, info: AudioInfo, rate: int, channels: int) -> Itera
         yield Problem(path, cause, "It is trimmed, unless features.trim_db is null")
     if info.sample_rate != rate:
         cause = f"is at {info.sample_rate} Hz, and most clips are at {rate} Hz"
-        yield Problem(path, cause, "It is resampled, but may sound unlike them")
+        yield Problem(path, cause, "It is resampled, but may sound different")
     if info.channels > channels:
         yield Problem(path, f"has {info.channels} channels", "Mixed down to one")
 
 
 def _unlisted_audio(listing: Listing) -> Iterator[Problem]:
-    """Point out the audio files that lie among the clips, and that no line names."""
+    """Warn about audio files in the clips' folders that no line of a list names."""
     named = {x.audio.with_suffix("") for x in listing.utterances}
     broken = {AudioFinder.stem(name.partition(" (line")[0]) for name in listing.problems}
     for folder in sorted({path.parent for path in named}):
         audio = (path for path in visible_paths(folder) if path.suffix.lower() in SUFFIXES)
-        if spare := [
-            x.name for x in audio if x.with_suffix("") not in named and x.stem not in broken
-        ]:
+        spare = [x.name for x in audio if x.with_suffix("") not in named and x.stem not in broken]
+        if spare:
             cause = f"has audio that no line lists: {some_of(spare, 5)}"
             yield Problem(folder, cause, "Add lines for it, if it is to be trained on")
 
 
 def _length(text: str) -> int:
-    return len(text) + 4 * sum(map(str.isdigit, text))  # A digit is utterance as a word.
+    return len(text) + 4 * sum(map(str.isdigit, text))  # A digit is a word of about 5 letters.

@@ -1,4 +1,4 @@
-"""Transcript lists, with one clip a line in columns, and Kaldi's data folders."""
+"""Parsing transcript lists (one clip a line, in columns) and Kaldi data folders."""
 
 import csv
 import itertools
@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 Format = Literal[
     "ljspeech", "path_text", "path_speaker_text", "path_text_speaker", "coqui", "kaldi"
 ]
+_Lines = list[tuple[int, str]]  # Each line with its number.
 
-# Where a header has two headings of one role, the earlier here wins.
+# The column names for each role. If a header has two for one role, the first listed here wins.
 _HEADINGS = {
     "audio": (
         *("audio_file", "audio_path", "audio_filepath", "audio"),
@@ -44,49 +45,52 @@ _LAYOUTS = {
     ("path_text_speaker", 3): ("audio", "text", "speaker"),
 }
 _DECIMAL = re.compile(r"\d+[.,]\d+")
-_WITH_SECONDS = {1: ("audio", "ignored", "text"), 2: ("audio", "text", "ignored")}
+_WITH_SECONDS = {1: ("audio", "ignored", "text"), 2: ("audio", "text", "ignored")}  # By column.
 _SAMPLED_ROWS = 200
 _COMPARED_CHARACTERS = 200
 
-# What Kaldi would pipe, read from standard input, or seek to in an archive.
+# wav.scp values that are not paths: a pipe, standard input, or an offset into an archive.
 _NOT_A_FILE = re.compile(r"^\||\|$|^-$|\.ark:\d+$")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A clip as its list gives it."""
+    """One row of a transcript list, before its audio file has been looked up."""
 
     audio: str  # An id or a path.
     text: str
     speaker: str | None
     file: Path
     line: int
-    name: str | None = None  # If the list names it apart from its audio.
-    span: tuple[float, float | None] | None = None  # In seconds, if it is only part of its audio.
+    name: str | None = None  # Kaldi's utterance id. Other clips are named after their audio.
+    span: tuple[float, float | None] | None = None  # A Kaldi segment's start and end, in seconds.
 
 
 @dataclass(frozen=True)
 class Transcript:
-    description: str  # Of the format, for the user.
+    """The parsed rows of one transcript list or Kaldi data folder."""
+
+    description: str  # The format and its columns, for the log.
     entries: list[Entry]
     problems: dict[str, Problem]  # Rows that cannot be used, by name.
 
 
 def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> Transcript:
-    """Read a list in the `chosen` format, or else in the one that it appears to have."""
+    """Read a list in the `chosen` format, or detect the format if that is None."""
     header, rows = _parse_table(_read_lines(path, encoding, keep="\t"))
     widths = Counter(len(fields) for _, fields in rows if len(fields) > 1)
     if not widths:
         cause = "has no line with columns" if rows else "lists no clips"
         raise BadFile(path, cause, "Write one clip a line, as id|text")
-    # The narrower of two equally common widths: a stray bar is likelier than a lost column.
+    # Take the most common width. In a tie take the smaller: a stray | is likelier than a lost one.
     width = min(widths, key=lambda count: (-widths[count], count))
+    seconds_column = _seconds_column(rows) if width == 3 else None
     if chosen == "coqui" or (header and not chosen):
         if not header:
             raise BadFile(path, "has no header", "Begin it with audio_file|text", rows[0][0])
         kind, columns = "coqui", header
-    elif not chosen and width == 3 and (place := _seconds_column(rows)):
-        kind, columns = "path_text", _WITH_SECONDS[place]
+    elif not chosen and seconds_column:
+        kind, columns = "path_text", _WITH_SECONDS[seconds_column]
     else:
         kind = chosen or _detect([fields for _, fields in rows if len(fields) == width])
         columns = _layout(path, kind, width, widths)
@@ -109,6 +113,7 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
 
 
 def read_kaldi(folder: Path, encoding: str | None) -> Transcript:
+    """Read wav.scp and text, and also utt2spk and segments if they are present."""
     problems: dict[str, Problem] = {}
     present = {path.name.lower(): path for path in folder.iterdir()}
 
@@ -124,14 +129,14 @@ def read_kaldi(folder: Path, encoding: str | None) -> Transcript:
 
     audio, texts = table("wav.scp"), table("text")
     speakers, segments = table("utt2spk", optional=True), table("segments", optional=True)
-    # Kaldi's way to say that speakers are unknown is to make each utterance its own.
+    # When speakers are unknown, Kaldi's convention is to use each utterance's id as its speaker.
     named = any(row.value != name for name, row in speakers.items())
     entries = []
     for name, row in texts.items():
         try:
-            recording, span = (
-                _segment(folder, name, segments, row.line) if segments else (name, None)
-            )
+            recording, span = name, None
+            if segments:
+                recording, span = _segment(folder, name, segments, row.line)
             path = _audio(folder, recording, audio, row.line)
             speaker = _look_up(folder, "utt2spk", name, speakers, row.line).value if named else None
         except BadFile as error:
@@ -145,15 +150,13 @@ def read_kaldi(folder: Path, encoding: str | None) -> Transcript:
     return Transcript("kaldi", entries, problems)
 
 
-def _read_lines(path: Path, encoding: str | None, keep: str = "") -> list[tuple[int, str]]:
+def _read_lines(path: Path, encoding: str | None, keep: str = "") -> _Lines:
     return list(content_lines(read_text(path, encoding, ALL_CODE_PAGES, limits.LIST_BYTES), keep))
 
 
-def _parse_table(
-    lines: Sequence[tuple[int, str]],
-) -> tuple[tuple[str, ...], list[tuple[int, list[str]]]]:
+def _parse_table(lines: _Lines) -> tuple[tuple[str, ...], list[tuple[int, list[str]]]]:
     """Return the header, if there is one, and the rows below it with their line numbers."""
-    # A tab at the end of a line is an empty cell under a header of tabs, and otherwise a stray.
+    # Keep the unstripped lines: under a tab-separated header, a trailing tab is an empty cell.
     whole, lines = lines, [(number, line.strip()) for number, line in lines]
     separator = max("|\t", key=lambda mark: sum(mark in line for _, line in lines))
     lines = _undo_spreadsheet(lines) if separator == "|" else lines
@@ -161,39 +164,38 @@ def _parse_table(
     separator = next((mark for mark in ";," if _is_csv(lines, mark, separator)), separator)
     for index, mark in itertools.product(range(min(len(lines), TITLE_LINES)), "|\t,;"):
         source = whole if mark == "\t" else lines
-        is_row = mark != separator and separator in lines[index][1]  # Whatever words its text has.
-        if not is_row and (header := _header(_fields(source[index][1], mark))):
+        # A line with the separator is data, even if its text has words such as "file, text".
+        is_row = mark != separator and separator in lines[index][1]
+        header = () if is_row else _header(_fields(source[index][1], mark))
+        if header:
             separator, lines = mark, source[index + 1 :]
             break
-    rows = [
-        (number, fields)
-        for number, line in _join_broken_cells(lines, separator)
-        if any(fields := _fields(line, separator))
-    ]
+    lines = _join_broken_cells(lines, separator)
+    rows = [(number, _fields(line, separator)) for number, line in lines]
+    rows = [(number, fields) for number, fields in rows if any(fields)]
     if not header and all(len(fields) > 2 and not fields[-1] for _, fields in rows):
-        rows = [(number, fields[:-1]) for number, fields in rows]  # A bar ends every line.
+        rows = [(number, fields[:-1]) for number, fields in rows]  # Drop a trailing separator.
     return header, rows
 
 
 def _is_title(fields: Sequence[str]) -> bool:
-    """A spreadsheet pads a title with empty cells, and may begin with `sep=|`."""
+    """Tell whether a row is a title or `sep=|`. A spreadsheet pads these with empty cells."""
     worded = (" " in fields[0] or fields[0] == "sep=") and not _LOOKS_LIKE_PATH.search(fields[0])
     return len(fields) == 1 or (worded and not any(fields[1:]))
 
 
-def _undo_spreadsheet(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    """Undo a spreadsheet, which splits `id|text` at its commas and saves rows of one width."""
+def _undo_spreadsheet(lines: _Lines) -> _Lines:
+    """Rejoin `id|text` lines that a spreadsheet split at their commas and padded to one width."""
     for mark in ",;":
         if any(line.endswith(mark) and "|" in line for _, line in lines):
             rows = [next(csv.reader([line], delimiter=mark)) for _, line in lines]
             if len(rows) > 1 and len(set(map(len, rows))) == 1:
-                return [
-                    (n, mark.join(x).rstrip(mark)) for (n, _), x in zip(lines, rows, strict=True)
-                ]
+                pairs = zip(lines, rows, strict=True)
+                return [(number, mark.join(row).rstrip(mark)) for (number, _), row in pairs]
     return lines
 
 
-def _join_broken_cells(lines: Sequence[tuple[int, str]], separator: str) -> list[tuple[int, str]]:
+def _join_broken_cells(lines: _Lines, separator: str) -> _Lines:
     """Join the halves of a quoted cell that has a line break in it."""
     joined: list[tuple[int, str]] = []
     for number, line in lines:
@@ -205,8 +207,8 @@ def _join_broken_cells(lines: Sequence[tuple[int, str]], separator: str) -> list
     return joined
 
 
-def _is_csv(lines: Sequence[tuple[int, str]], mark: str, separator: str) -> bool:
-    """Speech is full of commas. With no header, they divide columns only if all lines agree."""
+def _is_csv(lines: _Lines, mark: str, separator: str) -> bool:
+    """Tell whether `mark` separates columns. Texts have commas too, so all lines must agree."""
     if any(separator in line for _, line in lines):
         return False
     rows = [next(csv.reader([line], delimiter=mark)) for _, line in lines]
@@ -217,24 +219,20 @@ def _is_csv(lines: Sequence[tuple[int, str]], mark: str, separator: str) -> bool
 
 def _fields(line: str, separator: str) -> list[str]:
     if separator in ",;":
-        return [
-            field.strip()
-            for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        ]
-    # Not the csv module: LJSpeech's own quotes are unbalanced, and would swallow whole columns.
+        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        return [field.strip() for field in fields]
+    # LJSpeech has unbalanced quotes, which would make the csv module merge columns.
     return [unquote(field.strip()) for field in unquote(line).split(separator)]
 
 
 def _header(fields: Sequence[str]) -> tuple[str, ...]:
-    """Return the role of each column, or nothing if this row is no header."""
+    """Return the role of each column, or () if this row is not a header."""
     names = [field.lower().replace(" ", "_") for field in fields]
     found = {role: next(filter(names.__contains__, x), None) for role, x in _HEADINGS.items()}
+    if not (found["audio"] and found["text"]):
+        return ()
     roles = {heading: role for role, heading in found.items()}
-    return (
-        tuple(roles.get(name, "ignored") for name in names)
-        if found["audio"] and found["text"]
-        else ()
-    )
+    return tuple(roles.get(name, "ignored") for name in names)
 
 
 def _layout(path: Path, kind: str, width: int, widths: Counter[int]) -> tuple[str, ...]:
@@ -250,7 +248,7 @@ def _layout(path: Path, kind: str, width: int, widths: Counter[int]) -> tuple[st
 
 
 def _seconds_column(rows: Sequence[tuple[int, Sequence[str]]]) -> int | None:
-    """Find a column of durations, which is neither a text nor a speaker."""
+    """Return the index of a column of durations, if a three-column list has one."""
     whole = [fields for _, fields in rows if len(fields) == 3]
     return next((n for n in (1, 2) if all(_DECIMAL.fullmatch(x[n]) for x in whole)), None)
 
@@ -268,7 +266,7 @@ def _detect(rows: Sequence[Sequence[str]]) -> Format:
 
 
 def _are_speakers(column: Sequence[str], texts: Sequence[str]) -> bool:
-    """Tell whether a column names speakers, rather than giving `texts` in another form."""
+    """Tell whether a column names speakers, and is not a normalised copy of `texts`."""
     pairs = list(zip(column, texts, strict=True))
     starts = ([x[:_COMPARED_CHARACTERS].lower() for x in pair] for pair in pairs)
     alike = sum(
@@ -276,7 +274,8 @@ def _are_speakers(column: Sequence[str], texts: Sequence[str]) -> bool:
     )
     if 2 * alike >= len(pairs) or len(set(column)) > len(set(texts)):
         return False
-    # Kanji are unlike their reading in kana too, but they are about as long, and do not repeat.
+    # A text in kanji also differs from its kana reading. Speaker names, though, repeat or are
+    # much shorter than the texts.
     repeated = 2 * len(set(column)) <= len(pairs)
     return repeated or 2 * sum(2 * len(one) < len(text) for one, text in pairs) > len(pairs)
 

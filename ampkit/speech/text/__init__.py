@@ -1,1 +1,1 @@
-"""From text in any script to symbols."""
+"""Text normalisation, and the conversion of text to characters or phonemes."""

@@ -1,4 +1,4 @@
-"""English as it is read aloud: numbers, abbreviations and phonemes."""
+"""English text normalisation (numbers and abbreviations), and phonemes from CMUdict."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from ampkit.errors import UsageError
 
 # Words that are common in English and rare elsewhere; `a`, `in`, `is` and `was` are not.
 _COMMON = re.compile(r"they?|and|that|with|you|this|from|had|have|his|she|not|but|what")
-_MIN_COMMON_SHARE = 0.06  # They are about a fifth of English prose.
+_MIN_COMMON_SHARE = 0.06  # In English prose, these make up about a fifth of the words.
 _ABBREVIATIONS = {
     "capt": "captain",
     "col": "colonel",
@@ -45,15 +45,15 @@ _LONGEST_NUMBER = 15  # More digits than this are read one by one.
 
 
 def looks_english(texts: Iterable[str]) -> bool:
+    """Guess whether a corpus is English from its share of common English words."""
     words = [word for text in texts for word in re.findall(r"[^\W\d]+", text.lower())]
     return sum(bool(_COMMON.fullmatch(x)) for x in words) > _MIN_COMMON_SHARE * len(words)
 
 
 def spell_out(text: str) -> str:
     """Write numbers and abbreviations as words."""
-    text = (
-        _ABBREVIATION.sub(_abbreviation, text).replace("&", " and ").replace("etc.", "et cetera.")
-    )
+    text = _ABBREVIATION.sub(_abbreviation, text)
+    text = text.replace("&", " and ").replace("etc.", "et cetera.")
     return _NUMBER.sub(_replace_number, text)
 
 
@@ -68,14 +68,11 @@ def _abbreviation(match: re.Match[str]) -> str:
 
 
 def _replace_number(match: re.Match[str]) -> str:
-    """Set the words apart from any letters that the digits touched, as in `B12`."""
-    before, after = match.string[: match.start()][-1:], match.string[match.end() :][:1]
-    return (
-        " " * before.isalnum()
-        + "minus " * bool(match["minus"])
-        + _number_words(match)
-        + " " * after.isalnum()
-    )
+    """Spell a number out, with a space between it and any adjacent letter, as in `B12`."""
+    before = " " if match.string[: match.start()][-1:].isalnum() else ""
+    after = " " if match.string[match.end() :][:1].isalnum() else ""
+    sign = "minus " if match["minus"] else ""
+    return before + sign + _number_words(match) + after
 
 
 def _number_words(match: re.Match[str]) -> str:
@@ -94,13 +91,14 @@ def _number_words(match: re.Match[str]) -> str:
         words = _decimal(whole, fraction)
     if suffix == "s" and fraction:
         return f"{words} seconds"
-    if suffix.endswith("s"):  # The 1990s.
+    if suffix.endswith("s"):  # A plural, as in the 1990s.
         return re.sub(r"y$", "ie", words).replace("six", "sixe", words.endswith("six")) + "s"
-    return words + " percent" * (suffix == "%")
+    return f"{words} percent" if suffix == "%" else words
 
 
 def _money(whole: str, fraction: str | None, scale: str, names: tuple[str, ...]) -> str:
-    if (scale := _SCALES.get(scale, scale)).endswith(("thousand", "illion")):
+    scale = _SCALES.get(scale, scale)
+    if scale.endswith(("thousand", "illion")):
         return f"{_decimal(whole, fraction)} {scale} {names[1]}"
     if fraction and len(fraction) > 2:
         return f"{_decimal(whole, fraction)} {names[1]}"
@@ -114,8 +112,9 @@ def _money(whole: str, fraction: str | None, scale: str, names: tuple[str, ...])
 
 
 def _in_pairs(first: int, second: int, round_word: str) -> str:
-    """Read a year or a time of day."""
-    rest = "oh " * (second < 10) + _cardinal(str(second)) if second else round_word
+    """Read a year or a time as two numbers. `round_word` replaces a second number of 0."""
+    oh = "oh " if second < 10 else ""
+    rest = oh + _cardinal(str(second)) if second else round_word
     return f"{_cardinal(str(first))} {rest}"
 
 
