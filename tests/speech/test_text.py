@@ -30,6 +30,7 @@ def _quick_inflect(monkeypatch):
         ("in 1455, 1900, 1905", "in fourteen fifty five, nineteen hundred, nineteen oh five"),
         ("2000, 2007, 2024", "two thousand, two thousand seven, twenty twenty four"),
         ("the 1990s, 80's and 6s", "the nineteen nineties, eighties and sixes"),
+        ("66s", "sixty sixes"),
         ("1st, 22nd, 103rd, 12th", "first, twenty second, one hundred third, twelfth"),
         ("3.14 and .5", "three point one four and point five"),
         ("$1, $2.50, $0.01", "one dollar, two dollars fifty cents, one cent"),

@@ -92,7 +92,7 @@ def _number_words(match: re.Match[str]) -> str:
     if suffix == "s" and fraction:
         return f"{words} seconds"
     if suffix.endswith("s"):  # A plural, as in the 1990s.
-        return re.sub(r"y$", "ie", words).replace("six", "sixe", words.endswith("six")) + "s"
+        return re.sub(r"y$", "ie", words) + ("es" if words.endswith("six") else "s")
     return f"{words} percent" if suffix == "%" else words
 
 
