@@ -15,24 +15,29 @@ _LOCATION_FILTERS = 32
 
 
 class Memory(NamedTuple):
-    """An encoded text, as attention reads it. All fp32."""
+    """An encoded text, in the form that attention reads. All tensors are fp32."""
 
     values: Tensor  # (B, L, encoder width)
     keys: Tensor  # (B, L, attention width)
-    veil: Tensor  # (B, L): 0 at a symbol, -inf in the padding.
+    mask_bias: Tensor  # (B, L): 0 at a symbol, -inf in the padding.
 
 
 class AlignerState(NamedTuple):
+    """What the aligner carries from one decoder step to the next."""
+
     context: Tensor
     output: Tensor
     cell: Tensor
     weights: Tensor  # (B, L)
-    total: Tensor  # The sum of all weights so far.
+    total: Tensor  # The cumulative attention weights.
 
 
 @fp32_island
 class Attention(nn.Module):
-    """All in fp32: half precision flushes small weights to 0, and their running sum stalls."""
+    """Location-sensitive attention.
+
+    It runs in fp32: half precision flushes small weights to 0, and stops their running sum growing.
+    """
 
     def __init__(self, query_width: int, width: int, kernel: int) -> None:
         super().__init__()
@@ -41,22 +46,25 @@ class Attention(nn.Module):
         self.location = nn.Linear(_LOCATION_FILTERS, width, bias=False)
         self.energy = nn.Linear(width, 1, bias=False)
         with torch.no_grad():
-            # If location outweighs content at first, attention learns a fixed staircase, which
-            # has a fine align_error and says nothing.
+            # If location outweighs content at first, attention learns to advance at a fixed rate
+            # whatever the text. Its align_error is then low, but the speech is unintelligible.
             self.location.weight /= 3
 
     def forward(
         self, query: Tensor, memory: Memory, weights: Tensor, total: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the next context, weights and total."""
+        """Return the next context vector, attention weights and cumulative weights."""
         location = self.location(self.filters(torch.stack([weights, total], dim=1)).mT)
         hidden = torch.tanh(memory.keys + location + self.query(query)[:, None])
-        weights = (self.energy(hidden)[..., 0] + memory.veil).softmax(dim=-1)
+        weights = (self.energy(hidden)[..., 0] + memory.mask_bias).softmax(dim=-1)
         return (weights[:, None] @ memory.values)[:, 0], weights, total + weights
 
 
 class Aligner(nn.Module):
-    """The only part of the model that is sequential under teacher forcing."""
+    """The attention LSTM together with its attention.
+
+    Each feeds the other, so they run step by step even under teacher forcing.
+    """
 
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
@@ -67,8 +75,11 @@ class Aligner(nn.Module):
         self._width = width
 
     def forward(self, frames: Tensor, encoded: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Map the prenet's (S, B, P) to contexts joined with outputs, and weights (S, B, L)."""
-        memory = self.read(encoded, mask)
+        """Run all S steps on the prenet's output, (S, B, prenet width).
+
+        Returns each step's context concatenated with its LSTM output, and the weights (S, B, L).
+        """
+        memory = self.memory(encoded, mask)
         if on_plain_path():
             states = [self.start(memory)]
             for frame in frames:
@@ -76,22 +87,23 @@ class Aligner(nn.Module):
             context, output, _, weights, _ = map(torch.stack, zip(*states[1:], strict=True))
             return torch.cat([context, output], dim=-1), weights
         attention, dtype = self.attention, matmul_dtype(self.feedback, frames.device)
-        fed = self.feed(frames)
+        input_gates = self.feed(frames)
         with autocast_off():
-            # Nothing lies between the two location layers, so they are one.
+            # The two location layers have no activation between them, so fold them into one.
+            # fused.py explains the factors of 2.
             location = attention.location.weight @ attention.filters.weight.flatten(1)
             return AttentionLoop.apply(
-                fed.to(dtype),
+                input_gates.to(dtype),
                 self.feedback.weight.to(dtype),
                 2 * attention.query.weight,
                 2 * location,
                 2 * attention.energy.weight[0],
                 memory.values,
                 2 * memory.keys,
-                memory.veil.flatten(),
+                memory.mask_bias.flatten(),
             )
 
-    def read(self, encoded: Tensor, mask: Tensor) -> Memory:
+    def memory(self, encoded: Tensor, mask: Tensor) -> Memory:
         keys = self.keys(encoded).to(encoded.dtype)
         return Memory(encoded, keys, encoded.new_zeros(mask.shape).masked_fill(~mask, -torch.inf))
 

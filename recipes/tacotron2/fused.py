@@ -1,19 +1,21 @@
-"""The recurrent layers' fast path: whole sequences, with hand-written backward passes.
+"""The fast path of the recurrent layers: whole sequences, with hand-written backward passes.
 
-A cell adds small updates to a large sum, and in bf16, 8 + 0.02 is 8. Sequences are time-major,
-and gates are in torch's order: input, forget, candidate, output.
+Sequences are time-major, (S, B, ...). The gates are in torch's order: i, f, g, o.
 
-Autograd would multiply out and add up each weight's gradient at every step, and keep
-(S, B, L, attention width) of activations. Here the LSTM's and the query's weight gradients are one
-matmul each, and those activations are computed again. Only the LSTM's matmuls are ever in half,
-and all the rest of a step is one function each way, which torch.compile can fuse.
+Only the LSTM's matmuls run in half precision. The cell state stays in fp32, because it adds small
+updates to a large sum, and in bf16, 8 + 0.02 is 8. The rest of a step is one forward and one
+backward function, which torch.compile can fuse.
 
-The energies' hidden layer is a sigmoid here, which a CPU computes several times as fast as tanh.
-The caller doubles the weights on both sides of it, since tanh(x) = 2 sigmoid(2x) - 1, and softmax
-ignores the constant.
+Autograd would compute and accumulate each weight's gradient at every step, and would keep
+(S, B, L, attention width) activations. Here the LSTM's and the query's weight gradients each take
+one matmul after the loop, and the backward pass recomputes those activations.
+
+The attention's hidden layer uses a sigmoid, which is several times faster than tanh on a CPU.
+Since tanh(x) = 2 sigmoid(2x) - 1 and softmax ignores a constant, the result is the same once the
+caller doubles the weights before and after that layer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,58 +30,17 @@ from ampkit.precision.execution import Fusable, on_plain_path
 from ampkit.precision.hardware import has_onednn
 from ampkit.precision.memory import scratch_like
 
-# In elements. A smaller weight stays in a core's cache, and packing it gains nothing.
+Matmul = Callable[[Tensor], Tensor]
+
+# A weight with fewer elements stays in a core's cache, so packing it for oneDNN gains nothing.
 _WORTH_PACKING = 400_000
 
-
-_CPU_STEPS = 8  # Whose slopes are taken at once, and stay in cache. A GPU takes them all.
-
-
-def worth_packing(weight: Tensor) -> bool:
-    large = weight.device.type == "cpu" and weight.numel() >= _WORTH_PACKING
-    return large and has_onednn(weight.dtype)
-
-
-class RecurrentWeight:
-    """Multiplies (rows, inputs) by an (outputs, inputs) weight, in the weight's dtype.
-
-    A CPU's matmul first copies the weight into the order that its kernel reads, and with so few
-    rows that is half of its time. Here the copy is made once for the whole loop.
-    """
-
-    def __init__(self, weight: Tensor, rows: int) -> None:
-        self._dtype = weight.dtype
-        if is_emulating() and weight.device.type == "cpu":
-            weight = widen(weight)  # Once, likewise.
-        self._transposed, self._packed = weight.T, None
-        if worth_packing(weight):
-            if not weight.is_contiguous():
-                weight = scratch_like(weight).copy_(weight)
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        x = x.to(self._dtype).to(self._transposed.dtype)
-        if self._packed is None:
-            return (x @ self._transposed).to(self._dtype)
-        product = torch.ops.mkldnn._linear_pointwise.default(x, self._packed, None, "none", [], "")
-        return product.to(self._dtype)
-
-
-def weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
-    """Sum a linear layer's weight gradient over all steps in one matmul."""
-    return outputs.flatten(0, 1).T @ inputs.flatten(0, 1).to(outputs.dtype)
-
-
-@fp32_island
-def update_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the next output and cell state, given the gates before their activations."""
-    admit, keep, candidate, show = gates.chunk(4, dim=-1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+# A CPU computes the local derivatives of this many steps at once, so that they stay in cache.
+_CPU_STEPS = 8
 
 
 class Lstm(nn.LSTM):
-    """One layer in one direction, which starts from zeros."""
+    """A single-layer, unidirectional LSTM with a zero initial state and an fp32 cell."""
 
     weight_ih_l0: Tensor
     weight_hh_l0: Tensor
@@ -99,8 +60,8 @@ class Lstm(nn.LSTM):
             return torch.stack(outputs)
         dtype, weight = matmul_dtype(self, x.device), self.weight_hh_l0
         if x.device.type != "cpu" or (dtype == weight.dtype and not worth_packing(weight)):
-            # A GPU is bound by launches, so one fused call in fp32 beats a loop in half. Under
-            # autocast, cuDNN would keep the cell in fp16, even in a bf16 run.
+            # Kernel launches dominate on a GPU, so one fused fp32 call beats a half-precision
+            # loop. Under autocast, cuDNN would keep the cell in fp16, even in a bf16 run.
             return fp32_island(super().forward)(x)[0]
         gates = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0 + self.bias_hh_l0)
         with autocast_off():
@@ -111,130 +72,35 @@ class Lstm(nn.LSTM):
         return zeros, zeros
 
     def step(self, x: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        fed = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0)
-        fed_back = functional.linear(output, self.weight_hh_l0, self.bias_hh_l0)
-        return update_cell(fed + fed_back, cell)
-
-
-class CellSlopes(NamedTuple):
-    """All of a cell's backward pass that does not depend on a later step."""
-
-    gates: Tensor  # The cell's slope by three of them, and the output's by the fourth.
-    shown: Tensor  # The output's slope by the cell.
-    keep: Tensor
-
-    @classmethod
-    def of(cls, gates: Tensor, cells: Tensor) -> "CellSlopes":
-        """Use up (S, B, 4 × width) gates before their activations, given the S + 1 cell states."""
-        slopes = widen(gates)
-        admit, keep, candidate, show = slopes.chunk(4, dim=-1)
-        value, squashed = candidate.contiguous().tanh(), cells[1:].tanh()
-        slopes.sigmoid_()
-        result = cls(slopes, torch.ops.aten.tanh_backward(show, squashed), keep.clone())
-        torch.ops.aten.tanh_backward(admit, value, grad_input=candidate)
-        for gate, factor in ((admit, value), (keep, cells[:-1]), (show, squashed)):
-            torch.ops.aten.sigmoid_backward(factor, gate, grad_input=gate)
-        return result
-
-
-def slopes_backwards(gates: Tensor, cells: Tensor) -> Iterator[CellSlopes]:
-    """Yield each step's slopes, from the last. What the caller leaves in them replaces `gates`."""
-    size = _CPU_STEPS if gates.device.type == "cpu" else len(gates)
-    for start in reversed(range(0, len(gates), size)):
-        part = gates[start : start + size]
-        slopes = CellSlopes.of(part, cells[start : start + size + 1])
-        yield from reversed([CellSlopes(*row) for row in zip(*slopes, strict=True)])
-        part.copy_(slopes.gates)  # In fp32 they are one tensor, and this does nothing.
-
-
-@Fusable
-def cell_forward(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """Do what `update_cell` does, in fewer operations."""
-    gates = widen(gates)
-    admit, keep, _, show = gates.sigmoid().chunk(4, dim=-1)
-    # A CPU's tanh is vectorised only on contiguous memory.
-    cell = (keep * cell).addcmul_(admit, gates.chunk(4, dim=-1)[2].contiguous().tanh())
-    return cell.tanh().mul_(show), cell
-
-
-@Fusable
-def cell_backward(d_output: Tensor, slopes: CellSlopes, d_cell: Tensor) -> None:
-    """Turn one step's `slopes.gates` into their gradient, and move `d_cell` a step back."""
-    d_cell.addcmul_(d_output, slopes.shown)
-    slopes.gates.mul_(torch.cat([d_cell, d_cell, d_cell, d_output], dim=1))
-    d_cell.mul_(slopes.keep)
-
-
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, fed: Tensor, weight: Tensor) -> Tensor:
-        """Map the input's share of the gates, which is overwritten, to the outputs."""
-        output = cell = widen(weight.new_zeros(fed.shape[1], weight.shape[1]))
-        feed_back, step = RecurrentWeight(weight, len(cell)), cell_forward.choose()
-        gates, tape = fed.detach(), [(output, cell)]
-        for row in gates:
-            output, cell = step(row.add_(feed_back(output)), cell)
-            tape.append((output, cell))
-        outputs, cells = map(torch.stack, zip(*tape, strict=True))
-        ctx.save_for_backward(weight, outputs, gates, cells)
-        ctx.step = cell_backward.choose()
-        return outputs[1:]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
-        weight, outputs, gates, cells = ctx.saved_tensors
-        d_cell = torch.zeros_like(cells[0])
-        feed_back, later = RecurrentWeight(weight.T, len(d_cell)), torch.zeros_like(d_cell)
-        for cell, d_output in zip(
-            slopes_backwards(gates, cells), reversed(d_outputs.unbind()), strict=True
-        ):
-            ctx.step(d_output + later, cell, d_cell)
-            later = feed_back(cell.gates)
-        del feed_back
-        d_fed = gates.to(weight.dtype)
-        return d_fed, weight_gradient(d_fed, outputs[:-1])
-
-
-class _Layers(NamedTuple):
-    """What every step reads. A is the attention's width, and K its kernel."""
-
-    query: Tensor  # (A, decoder width)
-    location: Tensor  # (A, 2K)
-    energy: Tensor  # (A,)
-    values: Tensor  # (B, L, encoder width)
-    keys: Tensor  # (B, L, A)
-    veil: Tensor  # (B × L,)
-
-
-class _Sums(NamedTuple):
-    """The gradients that the backward steps carry along, and change in place."""
-
-    cell: Tensor
-    location: Tensor
-    energy: Tensor
-    keys: Tensor
+        input_gates = functional.linear(x, self.weight_ih_l0, self.bias_ih_l0)
+        recurrent_gates = functional.linear(output, self.weight_hh_l0, self.bias_hh_l0)
+        return update_cell(input_gates + recurrent_gates, cell)
 
 
 class AttentionLoop(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, fed: Tensor, feedback: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-        """Return contexts joined with outputs, and the attention weights. `rest` is `_Layers`.
+    """The aligner's whole loop under teacher forcing, as one autograd operation."""
 
-        `fed` is the frames' share of the gates, (S, B, gates). It is the step's largest tensor,
+    @staticmethod
+    def forward(
+        ctx: Any, input_gates: Tensor, feedback: Tensor, *rest: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return what `Aligner.forward` does. `rest` holds the fields of `_Layers`.
+
+        `input_gates` is the frames' term of the gates, (S, B, gates). It is the largest tensor,
         so it is overwritten: with the whole gates here, and with their gradient in `backward`.
         """
         layers = _Layers(*(x.detach().contiguous() for x in rest))
         batch, symbols, _ = layers.values.shape
         state = layers.values.new_zeros(batch, feedback.shape[1])
         cell = state.new_zeros(batch, len(feedback) // 4)
-        history = state.new_zeros(batch, 2, symbols)  # The last weights, and the sum of them all.
-        summed = torch.arange(2, device=fed.device).to(state)[:, None]
-        feed_back, step = RecurrentWeight(feedback, batch), decoder_forward.choose()
-        # Row t of the tape is what step t starts from.
-        gates, tape, queries = fed.detach(), [(state, cell, history)], []
+        history = state.new_zeros(batch, 2, symbols)  # The latest and the cumulative weights.
+        # [0, 1], so that weights + history * summed replaces row 0 and adds to row 1.
+        summed = torch.arange(2, device=input_gates.device).to(state)[:, None]
+        recurrent, step = recurrent_matmul(feedback, batch), decoder_forward.choose()
+        # tape[t] is the state before step t.
+        gates, tape, queries = input_gates.detach(), [(state, cell, history)], []
         for row in gates:
-            row.add_(feed_back(state))
+            row.add_(recurrent(state))
             state, cell, history, query = step(row, cell, history, summed, layers)
             tape.append((state, cell, history))
             queries.append(query)
@@ -251,28 +117,28 @@ class AttentionLoop(torch.autograd.Function):
         feedback, gates, cells, states, histories, queries, summed, *rest = ctx.saved_tensors
         layers = _Layers(*rest)
         size, energy = layers.values.shape[2], layers.energy[:, None]
-        # `energy` scales all that reaches the hidden layer, so it is applied outside the loop.
+        # Every gradient through the hidden layer has the factor `energy`, so apply it only once.
         scaled = layers._replace(
             query=energy * layers.query,
             location=(energy * layers.location).unflatten(1, (2, -1)).flip(-1).flatten(1),
         )
         sums = _Sums(*map(torch.zeros_like, (cells[0], layers.location, energy[:, 0], layers.keys)))
-        feed_back = RecurrentWeight(feedback.T, gates.shape[1])
+        recurrent = recurrent_matmul(feedback.T, gates.shape[1])
         d_states = scratch_like(d_states).copy_(d_states)
         d_history, d_queries = torch.zeros_like(histories[0]), []
         rows = (d_states, d_weights.contiguous(), histories[:-1], histories[1:, :, 0], queries)
         later, steps = None, reversed(list(zip(*rows, strict=True)))
-        for cell, row in zip(slopes_backwards(gates, cells), steps, strict=True):
+        for local, row in zip(reversed_derivatives(gates, cells), steps, strict=True):
             if later is not None:
-                row[0].add_(feed_back(later))
-            d_history, d_query = ctx.step(*row, cell, d_history, summed, sums, layers, scaled)
+                row[0].add_(recurrent(later))
+            d_history, d_query = ctx.step(*row, local, d_history, summed, sums, layers, scaled)
             d_queries.append(d_query)
-            later = cell.gates
-        del feed_back
-        d_fed = gates.to(feedback.dtype)
+            later = local.gates
+        del recurrent
+        d_gates = gates.to(feedback.dtype)
         return (
-            d_fed,
-            weight_gradient(d_fed, states[:-1]),
+            d_gates,
+            weight_gradient(d_gates, states[:-1]),
             weight_gradient(torch.stack(d_queries[::-1]), states[1:, :, size:]) * energy,
             sums.location * energy,
             sums.energy,
@@ -282,15 +148,131 @@ class AttentionLoop(torch.autograd.Function):
         )
 
 
+class CellDerivatives(NamedTuple):
+    """An LSTM cell's local derivatives, which can be computed for many steps at once."""
+
+    gates: Tensor  # d cell / d (i, f, g) and d output / d o, all before the activations.
+    cell: Tensor  # d output / d cell
+    forget: Tensor  # d cell / d previous cell
+
+    @classmethod
+    def of(cls, gates: Tensor, cells: Tensor) -> "CellDerivatives":
+        """Take pre-activation gates (S, B, 4 × width), overwriting them, and S + 1 cells."""
+        local = widen(gates)
+        i, f, g, o = local.chunk(4, dim=-1)
+        tanh_g, tanh_cell = g.contiguous().tanh(), cells[1:].tanh()
+        local.sigmoid_()
+        result = cls(local, torch.ops.aten.tanh_backward(o, tanh_cell), f.clone())
+        torch.ops.aten.tanh_backward(i, tanh_g, grad_input=g)
+        for gate, factor in ((i, tanh_g), (f, cells[:-1]), (o, tanh_cell)):
+            torch.ops.aten.sigmoid_backward(factor, gate, grad_input=gate)
+        return result
+
+
+class _Layers(NamedTuple):
+    """The tensors that every step reads. A is the attention's width, and K its kernel size."""
+
+    query: Tensor  # (A, decoder width)
+    location: Tensor  # (A, 2K)
+    energy: Tensor  # (A,)
+    values: Tensor  # (B, L, encoder width)
+    keys: Tensor  # (B, L, A)
+    mask_bias: Tensor  # (B × L,)
+
+
+class _Sums(NamedTuple):
+    """The gradients that the backward loop accumulates in place."""
+
+    cell: Tensor
+    location: Tensor
+    energy: Tensor
+    keys: Tensor
+
+
+def worth_packing(weight: Tensor) -> bool:
+    large = weight.device.type == "cpu" and weight.numel() >= _WORTH_PACKING
+    return large and has_onednn(weight.dtype)
+
+
+def packed_linear(weight: Tensor, rows: int) -> Matmul:
+    """Return x -> x @ weight.T, with the weight reordered once into oneDNN's layout.
+
+    Both operators are private to torch, and are called nowhere else.
+    """
+    if not weight.is_contiguous():
+        weight = scratch_like(weight).copy_(weight)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
+
+
+def recurrent_matmul(weight: Tensor, rows: int) -> Matmul:
+    """Return x -> x @ weight.T in the weight's dtype, for a loop over (rows, inputs) tensors.
+
+    A CPU matmul first copies the weight into the layout that its kernel reads, which takes half
+    of its time when there are few rows. Here that copy is made once for the whole loop.
+    """
+    dtype = weight.dtype
+    if is_emulating() and weight.device.type == "cpu":
+        weight = widen(weight)  # Emulation would otherwise convert it to fp32 at every step.
+    transposed = weight.T
+    multiply = packed_linear(weight, rows) if worth_packing(weight) else lambda x: x @ transposed
+    return lambda x: multiply(x.to(dtype).to(transposed.dtype)).to(dtype)
+
+
+def weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
+    """Sum a linear layer's weight gradient over all steps in one matmul."""
+    return outputs.flatten(0, 1).T @ inputs.flatten(0, 1).to(outputs.dtype)
+
+
+@fp32_island
+def update_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the next output and cell state, given the gates before their activations."""
+    i, f, g, o = gates.chunk(4, dim=-1)
+    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell
+
+
+def reversed_derivatives(gates: Tensor, cells: Tensor) -> Iterator[CellDerivatives]:
+    """Yield each step's local derivatives, last step first.
+
+    The caller turns their `gates` into gradients in place, and these are copied back into `gates`.
+    """
+    size = _CPU_STEPS if gates.device.type == "cpu" else len(gates)
+    for start in reversed(range(0, len(gates), size)):
+        part = gates[start : start + size]
+        local = CellDerivatives.of(part, cells[start : start + size + 1])
+        yield from reversed([CellDerivatives(*row) for row in zip(*local, strict=True)])
+        part.copy_(local.gates)  # A no-op in fp32, where the two share memory.
+
+
+@Fusable
+def cell_forward(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Do what `update_cell` does, in fewer operations."""
+    gates = widen(gates)
+    i, f, _, o = gates.sigmoid().chunk(4, dim=-1)
+    # A CPU's tanh is vectorised only on contiguous memory.
+    cell = (f * cell).addcmul_(i, gates.chunk(4, dim=-1)[2].contiguous().tanh())
+    return cell.tanh().mul_(o), cell
+
+
+@Fusable
+def cell_backward(d_output: Tensor, local: CellDerivatives, d_cell: Tensor) -> None:
+    """In place, turn `local.gates` into the gates' gradient and move `d_cell` one step back."""
+    d_cell.addcmul_(d_output, local.cell)
+    local.gates.mul_(torch.cat([d_cell, d_cell, d_cell, d_output], dim=1))
+    d_cell.mul_(local.forget)
+
+
 @Fusable
 def decoder_forward(
     gates: Tensor, cell: Tensor, history: Tensor, summed: Tensor, layers: _Layers
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the next context joined with the output, the cell, the history, and the query."""
+    """Run one step. Return [context, output], the cell, the weight history and the query."""
     output, cell = cell_forward.function(gates, cell)
     query = functional.linear(output, layers.query)
     hidden, _ = _hidden(history, query, layers)
-    weights = torch.addmv(layers.veil, hidden, layers.energy).view(len(cell), 1, -1).softmax(-1)
+    scores = torch.addmv(layers.mask_bias, hidden, layers.energy)
+    weights = scores.view(len(cell), 1, -1).softmax(-1)
     state = torch.cat([torch.bmm(weights, layers.values)[:, 0], output], dim=1)
     return state, cell, torch.addcmul(weights, history, summed), query
 
@@ -302,14 +284,14 @@ def decoder_backward(
     history: Tensor,
     weights: Tensor,
     query: Tensor,
-    cell: CellSlopes,
+    local: CellDerivatives,
     d_history: Tensor,
     summed: Tensor,
     sums: _Sums,
     layers: _Layers,
     scaled: _Layers,
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of `history` and of `query`, and leave the gates' in `cell`."""
+    """Return the gradients of `history` and of `query`, and write the gates' to `local.gates`."""
     size = layers.values.shape[2]
     read = torch.bmm(d_state[:, None, :size], layers.values.mT)[:, 0]
     d_score = read.add_(d_weights).add_(d_history.sum(1)).mul_(weights)
@@ -320,12 +302,45 @@ def decoder_backward(
     sums.location.addmm_(d_hidden.T, windows)
     sums.keys.add_(d_hidden.view_as(sums.keys))
     d_query = d_hidden.view_as(sums.keys).sum(1)
-    cell_backward.function(torch.addmm(d_state[:, size:], d_query, scaled.query), cell, sums.cell)
+    cell_backward.function(torch.addmm(d_state[:, size:], d_query, scaled.query), local, sums.cell)
     return _spread(d_hidden @ scaled.location, history.shape).addcmul_(d_history, summed), d_query
 
 
+class _Recurrence(torch.autograd.Function):
+    """An LSTM's loop over time, as one autograd operation."""
+
+    @staticmethod
+    def forward(ctx: Any, input_gates: Tensor, weight: Tensor) -> Tensor:
+        """Map the input's term of the gates, (S, B, 4 × width), to outputs. It is overwritten."""
+        output = cell = widen(weight.new_zeros(input_gates.shape[1], weight.shape[1]))
+        recurrent, step = recurrent_matmul(weight, len(cell)), cell_forward.choose()
+        gates, tape = input_gates.detach(), [(output, cell)]
+        for row in gates:
+            output, cell = step(row.add_(recurrent(output)), cell)
+            tape.append((output, cell))
+        outputs, cells = map(torch.stack, zip(*tape, strict=True))
+        ctx.save_for_backward(weight, outputs, gates, cells)
+        ctx.step = cell_backward.choose()
+        return outputs[1:]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
+        weight, outputs, gates, cells = ctx.saved_tensors
+        d_cell = torch.zeros_like(cells[0])
+        recurrent, later = recurrent_matmul(weight.T, len(d_cell)), torch.zeros_like(d_cell)
+        for local, d_output in zip(
+            reversed_derivatives(gates, cells), reversed(d_outputs.unbind()), strict=True
+        ):
+            ctx.step(d_output + later, local, d_cell)
+            later = recurrent(local.gates)
+        del recurrent
+        d_gates = gates.to(weight.dtype)
+        return d_gates, weight_gradient(d_gates, outputs[:-1])
+
+
 def _hidden(history: Tensor, query: Tensor, layers: _Layers) -> tuple[Tensor, Tensor]:
-    """Return the energies' hidden layer and the history's windows, with a row for each symbol."""
+    """Return the attention's hidden layer and the unfolded history, with one row per symbol."""
     kernel = layers.location.shape[1] // 2
     padded = functional.pad(history, (kernel // 2, kernel // 2))
     windows = padded.unfold(-1, kernel, 1).transpose(1, 2).reshape(-1, 2 * kernel)
@@ -334,7 +349,7 @@ def _hidden(history: Tensor, query: Tensor, layers: _Layers) -> tuple[Tensor, Te
 
 
 def _spread(d_windows: Tensor, shape: torch.Size) -> Tensor:
-    """Add up the gradients of flipped windows. Those of one symbol lie along a diagonal."""
+    """The backward of `_hidden`'s unfold. With flipped windows, it is a sum along diagonals."""
     batch, _, symbols = shape
     kernel = d_windows.shape[1] // 2
     padded = functional.pad(d_windows.view(batch, symbols, -1), (0, 0, kernel // 2, kernel // 2))

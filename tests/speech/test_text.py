@@ -7,12 +7,18 @@ from hypothesis import strategies as st
 
 from ampkit.errors import UsageError
 from ampkit.speech.text import english
-from ampkit.speech.text.symbols import END, TextRules, read_aloud
+from ampkit.speech.text.symbols import END, TextRules, split_for_synthesis
 
 PLAIN = TextRules(lowercase=True, english=False, phonemes=False, dotless_i=False)
 ENGLISH = TextRules(lowercase=True, english=True, phonemes=False, dotless_i=False)
 PHONEMES = TextRules(lowercase=True, english=True, phonemes=True, dotless_i=False)
 LETTERS = [*"abcdefghijklmnopqrstuvwxyz ,.?'", END]
+
+
+@pytest.fixture(autouse=True)
+def _quick_inflect(monkeypatch):
+    """Use typeguard's own switch to skip the seconds that it spends on inflect's import."""
+    monkeypatch.setenv("TYPEGUARD_DISABLE", "1")
 
 
 @pytest.mark.parametrize(
@@ -24,6 +30,7 @@ LETTERS = [*"abcdefghijklmnopqrstuvwxyz ,.?'", END]
         ("in 1455, 1900, 1905", "in fourteen fifty five, nineteen hundred, nineteen oh five"),
         ("2000, 2007, 2024", "two thousand, two thousand seven, twenty twenty four"),
         ("the 1990s, 80's and 6s", "the nineteen nineties, eighties and sixes"),
+        ("66s", "sixty sixes"),
         ("1st, 22nd, 103rd, 12th", "first, twenty second, one hundred third, twelfth"),
         ("3.14 and .5", "three point one four and point five"),
         ("$1, $2.50, $0.01", "one dollar, two dollars fifty cents, one cent"),
@@ -55,7 +62,7 @@ def test_only_english_is_taken_for_english():
     assert not english.looks_english(others)
 
 
-def test_p5_azeri_is_lowered_by_its_own_rule_and_accents_are_composed():
+def test_azeri_is_lowered_by_its_own_rule_and_accents_are_composed():
     rules = TextRules(lowercase=True, english=False, phonemes=False, dotless_i=True)
     text = "İşıq IŞIQ Ə 3"
     assert rules.symbols(text) == [*"işıq ışıq ə 3", END]
@@ -76,14 +83,16 @@ def test_phonemes_without_their_package_say_how_to_get_it(monkeypatch):
 
 
 def read(text, longest=40, rules=ENGLISH, known=LETTERS):
-    return ["".join(piece[:-1]) for piece in read_aloud(text, rules, known, longest, "text")]
+    return [
+        "".join(piece[:-1]) for piece in split_for_synthesis(text, rules, known, longest, "text")
+    ]
 
 
 def test_a_paragraph_is_read_a_sentence_at_a_time():
     assert read("Dr. J. Lee came. Why? ...") == ["doctor j. lee came.", "why?"]
 
 
-def test_p6_a_long_sentence_is_divided_at_a_comma_or_else_a_space():
+def test_a_long_sentence_is_divided_at_a_comma_or_else_a_space():
     assert read("one two three four, five six seven", 21) == [
         "one two three four,",
         "five six seven",
@@ -99,7 +108,7 @@ def test_dividing_loses_no_letter(text, longest):
     assert [x for x in "".join(pieces) if x.isalpha()] == [x for x in "a" + text if x.isalpha()]
 
 
-def test_p5_unknown_marks_are_dropped_aloud_and_unknown_letters_are_refused(caplog):
+def test_unknown_marks_are_dropped_aloud_and_unknown_letters_are_refused(caplog):
     assert read("Café (now)!") == ["cafe now"]
     assert read("за\u0301мок", rules=PLAIN, known=[*"замок", END]) == ["замок"]
     assert "`é` (U+00E9), so it is read as `e`" in caplog.text

@@ -10,7 +10,7 @@ from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import allow_tf32, has_onednn
 from ampkit.recipes.tacotron2 import fused
 from ampkit.recipes.tacotron2.fused import Lstm, _Recurrence
-from ampkit.recipes.tacotron2.layers import dropout
+from ampkit.recipes.tacotron2.layers import dropout, has_forward_hooks
 from ampkit.recipes.tacotron2.model import steps_for
 from tests.helpers import DTYPES, autocast, relative_error
 from tests.tacotron2.tiny import SIZES, make_batch, make_items, make_recipe
@@ -67,6 +67,21 @@ def test_packed_weights_change_nothing(monkeypatch, dtype):
     assert relative_error(*flat) < max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
+def test_torch_still_has_the_private_onednn_operators():
+    """If this fails after an upgrade of torch, update fused.packed_linear."""
+    x, weight = torch.randn(2, 3), torch.randn(4, 3)
+    torch.testing.assert_close(fused.packed_linear(weight, len(x))(x), x @ weight.T)
+
+
+def test_torch_still_keeps_forward_hooks_in_the_same_private_attribute():
+    """If this fails after an upgrade of torch, update layers.has_forward_hooks."""
+    module = torch.nn.Identity()
+    with module.register_forward_hook(lambda *_: None):
+        assert has_forward_hooks(module)
+    assert not has_forward_hooks(module)
+
+
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_dropout_drops_its_share_of_each_column_and_keeps_the_mean(device, rate):
     x = torch.ones(20_001, 4, device=device, requires_grad=True)
@@ -103,7 +118,7 @@ def test_teacher_forcing_with_its_own_speech_equals_the_step_by_step_decoder(dev
     torch.nn.init.constant_(model.stop[2].bias, -100.0)
     model.postnet.register_forward_hook(lambda _, inputs, output: residuals.append(inputs[0]))
     with torch.no_grad():
-        spoken = model.speak(batch, batch["mel_lengths"])
+        spoken = model.infer(batch, batch["mel_lengths"])
         lengths = steps_for(batch["mel_lengths"], r) * r
         forced = model(batch | {"mel_lengths": lengths}, residuals[0])
     for index, speech in enumerate(spoken):
@@ -115,9 +130,9 @@ def test_teacher_forcing_with_its_own_speech_equals_the_step_by_step_decoder(dev
 
 def test_padding_changes_no_clips_output():
     recipe, items = make_recipe().eval(), make_items()
-    together = recipe.voice.force(make_batch(items=items))
+    together = recipe.voice.teacher_force(make_batch(items=items))
     for index, (item, (frames, _)) in enumerate(zip(items, SIZES, strict=True)):
-        alone = recipe.voice.force(make_batch(items=[item]))
+        alone = recipe.voice.teacher_force(make_batch(items=[item]))
         torch.testing.assert_close(alone.postnet[0], together.postnet[index, :frames])
         torch.testing.assert_close(alone.stop[0], together.stop[index, : alone.stop.shape[1]])
 

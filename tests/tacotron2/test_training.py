@@ -54,7 +54,7 @@ def test_a_run_logs_every_term_picture_and_sound(train_speech, tmp_path):
 @pytest.mark.usefixtures("no_previews")
 class TestRuns:
     @pytest.mark.parametrize("precision", PRECISIONS)
-    def test_t7_t8_a_resumed_run_has_the_same_bits_and_switches_r_on_time(
+    def test_a_resumed_run_has_the_same_bits_and_switches_r_on_time(
         self, train_speech, tmp_path, precision
     ):
         usual = [
@@ -82,6 +82,13 @@ class TestRuns:
         assert recipe.tacotron.r == 6
         assert score(recipe, "valid") == summary(Path("run"))["valid"] | {"clips": 1}
 
+    def test_a_new_run_and_a_fine_tuning_run_each_read_their_corpus_once(self, train_speech):
+        for arguments in ([], ["init_from=run", "run=child"]):
+            status, output = train_speech(*arguments)
+            assert (status, output.count("read as ljspeech")) == (0, 1)
+        recipe = open_run({"run": "run", "device": "cpu"})
+        assert type(recipe).prepare(recipe.config) == recipe.prepared
+
     def test_eval_follows_a_corpus_that_a_resume_has_found_again(self, train_speech, call, speech):
         train_speech(f"data.root={speech}")
         train_speech(f"data.root={speech.rename(speech.with_name('moved'))}")
@@ -101,9 +108,7 @@ class TestRuns:
             first, *_, last = logged(tmp_path / "run", tag).values()
             assert last < 0.8 * first
 
-    def test_t3_the_run_names_and_counts_a_stop_network_that_overflows(
-        self, train_speech, tmp_path
-    ):
+    def test_the_run_names_and_counts_a_stop_network_that_overflows(self, train_speech, tmp_path):
         _, output = train_speech("precision=fp16", "loss.stop=1e8", "train.max_steps=18")
         result = summary(tmp_path / "run")
         assert (result["overflows"]["stop"], result["steps_applied"]) == (18, 18)
@@ -150,7 +155,7 @@ class TestRuns:
         assert (status, "data.batch_frames=200 train.accumulate=2" in output) == (2, True)
         assert not (tmp_path / "run").exists()
 
-    def test_p5_the_vocabulary_comes_from_the_data_and_is_stored(self, train_speech, tmp_path):
+    def test_the_vocabulary_comes_from_the_data_and_is_stored(self, train_speech, tmp_path):
         texts = {"a": "Gözəl 3 gün", "b": unicodedata.normalize("NFD", "GÜN İŞIĞI"), "c": "Işıq ж"}
         root = write_speech(tmp_path / "azeri", texts)
         _, output = train_speech(f"data.root={root}", "data.valid=c")
