@@ -1,4 +1,4 @@
-"""Every use of a private name of torch. tests/test_torch_private.py fails if one changes."""
+"""Every use of a private name of torch. Each has a test that fails if torch changes it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +24,10 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Tell whether one of the module's own buffers goes in its state dict."""
     return buffer not in module._non_persistent_buffers_set
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
 
 
 def running_autograd_node() -> Any:
@@ -52,3 +56,9 @@ def without_recompiling(function: Callable[..., Any]) -> Callable[..., Any]:
 def onednn_supports(precision: str) -> bool:
     """Tell whether oneDNN will run "bf16" or "fp16" here, which ONEDNN_MAX_CPU_ISA can forbid."""
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")())
+
+
+def onednn_linear(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
+    """Return x -> x @ weight.T, with the contiguous weight reordered once into oneDNN's layout."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")

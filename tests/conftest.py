@@ -1,5 +1,6 @@
 import functools
 import gc
+import os
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.helpers import PINNED, SENTENCES, TINY, TINY_SPEECH, write_speech
 settings.register_profile("ampkit", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("ampkit")
 
+os.environ["TYPEGUARD_DISABLE"] = "1"  # typeguard would spend seconds on importing inflect.
 gc.set_threshold(50_000)  # Walking torch's and music21's objects would take a tenth of the time.
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

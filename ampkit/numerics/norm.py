@@ -49,7 +49,8 @@ class MaskedBatchNorm1d(nn.BatchNorm1d):
     @fp32_island
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalise (B, C, T) or (B, C). `mask` is (B, T), (B, 1, T) or (B,); padding gives 0."""
-        self._check_input_dim(input)
+        if input.dim() not in (2, 3):
+            raise ValueError(f"expected 2D or 3D input (got {input.dim()}D input)")
         if input.shape[1] != self.num_features:
             raise ValueError(f"Expected {self.num_features} channels, got {tuple(input.shape)}.")
         # With channels last, the parameters broadcast as they are.

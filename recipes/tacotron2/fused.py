@@ -29,6 +29,7 @@ from ampkit.precision.emulation import is_emulating
 from ampkit.precision.execution import Fusable, on_plain_path
 from ampkit.precision.hardware import has_onednn
 from ampkit.precision.memory import scratch_like
+from ampkit.torch_private import onednn_linear
 
 Matmul = Callable[[Tensor], Tensor]
 
@@ -195,14 +196,10 @@ def worth_packing(weight: Tensor) -> bool:
 
 
 def packed_linear(weight: Tensor, rows: int) -> Matmul:
-    """Return x -> x @ weight.T, with the weight reordered once into oneDNN's layout.
-
-    Both operators are private to torch, and are called nowhere else.
-    """
+    """Return x -> x @ weight.T, with the weight reordered once into oneDNN's layout."""
     if not weight.is_contiguous():
         weight = scratch_like(weight).copy_(weight)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
-    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
+    return onednn_linear(weight.detach(), rows)
 
 
 def recurrent_matmul(weight: Tensor, rows: int) -> Matmul:

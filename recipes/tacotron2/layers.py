@@ -12,6 +12,7 @@ from ampkit.numerics import MaskedBatchNorm1d, fp32_island
 from ampkit.precision.execution import on_plain_path
 from ampkit.precision.memory import scratch, scratch_like
 from ampkit.recipes.winograd import TILE_OUTPUTS, ZEROS, convolve_tiles, suits_tiles
+from ampkit.torch_private import has_forward_hooks
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -77,10 +78,6 @@ class Convolutions(nn.Module):
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """Return (B, size), true within each length."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)  # torch has no public way to ask.
 
 
 def dropout(x: Tensor, rate: float, active: bool) -> Tensor:

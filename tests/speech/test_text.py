@@ -15,12 +15,6 @@ PHONEMES = TextRules(lowercase=True, english=True, phonemes=True, dotless_i=Fals
 LETTERS = [*"abcdefghijklmnopqrstuvwxyz ,.?'", END]
 
 
-@pytest.fixture(autouse=True)
-def _quick_inflect(monkeypatch):
-    """Use typeguard's own switch to skip the seconds that it spends on inflect's import."""
-    monkeypatch.setenv("TYPEGUARD_DISABLE", "1")
-
-
 @pytest.mark.parametrize(
     ("written", "read"),
     [

@@ -10,8 +10,9 @@ from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import allow_tf32, has_onednn
 from ampkit.recipes.tacotron2 import fused
 from ampkit.recipes.tacotron2.fused import Lstm, _Recurrence
-from ampkit.recipes.tacotron2.layers import dropout, has_forward_hooks
+from ampkit.recipes.tacotron2.layers import dropout
 from ampkit.recipes.tacotron2.model import steps_for
+from ampkit.torch_private import has_forward_hooks
 from tests.helpers import DTYPES, autocast, relative_error
 from tests.tacotron2.tiny import SIZES, make_batch, make_items, make_recipe
 
@@ -69,13 +70,13 @@ def test_packed_weights_change_nothing(monkeypatch, dtype):
 
 @pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
 def test_torch_still_has_the_private_onednn_operators():
-    """If this fails after an upgrade of torch, update fused.packed_linear."""
+    """If this fails after an upgrade of torch, update torch_private.onednn_linear."""
     x, weight = torch.randn(2, 3), torch.randn(4, 3)
     torch.testing.assert_close(fused.packed_linear(weight, len(x))(x), x @ weight.T)
 
 
 def test_torch_still_keeps_forward_hooks_in_the_same_private_attribute():
-    """If this fails after an upgrade of torch, update layers.has_forward_hooks."""
+    """If this fails after an upgrade of torch, update torch_private.has_forward_hooks."""
     module = torch.nn.Identity()
     with module.register_forward_hook(lambda *_: None):
         assert has_forward_hooks(module)
