@@ -12,8 +12,8 @@ from ampkit.audio.io import read_audio, write_wav
 from ampkit.audio.world import FRAMES_PER_SECOND, Streams, spectral_envelope, synthesise
 from ampkit.report.figures import heatmaps, line_curves
 from ampkit.report.tensorboard import SOUND, TensorBoardLogger
+from ampkit.singing.dataset import Phrase
 from ampkit.singing.features.outputs import Array
-from ampkit.singing.features.phrases import Phrase
 
 METRICS = (
     "mcd_db",

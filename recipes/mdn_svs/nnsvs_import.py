@@ -21,8 +21,8 @@ from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 from ampkit.recipes.mdn_svs.transfer import Donor, State
+from ampkit.singing.dataset import Scaler
 from ampkit.singing.features.outputs import Outputs
-from ampkit.singing.features.phrases import Scaler
 from ampkit.singing.features.questions import check_for_nnsvs, parse_questions
 from ampkit.singing.score.lyrics import read_table
 

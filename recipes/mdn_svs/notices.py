@@ -7,7 +7,7 @@ from ampkit.audio.world import FRAMES_PER_SECOND
 from ampkit.recipes.mdn_svs.source import Source
 from ampkit.recipes.mdn_svs.voice import Voice
 from ampkit.report.console import report_excluded, report_warnings
-from ampkit.singing.features.phrases import Phrase
+from ampkit.singing.dataset import Phrase
 
 log = logging.getLogger(__name__)
 

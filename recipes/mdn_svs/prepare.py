@@ -14,9 +14,9 @@ from ampkit.audio.world import MGC_SIZE
 from ampkit.errors import UsageError
 from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, given_questions, load_source, split_songs
+from ampkit.singing.dataset import TIMING_MODELS, Phrase
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Array, Outputs
-from ampkit.singing.features.phrases import TIMING_MODELS, Phrase
 from ampkit.singing.features.questions import Question, default_questions, parse_questions
 from ampkit.singing.score.lyrics import read_table
 from ampkit.singing.score.melody import hz_to_midi

@@ -19,7 +19,6 @@ from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
 from ampkit.loss import Loss
 from ampkit.recipes.mdn_svs.config import SingingConfig
-from ampkit.recipes.mdn_svs.dataset import PhraseItems, pack
 from ampkit.recipes.mdn_svs.evaluation import METRICS, Rendition, preview, score
 from ampkit.recipes.mdn_svs.losses import mixture_losses, tie_voicing
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, TimingModel, total_nll
@@ -33,7 +32,7 @@ from ampkit.recipes.mdn_svs.voice import Voice, moments
 from ampkit.report.tensorboard import TensorBoardLogger
 from ampkit.singing.corpus.demo import example_score
 from ampkit.singing.corpus.nnsvs_dump import Dump
-from ampkit.singing.features.phrases import TIMING_MODELS, Coding
+from ampkit.singing.dataset import TIMING_MODELS, Coding, PhraseItems, pack
 
 _EXAMPLE = "try-me.musicxml"
 

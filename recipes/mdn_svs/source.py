@@ -17,8 +17,8 @@ from ampkit.singing.corpus.acoustics import Acoustics
 from ampkit.singing.corpus.demo import demo_corpus
 from ampkit.singing.corpus.nnsvs_dump import Dump, find_dump
 from ampkit.singing.corpus.songs import Corpus, CorpusSettings, read_corpus
+from ampkit.singing.dataset import Phrase, song_phrases
 from ampkit.singing.features.outputs import Outputs
-from ampkit.singing.features.phrases import Phrase, song_phrases
 from ampkit.singing.features.questions import Question, parse_questions, quirks
 from ampkit.singing.phonemes import UNDEFINED
 from ampkit.singing.score.lyrics import Table

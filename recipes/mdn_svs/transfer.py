@@ -17,9 +17,9 @@ from torch import Tensor
 
 from ampkit.errors import UsageError, some_of
 from ampkit.recipes.mdn_svs.model import TIMING_LAYERS
+from ampkit.singing.dataset import Coding, Scaler
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Outputs
-from ampkit.singing.features.phrases import Coding, Scaler
 from ampkit.singing.features.questions import Question
 
 log = logging.getLogger(__name__)

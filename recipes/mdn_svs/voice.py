@@ -12,6 +12,7 @@ from ampkit.audio.world import MGC_SIZE, Streams
 from ampkit.errors import UsageError
 from ampkit.numerics.mdn import Mixture
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN
+from ampkit.singing.dataset import Coding, timing_rows
 from ampkit.singing.features.frames import POSITION_COLUMNS, LabelFrames, label_inputs
 from ampkit.singing.features.outputs import (
     Array,
@@ -20,7 +21,6 @@ from ampkit.singing.features.outputs import (
     smooth_pitch,
     within,
 )
-from ampkit.singing.features.phrases import Coding, timing_rows
 from ampkit.singing.features.questions import answer_all
 from ampkit.singing.labels import Label
 from ampkit.singing.labels.from_score import Repertoire

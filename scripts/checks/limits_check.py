@@ -21,7 +21,7 @@ from oversized import CASES, NOTE, OPEN, close, score, set_up, ust
 
 from ampkit.audio.io import measure_levels
 from ampkit.io import read_text
-from ampkit.singing.align.matching import match_labels
+from ampkit.singing.align import match_labels
 from ampkit.singing.corpus.demo import write_song
 from ampkit.singing.features.questions import parse_questions
 from ampkit.singing.labels import read_labels

@@ -22,9 +22,9 @@ from ampkit.cli import export, train
 from ampkit.cli.opening import open_run
 from ampkit.data.cache import cache_root
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
+from ampkit.singing.dataset import timing_rows
 from ampkit.singing.features.frames import LabelFrames, label_inputs
 from ampkit.singing.features.outputs import mlpg
-from ampkit.singing.features.phrases import timing_rows
 from ampkit.singing.features.questions import answer_all
 from ampkit.singing.labels import by_note, read_labels
 

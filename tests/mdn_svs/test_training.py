@@ -132,7 +132,7 @@ def test_t9_a_phrase_with_no_rest_is_divided(songs, cache):
 
 
 def test_items_are_kept_only_up_to_a_limit(songs, cache, monkeypatch):
-    monkeypatch.setattr("ampkit.recipes.mdn_svs.dataset._KEPT_BYTES", 200_000)
+    monkeypatch.setattr("ampkit.singing.dataset._KEPT_BYTES", 200_000)
     clips = build_recipe(songs, cache).dataset("all")
     first, second = ([clips[index] for index in range(len(clips))] for _ in range(2))
     kept = [a for a, b in zip(first, second, strict=True) if a is b]

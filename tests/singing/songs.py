@@ -1,6 +1,6 @@
 """Writing small scores and labels, and reading corpora."""
 
-from ampkit.singing.align.annotation import annotate
+from ampkit.singing.corpus.annotation import annotate
 from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.corpus.songs import CorpusSettings, read_corpus
 

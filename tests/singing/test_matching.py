@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.singing.align.annotation import annotate
-from ampkit.singing.align.matching import match_labels
+from ampkit.singing.align import match_labels
+from ampkit.singing.corpus.annotation import annotate
 from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import Label
 from ampkit.singing.score.melody import Bar, Note
@@ -144,7 +144,7 @@ def test_a_very_long_song_that_drifts_is_matched_across_its_stretches(monkeypatc
     for n in sung:
         start = round((3 + 0.51 * n) * 1e7)
         labels += [Label(start - 10**6, start, "k", n), Label(start, start + 10**6, vowels[n], n)]
-    monkeypatch.setattr("ampkit.singing.align.matching._STRETCH", 100)
+    monkeypatch.setattr("ampkit.singing.align._STRETCH", 100)
     assert [x.note.beat for x in match_labels(labels, notes).notes] == sung
 
 

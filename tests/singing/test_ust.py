@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.singing.align.annotation import annotate
+from ampkit.singing.corpus.annotation import annotate
 from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.features.frames import LabelFrames
 from ampkit.singing.features.questions import default_questions, parse_questions

@@ -17,9 +17,9 @@ from ampkit.errors import BadFile, NothingUsable, Problem
 from ampkit.io import is_litter
 from ampkit.singing.corpus.checks import divide
 from ampkit.singing.corpus.discovery import HELD_OUT
+from ampkit.singing.dataset import TIMING_MODELS, Phrase
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Array, Outputs
-from ampkit.singing.features.phrases import TIMING_MODELS, Phrase
 from ampkit.singing.features.questions import Question, check_for_nnsvs
 from ampkit.singing.labels.timing import MOST_LAG
 from ampkit.singing.phonemes import UNDEFINED

@@ -18,13 +18,13 @@ from ampkit.data.stats import Use, count_symbols
 from ampkit.errors import BadFile, NothingUsable, Problem
 from ampkit.io import plain_name
 from ampkit.report.console import track
-from ampkit.singing.align.annotation import annotate
 from ampkit.singing.corpus.acoustics import (
     Acoustics,
     acoustics_entry,
     extract_acoustics,
     load_acoustics,
 )
+from ampkit.singing.corpus.annotation import annotate
 from ampkit.singing.corpus.checks import (
     NARROW,
     check_recording,

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ampkit.singing.align.matching import SungNote
+from ampkit.singing.align import SungNote
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, note_name
 from ampkit.singing.phonemes import UNDEFINED, phoneme_class
 from ampkit.singing.score.melody import Note

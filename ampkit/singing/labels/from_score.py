@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ampkit.errors import BadFile, Problem, UsageError
-from ampkit.singing.align.matching import SungNote
+from ampkit.singing.align import SungNote
 from ampkit.singing.labels import (
     TICKS_PER_SECOND,
     Label,

@@ -1,4 +1,4 @@
-"""What the models are trained on, and its normalization."""
+"""Phrases, which are what singing models train on, as items and batches."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ampkit.audio.world import FRAMES_PER_SECOND, Streams
+from ampkit.data.dataset import Batch, Item
 from ampkit.singing.corpus.checks import divide
 from ampkit.singing.corpus.songs import Song
 from ampkit.singing.features.frames import LabelFrames, label_inputs
@@ -20,6 +22,9 @@ from ampkit.singing.labels.timing import note_lags
 from ampkit.singing.phonemes import SILENCES
 
 TIMING_MODELS = ("timelag", "duration")
+
+
+_KEPT_BYTES = 2**27  # About 20 minutes of singing.
 
 
 class Frames(Protocol):
@@ -119,3 +124,47 @@ class Coding:
     @functools.cached_property
     def questions(self) -> list[Question]:
         return parse_questions(self._prepared["questions"], Path("features.questions"))
+
+
+class PhraseItems:
+    """Making an item costs a twentieth of a CPU's step on it, so the first ones are kept."""
+
+    def __init__(self, phrases: Sequence[Phrase], coding: Coding) -> None:
+        self.phrases, self._coding = phrases, coding
+        self._kept: dict[int, Item] = {}
+        self._room = _KEPT_BYTES
+
+    def __len__(self) -> int:
+        return len(self.phrases)
+
+    def __getitem__(self, index: int) -> Item:
+        if index in self._kept:
+            return self._kept[index]
+        item = self._make(self.phrases[index])
+        if (size := item["inputs"].nbytes + item["targets"].nbytes) <= self._room:
+            self._kept[index], self._room = item, self._room - size
+        return item
+
+    def _make(self, phrase: Phrase) -> Item:
+        coding = self._coding
+        inputs = coding.inputs["acoustic"].normalise(phrase.labels.inputs(phrase.frames))
+        outputs = phrase.outputs(phrase.streams(), coding.layout)
+        item = {"inputs": inputs, "targets": coding.outputs["acoustic"].normalise(outputs)}
+        for name in coding.timing_models:
+            rows = phrase.timing[name]
+            item[f"{name}_inputs"] = coding.inputs[name].normalise(rows[:, :-1])
+            item[f"{name}_targets"] = coding.outputs[name].normalise(rows[:, -1:])
+        tensors = {key: torch.from_numpy(x) for key, x in item.items()}
+        return {"id": phrase.name, **tensors, "phrase": phrase}
+
+
+def pack(items: Sequence[Item]) -> Batch:
+    """Lay the items' rows end to end, so that no step computes on padding."""
+    lengths = [len(item["inputs"]) for item in items]
+    keys = [key for key, x in items[0].items() if torch.is_tensor(x)]
+    return {
+        **{key: torch.cat([item[key] for item in items]) for key in keys},
+        "lengths": torch.tensor(lengths),
+        "longest": max(lengths),
+        "phrases": [item["phrase"] for item in items],
+    }

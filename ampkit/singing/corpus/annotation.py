@@ -12,7 +12,7 @@ from ampkit import limits
 from ampkit.data.cache import entry_path, load_entry, store_entry
 from ampkit.errors import BadFile, Problem
 from ampkit.io import open_file, read_bytes
-from ampkit.singing.align.matching import Match, match_labels, plain, sung_syllables
+from ampkit.singing.align import Match, match_labels, plain, sung_syllables
 from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.labels import TICKS_PER_SECOND, UNITS, Label, read_labels, read_rows
 from ampkit.singing.labels.contexts import full_context_labels

@@ -1,1 +1,0 @@
-"""Aligning a song's phoneme labels with the notes of its score."""
