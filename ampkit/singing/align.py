@@ -26,7 +26,7 @@ _HELD_TICKS = TICKS_PER_SECOND // 4
 Array = NDArray[np.float64]
 
 _SHORTEST_PIECE = TICKS_PER_SECOND * 3 // 100  # Of a vowel that is divided between notes.
-_STRETCH = 400  # Syllables. Up to twice this, about five minutes, a song is matched whole.
+_CHUNK = 400  # Syllables. Up to twice this, about five minutes, a song is matched whole.
 _LAG_WINDOW = 9  # Syllables over which the singer's lag is taken to be steady.
 
 
@@ -121,7 +121,7 @@ def match_labels(labels: Sequence[Label], notes: Sequence[Note]) -> Match:
     sung, written = sung_syllables(labels), written_syllables(notes, known)
     chosen, lags = _pair_syllables(sung, written)
     owners = [written[index].note for index in chosen]
-    builder = _Builder(notes, known)
+    builder = _NoteCollector(notes, known)
     done = 0
     for k, syllable in enumerate(sung):
         builder.add_rest(labels[done : syllable.span.start], before=owners[k])
@@ -143,18 +143,18 @@ def _pair_syllables(
     """
     chosen, lags = [], []
     done, first, lag = 0, 0, 0.0
-    while len(sung) - done > 2 * _STRETCH:
-        ahead = written[first : first + _STRETCH * 3 // 2]
-        indices, local = _pair_stretch(sung[done : done + _STRETCH], ahead, lag, to_the_end=False)
-        kept = _STRETCH * 3 // 4  # The rest had no end to be held to.
+    while len(sung) - done > 2 * _CHUNK:
+        ahead = written[first : first + _CHUNK * 3 // 2]
+        indices, local = _pair_chunk(sung[done : done + _CHUNK], ahead, lag, to_the_end=False)
+        kept = _CHUNK * 3 // 4  # The rest had no end to be held to.
         chosen.append(first + indices[:kept])
         lags.append(local[:kept])
         done, first, lag = done + kept, first + int(indices[kept]), local[kept]
-    indices, local = _pair_stretch(sung[done:], written[first:], lag, to_the_end=True)
+    indices, local = _pair_chunk(sung[done:], written[first:], lag, to_the_end=True)
     return np.concatenate([*chosen, first + indices]), np.concatenate([*lags, local])
 
 
-def _pair_stretch(
+def _pair_chunk(
     sung: Sequence[SungSyllable],
     written: Sequence[WrittenSyllable],
     expected_lag: float,
@@ -201,7 +201,7 @@ def _warp(cost: Array, to_the_end: bool) -> NDArray[np.intp]:
     return on_path[:rows].argmin(axis=1)
 
 
-class _Builder:
+class _NoteCollector:
     """Collects labels under notes, in time order."""
 
     def __init__(self, score: Sequence[Note], known: set[str]) -> None:

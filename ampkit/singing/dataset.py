@@ -110,7 +110,7 @@ class Scaler:
         return values * self.std + self.mean
 
 
-class Coding:
+class FeatureSpec:
     """What the columns of a voice's models mean, from a run's prepared data."""
 
     def __init__(self, prepared: Mapping[str, Any]) -> None:
@@ -129,8 +129,8 @@ class Coding:
 class PhraseItems:
     """Making an item costs a twentieth of a CPU's step on it, so the first ones are kept."""
 
-    def __init__(self, phrases: Sequence[Phrase], coding: Coding) -> None:
-        self.phrases, self._coding = phrases, coding
+    def __init__(self, phrases: Sequence[Phrase], spec: FeatureSpec) -> None:
+        self.phrases, self._spec = phrases, spec
         self._kept: dict[int, Item] = {}
         self._room = _KEPT_BYTES
 
@@ -146,14 +146,14 @@ class PhraseItems:
         return item
 
     def _make(self, phrase: Phrase) -> Item:
-        coding = self._coding
-        inputs = coding.inputs["acoustic"].normalise(phrase.labels.inputs(phrase.frames))
-        outputs = phrase.outputs(phrase.streams(), coding.layout)
-        item = {"inputs": inputs, "targets": coding.outputs["acoustic"].normalise(outputs)}
-        for name in coding.timing_models:
+        spec = self._spec
+        inputs = spec.inputs["acoustic"].normalise(phrase.labels.inputs(phrase.frames))
+        outputs = phrase.outputs(phrase.streams(), spec.layout)
+        item = {"inputs": inputs, "targets": spec.outputs["acoustic"].normalise(outputs)}
+        for name in spec.timing_models:
             rows = phrase.timing[name]
-            item[f"{name}_inputs"] = coding.inputs[name].normalise(rows[:, :-1])
-            item[f"{name}_targets"] = coding.outputs[name].normalise(rows[:, -1:])
+            item[f"{name}_inputs"] = spec.inputs[name].normalise(rows[:, :-1])
+            item[f"{name}_targets"] = spec.outputs[name].normalise(rows[:, -1:])
         tensors = {key: torch.from_numpy(x) for key, x in item.items()}
         return {"id": phrase.name, **tensors, "phrase": phrase}
 

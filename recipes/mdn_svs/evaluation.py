@@ -30,7 +30,7 @@ _TOP_HZ = 8000  # Of the pictures: the formants lie below.
 _RANGE_DB = 80
 
 
-class Rendition(NamedTuple):
+class Prediction(NamedTuple):
     phrase: Phrase
     mean: Streams  # The mixture mean.
     heaviest: Streams  # The heaviest component, which is what nnsvs sings.
@@ -42,11 +42,13 @@ def distortion(predicted: Array, real: Array) -> Array:
 
 
 def score(
-    renditions: Iterable[Rendition], phoneme_mgc: Mapping[str, Sequence[float]], overall_mgc: Array
+    predictions: Iterable[Prediction],
+    phoneme_mgc: Mapping[str, Sequence[float]],
+    overall_mgc: Array,
 ) -> dict[str, float]:
     """The baselines are each phoneme's training mean, and the written pitch."""
     parts = defaultdict(list)
-    for phrase, mean, heaviest in renditions:
+    for phrase, mean, heaviest in predictions:
         real, labels, frames = phrase.streams(), phrase.labels, phrase.frames
         sung = labels.in_note(frames)
         baseline = np.array([phoneme_mgc.get(p, overall_mgc) for p in labels.phonemes(frames)])
@@ -75,10 +77,14 @@ def _cents(log_f0: Array, real_f0: Array) -> Array:
 
 
 def preview(
-    rendition: Rendition, sample_rate: int | None, log: TensorBoardLogger, step: int, samples: Path
+    prediction: Prediction,
+    sample_rate: int | None,
+    log: TensorBoardLogger,
+    step: int,
+    samples: Path,
 ) -> None:
     """Without a `sample_rate`, the spectra are not WORLD's, and only the pitch is shown."""
-    phrase, sung = rendition.phrase, rendition.mean
+    phrase, sung = prediction.phrase, prediction.mean
     real, frames = phrase.streams(), phrase.frames
     seconds = len(frames) / FRAMES_PER_SECOND
 

@@ -40,7 +40,7 @@ _UNCLIPPED = {"force_clip_input_features": False}
 
 def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
     voice.require_timing()
-    check_for_nnsvs(voice.coding.questions)
+    check_for_nnsvs(voice.spec.questions)
     files = _packed_voice(voice, model, out.name)
     outputs.claim_export(out, _MANIFEST, files)
     _warn(voice, model)
@@ -50,7 +50,7 @@ def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
 
 
 def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
-    coding, layout = voice.coding, voice.coding.layout
+    spec, layout = voice.spec, voice.spec.layout
     lags = [-MOST_LAG, MOST_LAG]
     settings = {
         "sample_rate": voice.prepared["sample_rate"],
@@ -71,7 +71,7 @@ def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
     files: Files = {
         _MANIFEST: _yaml({"format_version": _FORMAT_VERSION}),
         "config.yaml": _yaml(settings),
-        _QUESTIONS: "".join(f"{question}\n" for question in coding.questions),
+        _QUESTIONS: "".join(f"{question}\n" for question in spec.questions),
         _TABLE: "".join(f"{x} {' '.join(y)}\n" for x, y in _table(voice).items()),
         **_acoustic_files(voice, model),
     }
@@ -92,7 +92,7 @@ def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
 
 
 def _warn(voice: Voice, model: ModelConfig) -> None:
-    if names := unanswered_in_enunu(voice.coding.questions):
+    if names := unanswered_in_enunu(voice.spec.questions):
         log.warning(
             "ENUNU's labels lack the fields for %s, so the voice will sing worse there. Train "
             "without those questions, or with the default ones.",
@@ -112,7 +112,7 @@ def _table(voice: Voice) -> dict[str, list[str]]:
 
 
 def _acoustic_files(voice: Voice, model: ModelConfig) -> Files:
-    layout, state = voice.coding.layout, voice.acoustic.state_dict()
+    layout, state = voice.spec.layout, voice.acoustic.state_dict()
     kind = {"_target_": "nnsvs.model.Conv1dResnet", "use_mdn": True}
     described = {
         **({"_target_": "nnsvs.model.Conv1dResnetMDN"} if model.relu else kind),
@@ -139,7 +139,7 @@ def _model_files(
     network: dict[str, Any],
     state: dict[str, torch.Tensor],
 ) -> Files:
-    inputs, targets = voice.coding.inputs[name], voice.coding.outputs[name]
+    inputs, targets = voice.spec.inputs[name], voice.spec.outputs[name]
     sizes = {"in_dim": len(inputs.mean), "out_dim": len(targets.mean)}
     weights = io.BytesIO()
     torch.save({"state_dict": {key: x.cpu() for key, x in state.items()}}, weights)

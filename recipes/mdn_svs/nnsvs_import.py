@@ -20,7 +20,7 @@ from ampkit.io import is_litter, open_file, read_text
 from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
-from ampkit.recipes.mdn_svs.transfer import Donor, State
+from ampkit.recipes.mdn_svs.transfer import PretrainedVoice, State
 from ampkit.singing.dataset import Scaler
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import check_for_nnsvs, parse_questions
@@ -78,16 +78,20 @@ class NnsvsModel:
             features["relative_f0"],
             features["codec"] or "world",
         )
-        donor = self._packed_donor(layout) if self._packed else Donor(self._state, {}, layout)
+        pretrained = (
+            self._read_packed_voice(layout)
+            if self._packed
+            else PretrainedVoice(self._state, {}, layout)
+        )
         if not self._packed:
             log.warning(
                 "%s has no scalers, so it is taken to be trained on this corpus, with %s mgc and "
                 "features.relative_f0=%s. A packed voice needs no such guess.",
                 *(self._path, layout.codec, str(layout.relative_f0).lower()),
             )
-        return SingingRecipe.from_donor(donor, config, relu=self._model["relu"])
+        return SingingRecipe.from_pretrained(pretrained, config, relu=self._model["relu"])
 
-    def _packed_donor(self, layout: Outputs) -> Donor:
+    def _read_packed_voice(self, layout: Outputs) -> PretrainedVoice:
         folder = self._path.parent
         text = read_text(folder / "qst.hed", self._encoding)
         check_for_nnsvs(questions := parse_questions(text, folder / "qst.hed"))
@@ -110,7 +114,7 @@ class NnsvsModel:
         }
         inputs = {"acoustic": Scaler({"mean": -shift / scale, "std": 1 / scale})}
         outputs = {"acoustic": Scaler({"mean": mean, "std": std})}
-        return Donor(self._state, prepared, layout, questions, inputs, outputs)
+        return PretrainedVoice(self._state, prepared, layout, questions, inputs, outputs)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -19,20 +19,20 @@ from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
 from ampkit.loss import Loss
 from ampkit.recipes.mdn_svs.config import SingingConfig
-from ampkit.recipes.mdn_svs.evaluation import METRICS, Rendition, preview, score
+from ampkit.recipes.mdn_svs.evaluation import METRICS, Prediction, preview, score
 from ampkit.recipes.mdn_svs.losses import mixture_losses, tie_voicing
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, TimingModel, total_nll
 from ampkit.recipes.mdn_svs.nnsvs_export import export_nnsvs
 from ampkit.recipes.mdn_svs.notices import report_corpus, report_songs
 from ampkit.recipes.mdn_svs.prepare import prepare
-from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, Source, load_source, split_songs
+from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, SongSource, load_source, split_songs
 from ampkit.recipes.mdn_svs.synthesis import synthesise
-from ampkit.recipes.mdn_svs.transfer import Donor, transfer
+from ampkit.recipes.mdn_svs.transfer import PretrainedVoice, transfer
 from ampkit.recipes.mdn_svs.voice import Voice, moments
 from ampkit.report.tensorboard import TensorBoardLogger
 from ampkit.singing.corpus.demo import example_score
 from ampkit.singing.corpus.nnsvs_dump import Dump
-from ampkit.singing.dataset import TIMING_MODELS, Coding, PhraseItems, pack
+from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, PhraseItems, pack
 
 _EXAMPLE = "try-me.musicxml"
 
@@ -47,19 +47,19 @@ class SingingRecipe(Recipe):
 
     def __init__(self, config: SingingConfig, prepared: Mapping[str, Any]) -> None:
         super().__init__(config, prepared)
-        self._coding = coding = Coding(prepared)
-        inputs, outputs = coding.inputs["acoustic"], coding.outputs["acoustic"]
+        self._spec = spec = FeatureSpec(prepared)
+        inputs, outputs = spec.inputs["acoustic"], spec.outputs["acoustic"]
         self.acoustic = Conv1dResnetMDN(len(inputs.mean), len(outputs.mean), config.model)
-        self._timing = {x: TimingModel(len(coding.inputs[x].mean)) for x in coding.timing_models}
+        self._timing = {x: TimingModel(len(spec.inputs[x].mean)) for x in spec.timing_models}
         for name, model in self._timing.items():
             self.add_module(name, model)
-        self.voice = Voice(self.acoustic, self._timing, coding, prepared)
-        self._voicing = coding.layout.vuv if config.model.tie_voicing else None
+        self.voice = Voice(self.acoustic, self._timing, spec, prepared)
+        self._voicing = spec.layout.vuv if config.model.tie_voicing else None
         self._tie()
         # Normalization makes all coefficients equal, but the ear and MCD weigh them by size.
         weight, variance = np.ones(len(outputs.mean)), outputs.std[1:MGC_SIZE] ** 2
         weight[1:MGC_SIZE] = variance / variance.mean()
-        weight[coding.layout.lf0] = config.loss.pitch_emphasis
+        weight[spec.layout.lf0] = config.loss.pitch_emphasis
         scaled = torch.tensor(config.loss.mean_error * weight, dtype=torch.float32)
         self.register_buffer("error_weight", scaled, persistent=False)
 
@@ -68,44 +68,46 @@ class SingingRecipe(Recipe):
         return prepare(config, {})
 
     def inherited_config(self) -> dict[str, Any]:
-        layout = self._coding.layout
+        layout = self._spec.layout
         features = {"deltas": layout.windows > 1, "relative_f0": layout.relative_f0}
         return {"model": asdict(self.config.model), "features": features}
 
     def init_from(self, config: SingingConfig) -> Self:
-        coding = self._coding
-        columns = (coding.layout, coding.questions, coding.inputs, coding.outputs)
-        donor = Donor(self.state_dict(), self.prepared, *columns)
-        return self.from_donor(donor, config, relu=self.config.model.relu)
+        spec = self._spec
+        columns = (spec.layout, spec.questions, spec.inputs, spec.outputs)
+        pretrained = PretrainedVoice(self.state_dict(), self.prepared, *columns)
+        return self.from_pretrained(pretrained, config, relu=self.config.model.relu)
 
     @classmethod
-    def from_donor(cls, donor: Donor, config: SingingConfig, *, relu: bool) -> Self:
+    def from_pretrained(
+        cls, pretrained: PretrainedVoice, config: SingingConfig, *, relu: bool
+    ) -> Self:
         if config.model.relu != relu:
             raise UsageError(
                 f"model.relu={not relu}: the model in init_from has {'a' if relu else 'no'} ReLU "
                 "before its head, and would sing noise the other way. Leave it out."
             )
-        child = cls(config, prepare(config, donor.prepared))
+        child = cls(config, prepare(config, pretrained.prepared))
         source = child._source
         relative = source.layout.relative_f0
-        of_this_dump = isinstance(source, Dump) and not donor.inputs
+        of_this_dump = isinstance(source, Dump) and not pretrained.inputs
         if of_this_dump and relative != config.features.relative_f0:
             raise UsageError(
                 f"The dump has {'relative' if relative else 'absolute'} F0, and so has a model "
                 f"that was trained on it. Set features.relative_f0={str(relative).lower()}."
             )
-        transfer(donor, child.state_dict(), child._coding)
+        transfer(pretrained, child.state_dict(), child._spec)
         child._tie()
         return child
 
     def dataset(self, split: str) -> SizedDataset:
-        source, config, questions = self._source, self.config, self._coding.questions
+        source, config, questions = self._source, self.config, self._spec.questions
         sides = {"all": source.names}
         sides |= {} if split == "all" else split_songs(source, config, self.prepared["held_out"])
         most = min(LONGEST_PHRASE, config.data.batch_frames)
         phrases = [x for name in sides[split] for x in source.phrases(name, questions, most)]
         report_songs(split, source, phrases, self.voice)
-        items, names = PhraseItems(phrases, self._coding), [phrase.name for phrase in phrases]
+        items, names = PhraseItems(phrases, self._spec), [phrase.name for phrase in phrases]
         lengths = [len(phrase.frames) for phrase in phrases]
         recordings = {name: source.recordings[name] for name in sides[split]}
         return SizedDataset(items, names, lengths, recordings, len(source.excluded), padded=False)
@@ -132,21 +134,21 @@ class SingingRecipe(Recipe):
     def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         errors: dict[str, list[float]] = {name: [] for name in TIMING_MODELS}
 
-        def renditions() -> Iterator[Rendition]:
+        def predictions() -> Iterator[Prediction]:
             for batch in batches:
                 yield from self._sing(batch)
                 for name, model in self._timing.items():
                     miss = model(batch[f"{name}_inputs"]).heaviest()[0] - batch[f"{name}_targets"]
-                    unit = self._coding.outputs[name].std[0] * 1000 / FRAMES_PER_SECOND
+                    unit = self._spec.outputs[name].std[0] * 1000 / FRAMES_PER_SECOND
                     errors[name] += (unit * miss.abs()).flatten().tolist()
 
-        overall = self._coding.outputs["acoustic"].mean[:MGC_SIZE]
-        scores = score(renditions(), self.prepared["phoneme_mgc"], overall)
+        overall = self._spec.outputs["acoustic"].mean[:MGC_SIZE]
+        scores = score(predictions(), self.prepared["phoneme_mgc"], overall)
         timing = {name: sum(x) / len(x) if x else math.nan for name, x in errors.items()}
         return scores | {f"{name}_error_ms": error for name, error in timing.items()}
 
     def preview(self, batch: Batch, log: TensorBoardLogger, step: int, samples: Path) -> None:
-        rate = self.prepared["sample_rate"] if self._coding.layout.codec == "world" else None
+        rate = self.prepared["sample_rate"] if self._spec.layout.codec == "world" else None
         preview(next(self._sing(batch)), rate, log, step, samples)
 
     def synthesis_example(self, samples: Path) -> dict[str, Path]:
@@ -164,9 +166,9 @@ class SingingRecipe(Recipe):
         export_nnsvs(self.voice, self.config.model, out)
 
     @functools.cached_property
-    def _source(self) -> Source:
+    def _source(self) -> SongSource:
         rate, table = self.prepared["sample_rate"], self.prepared["table"]
-        source = load_source(self.config, rate, self._coding.questions, table)
+        source = load_source(self.config, rate, self._spec.questions, table)
         report_corpus(source)
         return source
 
@@ -177,10 +179,10 @@ class SingingRecipe(Recipe):
     def _hidden(self, batch: Batch) -> Tensor:
         return self.acoustic(batch["inputs"], batch["lengths"], batch["longest"])
 
-    def _sing(self, batch: Batch) -> Iterator[Rendition]:
+    def _sing(self, batch: Batch) -> Iterator[Prediction]:
         mixture, lengths = self.acoustic.head(self._hidden(batch)), batch["lengths"].tolist()
         mu, sigma = mixture.heaviest()
         parts = (x.cpu().split(lengths) for x in (*moments(mixture), mu, sigma**2))
         for phrase, *tensors in zip(batch["phrases"], *parts, strict=True):
             written, x = phrase.labels.written_log_f0(phrase.frames), [t.numpy() for t in tensors]
-            yield Rendition(phrase, *(self.voice.decode(x[i], x[i + 1], written) for i in (0, 2)))
+            yield Prediction(phrase, *(self.voice.decode(x[i], x[i + 1], written) for i in (0, 2)))

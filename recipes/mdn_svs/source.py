@@ -19,7 +19,7 @@ from ampkit.singing.corpus.nnsvs_dump import Dump, find_dump
 from ampkit.singing.corpus.songs import Corpus, CorpusSettings, read_corpus
 from ampkit.singing.dataset import Phrase, song_phrases
 from ampkit.singing.features.outputs import Outputs
-from ampkit.singing.features.questions import Question, parse_questions, quirks
+from ampkit.singing.features.questions import Question, parse_questions, question_warnings
 from ampkit.singing.phonemes import UNDEFINED
 from ampkit.singing.score.lyrics import Table
 
@@ -29,7 +29,7 @@ LONGEST_PHRASE = 8 * FRAMES_PER_SECOND
 _SPLIT = HashSplit(0.1)
 
 
-class Source(Protocol):
+class SongSource(Protocol):
     """Recordings to train on, by name."""
 
     names: list[str]
@@ -87,13 +87,13 @@ def given_questions(path: Path, encoding: str | None) -> tuple[str, list[Questio
     """Return a user's question file as text and as questions, and what is odd about it."""
     text = read_text(path, encoding)
     questions = parse_questions(text, path)
-    return text, questions, list(quirks(path, text, questions))
+    return text, questions, list(question_warnings(path, text, questions))
 
 
 @once_a_run
 def load_source(
     config: SingingConfig, rate: int | None, questions: Sequence[Question] | None, table: Table
-) -> Source:
+) -> SongSource:
     data, cache, codec = config.data, cache_root(config.data.cache), config.features.codec
     root = Path(data.root) if data.root else demo_corpus(cache)
     if folder := find_dump(root):
@@ -120,7 +120,7 @@ def load_source(
 
 
 def split_songs(
-    source: Source, config: SingingConfig, held_out: Mapping[str, bool]
+    source: SongSource, config: SingingConfig, held_out: Mapping[str, bool]
 ) -> dict[str, list[str]]:
     """Divide the songs. Those that `held_out` knows, from the start of the run, keep their side."""
     listed = config.data.valid or source.valid

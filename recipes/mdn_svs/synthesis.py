@@ -15,7 +15,7 @@ from ampkit.recipes.mdn_svs.voice import Voice
 from ampkit.report.figures import encode_figure
 from ampkit.singing.features.outputs import Array
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, label_text
-from ampkit.singing.labels.from_score import arrange_labels, arrange_score
+from ampkit.singing.labels.from_score import labels_from_file, labels_from_score
 from ampkit.singing.phonemes import SILENCES
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table
@@ -54,7 +54,7 @@ def written_notes(
     """Return labels by note, the score's seconds, and whether its times are already sung ones."""
     if path.suffix.lower() == ".lab":
         request.refuse(("part", "table"), "a file of labels")
-        notes, problems = arrange_labels(
+        notes, problems = labels_from_file(
             path, request.encoding, voice.repertoire, request.transpose
         )
         seconds, timed = notes[-1][-1].end / TICKS_PER_SECOND, max(map(len, notes)) == 1
@@ -63,7 +63,7 @@ def written_notes(
         if request.table:
             table = table | read_table(Path(request.table), request.encoding)
         score, odd = read_score(path, request.encoding, table, request.part)
-        labels, problems = arrange_score(score, voice.repertoire, request.transpose, path)
+        labels, problems = labels_from_score(score, voice.repertoire, request.transpose, path)
         notes, seconds, timed, problems = by_note(labels), score[-1].end, False, odd + problems
     for problem in problems:
         log.warning("%s", problem)
@@ -74,7 +74,7 @@ def _check(voice: Voice, request: Synthesis) -> Path:
     request.refuse(("text", "text_file", "speaker"), "recipe mdn_svs, which sings score=FILE")
     if request.score is None:
         raise UsageError("Name what to sing, as in score=song.musicxml.")
-    if voice.coding.layout.codec != "world":
+    if voice.spec.layout.codec != "world":
         raise UsageError(
             "This voice was trained with features.codec=sptk, and ampkit-synth cannot decode "
             "SPTK's mel-cepstrum. Export it with format=nnsvs, and sing it there."

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ampkit.errors import UsageError, some_of
 from ampkit.recipes.mdn_svs.model import TIMING_LAYERS
-from ampkit.singing.dataset import Coding, Scaler
+from ampkit.singing.dataset import FeatureSpec, Scaler
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import Question
@@ -28,7 +28,7 @@ State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Donor:
+class PretrainedVoice:
     """A voice to start from. One with no questions or scalers is taken to be of this corpus."""
 
     state: State  # With a recipe's keys.
@@ -48,22 +48,24 @@ class _Pairs(NamedTuple):
     shift: Tensor
 
 
-def transfer(donor: Donor, state: State, coding: Coding) -> None:
+def transfer(pretrained: PretrainedVoice, state: State, spec: FeatureSpec) -> None:
     """Write what fits into `state`, and tell the user what did not."""
-    old = {name: x.double() for name, x in donor.state.items()}
-    was, now = _input_names(donor.questions or coding.questions), _input_names(coding.questions)
-    old_outputs, new_outputs = (donor.layout or coding.layout).names, coding.layout.names
+    old = {name: x.double() for name, x in pretrained.state.items()}
+    was, now = _input_names(pretrained.questions or spec.questions), _input_names(spec.questions)
+    old_outputs, new_outputs = (pretrained.layout or spec.layout).names, spec.layout.names
     _check_sizes(old, len(was), len(old_outputs))
     made = dict(old)
-    for model in ["acoustic", *(x for x in coding.timing_models if x in donor.inputs)]:
-        ours, main = (coding.inputs[model], coding.outputs[model]), model == "acoustic"
+    for model in ["acoustic", *(x for x in spec.timing_models if x in pretrained.inputs)]:
+        ours, main = (spec.inputs[model], spec.outputs[model]), model == "acoustic"
         cut = None if main else -POSITION_COLUMNS
-        pairs = _pair(was[:cut], now[:cut], donor.inputs.get(model) or _min_max(ours[0]), ours[0])
+        pairs = _pair(
+            was[:cut], now[:cut], pretrained.inputs.get(model) or _min_max(ours[0]), ours[0]
+        )
         made |= _first_layer(
             old, "acoustic.first" if main else f"{model}.model.0", pairs, len(now[:cut])
         )
         names = (old_outputs, new_outputs) if main else (["frames"], ["frames"])
-        pairs = _pair(*names, donor.outputs.get(model), ours[1])
+        pairs = _pair(*names, pretrained.outputs.get(model), ours[1])
         head = "acoustic.head" if main else f"{model}.model.{3 * TIMING_LAYERS}"
         made |= _head(old, state, head, pairs, (len(names[0]), len(names[1])))
     loaded = {name for name, x in state.items() if name in made and made[name].shape == x.shape}

@@ -12,7 +12,7 @@ from ampkit.audio.world import MGC_SIZE, Streams
 from ampkit.errors import UsageError
 from ampkit.numerics.mdn import Mixture
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN
-from ampkit.singing.dataset import Coding, timing_rows
+from ampkit.singing.dataset import FeatureSpec, timing_rows
 from ampkit.singing.features.frames import POSITION_COLUMNS, LabelFrames, label_inputs
 from ampkit.singing.features.outputs import (
     Array,
@@ -28,7 +28,7 @@ from ampkit.singing.labels.timing import fit_times
 from ampkit.singing.phonemes import DEVOICED, SILENCES
 
 _BLOCK = 4000  # Frames that go through the acoustic model at once.
-_DOUBTFUL = 20  # Frames.
+_VOICING_MARGIN = 20  # Frames.
 
 
 class Voice:
@@ -36,10 +36,10 @@ class Voice:
         self,
         acoustic: Conv1dResnetMDN,
         timing: Mapping[str, nn.Module],
-        coding: Coding,
+        spec: FeatureSpec,
         prepared: Mapping[str, Any],
     ) -> None:
-        self.acoustic, self.timing, self.coding, self.prepared = acoustic, timing, coding, prepared
+        self.acoustic, self.timing, self.spec, self.prepared = acoustic, timing, spec, prepared
 
     @property
     def repertoire(self) -> Repertoire:
@@ -55,30 +55,30 @@ class Voice:
     def time(self, notes: Sequence[Sequence[Label]], span: range) -> list[Label]:
         """Give labels, which are grouped by note and have written times, their sung times."""
         self.require_timing()
-        questions = self.coding.questions
+        questions = self.spec.questions
         answers = answer_all(questions, (label.text for note in notes for label in note))
         wanted = []
         for name, rows in timing_rows(notes).items():
-            x = self._feed(name, label_inputs(answers[rows], questions))
+            x = self._model_input(name, label_inputs(answers[rows], questions))
             # Not the mean: a slight chance of a long vowel's length would stretch a consonant.
             mu, _ = self.timing[name](x).heaviest()
-            wanted.append(self.coding.outputs[name].restore(_checked(mu))[:, 0])
+            wanted.append(self.spec.outputs[name].restore(_checked(mu))[:, 0])
         return fit_times(notes, wanted[0], wanted[1], span, self.repertoire.vowels)
 
     def sing(self, labels: Sequence[Label]) -> Streams:
         """Return the frames from the first label's start to the last one's end."""
-        score = LabelFrames(labels, self.coding.questions)
+        score = LabelFrames(labels, self.spec.questions)
         frames = range(labels[0].start_frame, labels[-1].end_frame)
         parts = [self._predict(score, frames, start) for start in range(0, len(frames), _BLOCK)]
         means, variances = map(np.concatenate, zip(*parts, strict=True))
-        phonemes, scaler = score.phonemes(frames), self.coding.outputs["acoustic"]
+        phonemes, scaler = score.phonemes(frames), self.spec.outputs["acoustic"]
         held, resting = (
             np.isin(phonemes, list(x)) for x in (self.repertoire.vowels - DEVOICED, SILENCES)
         )
         # Voicing is in doubt only near the ends of a vowel or a rest.
         for inside, voiced in ((held, 1), (resting, 0)):
-            value = (voiced - scaler.mean[vuv := self.coding.layout.vuv]) / scaler.std[vuv]
-            means[within(inside, _DOUBTFUL), vuv] = value
+            value = (voiced - scaler.mean[vuv := self.spec.layout.vuv]) / scaler.std[vuv]
+            means[within(inside, _VOICING_MARGIN), vuv] = value
         streams = self.decode(means, variances, score.written_log_f0(frames))
         real = scaler.std[:MGC_SIZE]
         mgc = fade_rests(restore_variance(streams.mgc, real, score.in_note(frames)), resting)
@@ -86,20 +86,20 @@ class Voice:
 
     def decode(self, means: NDArray[np.floating], variances: Array, written: Array) -> Streams:
         """Turn normalised (T, outputs) Gaussians into streams."""
-        scaler = self.coding.outputs["acoustic"]
-        return self.coding.layout.decode(scaler.restore(means), written, variances * scaler.std**2)
+        scaler = self.spec.outputs["acoustic"]
+        return self.spec.layout.decode(scaler.restore(means), written, variances * scaler.std**2)
 
     def _predict(self, score: LabelFrames, frames: range, start: int) -> list[Array]:
         reach = self.acoustic.reach
         first = max(start - reach, 0)
-        x = self._feed("acoustic", score.inputs(frames[first : start + _BLOCK + reach]))
+        x = self._model_input("acoustic", score.inputs(frames[first : start + _BLOCK + reach]))
         hidden = self.acoustic(x, torch.tensor([len(x)], device=x.device), len(x))
         return list(map(_checked, moments(self.acoustic.head(hidden[start - first :][:_BLOCK]))))
 
-    def _feed(self, model: str, inputs: NDArray[np.float32]) -> Tensor:
+    def _model_input(self, model: str, inputs: NDArray[np.float32]) -> Tensor:
         """A 30-second rest is far outside what was trained, so numbers are held within that."""
-        scaler = self.coding.inputs[model]
-        held = [q.numeric and not q.is_pitch for q in self.coding.questions]
+        scaler = self.spec.inputs[model]
+        held = [q.numeric and not q.is_pitch for q in self.spec.questions]
         held += [True] * POSITION_COLUMNS * (model == "acoustic")
         inputs = np.where(held, np.fmax(np.fmin(inputs, scaler.high), scaler.low), inputs)
         return torch.from_numpy(scaler.normalise(inputs)).to(self.acoustic.first.bias.device)

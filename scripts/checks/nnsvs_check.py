@@ -90,25 +90,25 @@ def install(folder: Path) -> Path:
 def compare(recipe: SingingRecipe, folder: Path, *, timing: bool) -> dict[str, float]:
     """Take the heaviest component on nnsvs's own labels, in the streams' units."""
     voice, theirs = recipe.eval().voice, np.load(folder / "outputs.npz")
-    coding, labels = voice.coding, read_labels(folder / "timed.lab")
-    frames, layout = range(labels[0].start_frame, labels[-1].end_frame), coding.layout
-    x = coding.inputs["acoustic"].normalise(LabelFrames(labels, coding.questions).inputs(frames))
+    spec, labels = voice.spec, read_labels(folder / "timed.lab")
+    frames, layout = range(labels[0].start_frame, labels[-1].end_frame), spec.layout
+    x = spec.inputs["acoustic"].normalise(LabelFrames(labels, spec.questions).inputs(frames))
     mixture = voice.acoustic.head(
         voice.acoustic(torch.from_numpy(x), torch.tensor([len(x)]), len(x))
     )
     mu, sigma = (tensor.numpy() for tensor in mixture.heaviest())
-    ours = coding.outputs["acoustic"].restore(mu)
+    ours = spec.outputs["acoustic"].restore(mu)
     if layout.windows > 1:
-        variances = (sigma * coding.outputs["acoustic"].std) ** 2
+        variances = (sigma * spec.outputs["acoustic"].std) ** 2
         streams = zip(
             *(np.split(x, np.cumsum(layout.sizes)[:-1], 1) for x in (ours, variances)), strict=True
         )
         ours = np.hstack([mlpg(m, v, layout.windows) if m.shape[1] > 1 else m for m, v in streams])
     differences = {"acoustic": np.abs(ours - theirs["acoustic"]).max()}
-    answers = answer_all(coding.questions, (label.text for label in labels))
+    answers = answer_all(spec.questions, (label.text for label in labels))
     for name, rows in timing_rows(by_note(labels)).items() if timing else ():
-        x = coding.inputs[name].normalise(label_inputs(answers[rows], coding.questions))
-        ours = coding.outputs[name].restore(
+        x = spec.inputs[name].normalise(label_inputs(answers[rows], spec.questions))
+        ours = spec.outputs[name].restore(
             voice.timing[name](torch.from_numpy(x)).heaviest()[0].numpy()
         )
         differences[name] = np.abs(

@@ -23,7 +23,7 @@ from ampkit.config.sections import Synthesis
 from ampkit.engine.validation import evaluating
 from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, read_labels
-from ampkit.singing.labels.from_score import Repertoire, arrange_score
+from ampkit.singing.labels.from_score import Repertoire, labels_from_score
 from ampkit.singing.score import read_score
 from ampkit.singing.score.melody import Note
 
@@ -56,7 +56,7 @@ def main() -> None:
             cents += pitch_errors(wave, notes)
             sung = [(label.phoneme, float(label.start)) for label in read_labels(times)]
         errors["ampkit"] += boundary_errors(sung, real)
-        written = arrange_score(notes, voice, 0, song.score)[0]
+        written = labels_from_score(notes, voice, 0, song.score)[0]
         errors["baseline"] += boundary_errors(list(baseline(written, means, voice)), real)
     share = np.mean(np.abs(cents) <= _IN_TUNE)
     print(f"{len(speeds)} songs, {np.median(speeds):.1f} times as fast as real time at the median.")

@@ -30,10 +30,10 @@ def write_prepared(songs, cache, data):
 def write_dump(run, folder, **layout):
     """Dump a run's corpus as nnsvs would, and return the settings that read it."""
     recipe = open_run({"run": str(run), "device": "cpu"})
-    source, coding = recipe._source, recipe.voice.coding
+    source, spec = recipe._source, recipe.voice.spec
     for name in source.names:
-        (phrase,) = source.phrases(name, coding.questions, 9999)
-        outputs = phrase.outputs(phrase.streams(), Outputs(coding.layout.bands, **layout))
+        (phrase,) = source.phrases(name, spec.questions, 9999)
+        outputs = phrase.outputs(phrase.streams(), Outputs(spec.layout.bands, **layout))
         tables = {"acoustic": (phrase.labels.inputs(phrase.frames), outputs)}
         tables |= {model: (rows[:, :-1], rows[:, -1:]) for model, rows in phrase.timing.items()}
         part = (

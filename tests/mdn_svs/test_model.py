@@ -154,7 +154,7 @@ def test_in_half_precision_each_frame_is_convolved_with_its_own_clip(device, tap
 
 @pytest.mark.parametrize("dim_wise", [True, False])
 @pytest.mark.parametrize(("log_sigma", "distance"), [(90, 100), (-90, 100), (-90, 0)])
-def test_t1_holds_on_the_fused_path(dim_wise, log_sigma, distance):
+def test_the_fused_loss_is_stable_at_extreme_sigmas_and_targets(dim_wise, log_sigma, distance):
     head, hidden = model(dim_wise=dim_wise).head.double(), torch.rand(9, 8).double()
     nn.init.constant_(head.log_sigma.bias, log_sigma)
     target = head(hidden).mu[:, 0].detach() + distance

@@ -33,19 +33,19 @@ def packed(call, singer, tmp_path):
 def mixture(run, inputs):
     """Return the weights, means and sigmas in the streams' units, for inputs by question name."""
     voice = open_run({"run": str(run), "device": "cpu"}).eval().voice
-    coding = voice.coding
-    names = [*(question.name for question in coding.questions), *range(4)]
+    spec = voice.spec
+    names = [*(question.name for question in spec.questions), *range(4)]
     x = np.column_stack([inputs.get(name, np.zeros(50)) for name in names])
-    x = torch.from_numpy(coding.inputs["acoustic"].normalise(x))
+    x = torch.from_numpy(spec.inputs["acoustic"].normalise(x))
     logits, log_sigma, mu = voice.acoustic.head(voice.acoustic(x, torch.tensor([50]), 50))
-    scaler = coding.outputs["acoustic"]
+    scaler = spec.outputs["acoustic"]
     return [logits.softmax(1), scaler.restore(mu.numpy()), log_sigma.exp().numpy() * scaler.std]
 
 
 def some_inputs(run):
     recipe = open_run({"run": str(run), "device": "cpu"})
     phrase = recipe.dataset("train").items.phrases[0]
-    names = [*(question.name for question in recipe.voice.coding.questions), *range(4)]
+    names = [*(question.name for question in recipe.voice.spec.questions), *range(4)]
     return dict(zip(names, phrase.labels.inputs(phrase.frames[100:150]).T, strict=True))
 
 
@@ -223,7 +223,7 @@ def test_sptk_mgc_trains_and_exports_but_is_not_sung(train, call, singer, songs,
     assert (status, "features.codec=sptk" in output) == (2, True)
 
 
-def test_s1_a_nan_in_a_dump_is_named_by_file_frame_and_stream(train, singer, tmp_path):
+def test_a_nan_in_a_dump_is_named_by_file_frame_and_stream(train, singer, tmp_path):
     settings = write_dump(singer, tmp_path / "dump", windows=3)
     path = min((tmp_path / "dump").glob("*/*/train_no_dev/out_acoustic/*-feats.npy"))
     table = np.load(path)

@@ -14,7 +14,7 @@ from ampkit.cli.opening import open_run
 from ampkit.recipes.mdn_svs import voice
 from ampkit.singing.features.outputs import Outputs, mlpg, restore_variance
 from ampkit.singing.labels import by_note, read_labels
-from ampkit.singing.labels.from_score import arrange_score
+from ampkit.singing.labels.from_score import labels_from_score
 from ampkit.singing.score import read_score
 from ampkit.singing.score.melody import hz_to_midi
 from tests.helpers import logged
@@ -44,7 +44,7 @@ def pitches(path, seconds):
 
 def written(recipe, path):
     notes, _ = read_score(path, None, {})
-    return arrange_score(notes, recipe.voice.repertoire, 0, path)[0]
+    return labels_from_score(notes, recipe.voice.repertoire, 0, path)[0]
 
 
 def test_the_timing_models_learn_in_the_same_run(singer):

@@ -13,7 +13,7 @@ import torch
 from ampkit.cli import evaluate
 from ampkit.cli.composing import compose
 from ampkit.cli.resuming import typed
-from ampkit.recipes.mdn_svs.evaluation import Rendition, score
+from ampkit.recipes.mdn_svs.evaluation import Prediction, score
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 from ampkit.report.tensorboard import SOUND
 from ampkit.singing.corpus.demo import SAMPLE_RATE, write_song
@@ -56,7 +56,7 @@ def test_a_run_leaves_curves_pictures_sound_and_scores(train, tmp_path, capsys):
 
 @pytest.mark.usefixtures("no_previews")
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_t10_one_clip_alone_trains(train, tmp_path, device, precision):
+def test_one_clip_alone_trains(train, tmp_path, device, precision):
     options = [f"precision={precision}", f"device={device}", "scheduler.warmup=0"]
     status, output = train("data.exclude=b,c", "train.max_steps=40", *options)
     losses = list(logged(tmp_path / "run", "train/loss").values())
@@ -67,7 +67,7 @@ def test_t10_one_clip_alone_trains(train, tmp_path, device, precision):
 
 
 @pytest.mark.usefixtures("no_previews")
-def test_t7_a_resume_needs_only_the_run_and_spawned_loaders_change_nothing(train, tmp_path):
+def test_a_resume_needs_only_the_run_and_spawned_loaders_change_nothing(train, tmp_path):
     train("run=whole", "train.max_steps=6", "precision=fp16")
     train("run=halves", "train.max_steps=3", "precision=fp16")
     assert train("run=halves", "train.max_steps=6", "data.workers=1", bare=True)[0] == 0
@@ -105,7 +105,7 @@ def test_islands_hold_on_the_fast_path(train, monkeypatch):
     assert dtypes[:2] == [torch.float32, torch.bfloat16]
 
 
-def test_t9_a_five_minute_song_is_split_at_rests_within_the_budget(corpus, cache, monkeypatch):
+def test_a_five_minute_song_is_split_at_rests_within_the_budget(corpus, cache, monkeypatch):
     write_song(corpus / "long", seed=9, phrases=75)
     # Harvest would take minutes over it.
     monkeypatch.setattr("pyworld.harvest", quick_pitch)
@@ -123,7 +123,7 @@ def quick_pitch(samples, rate, floor, ceil, period):
     return pyworld.dio(samples, rate, floor, ceil, frame_period=period, speed=4)
 
 
-def test_t9_a_phrase_with_no_rest_is_divided(songs, cache):
+def test_a_phrase_with_no_rest_is_divided(songs, cache):
     whole, divided = (
         build_recipe(songs, cache, f"data.batch_frames={n}").dataset("all") for n in (3200, 200)
     )
@@ -141,7 +141,7 @@ def test_items_are_kept_only_up_to_a_limit(songs, cache, monkeypatch):
     assert_same([x["targets"] for x in first], [x["targets"] for x in second])
 
 
-def test_s2_silent_rests_and_excluded_songs_leave_the_statistics_alone(corpus, cache):
+def test_silent_rests_and_excluded_songs_leave_the_statistics_alone(corpus, cache):
     clean = build_recipe(corpus, cache, "data.valid=[c]").prepared["outputs"]
     wave, rate = soundfile.read(corpus / "a.wav")
     wave[: rate // 8] = 0
@@ -155,14 +155,14 @@ def test_s2_silent_rests_and_excluded_songs_leave_the_statistics_alone(corpus, c
 
 def test_metrics_have_their_units_and_see_only_notes(songs, cache):
     recipe = build_recipe(songs, cache)
-    phrase, layout = recipe.dataset("valid").items.phrases[0], recipe.voice.coding.layout
+    phrase, layout = recipe.dataset("valid").items.phrases[0], recipe.voice.spec.layout
     real, in_note = phrase.streams(), phrase.labels.in_note(phrase.frames)
     outputs = phrase.outputs(real, layout)
     outputs[:, :3] += [9.0, 0.3, 0.4]
     outputs[:, 60] += math.log(2) / 12
     outputs[~in_note] = 99.0
     sung = layout.decode(outputs, phrase.labels.written_log_f0(phrase.frames))
-    scores = score([Rendition(phrase, sung, real)], {}, np.zeros(60))
+    scores = score([Prediction(phrase, sung, real)], {}, np.zeros(60))
     expected = {
         "mcd_db": 0.5 * 6.14185,
         "mcd_heaviest_db": 0,

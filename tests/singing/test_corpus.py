@@ -40,7 +40,7 @@ def test_a_sound_corpus_needs_no_repair(songs, cache):
     assert corpus.sample_rate == SAMPLE_RATE
 
 
-def test_s2_frames_for_which_world_gives_nan_are_repaired(corpus, tmp_path, monkeypatch):
+def test_frames_for_which_world_gives_nan_are_repaired(corpus, tmp_path, monkeypatch):
     def flawed(*args, stock=pyworld.d4c, **options):
         aperiodicity = stock(*args, **options)
         aperiodicity[400] = np.nan
@@ -52,7 +52,7 @@ def test_s2_frames_for_which_world_gives_nan_are_repaired(corpus, tmp_path, monk
     assert np.isfinite(result.songs["a"].acoustics.read(0, 801).packed()).all()
 
 
-def test_s2_digital_silence(corpus, cache):
+def test_digital_silence(corpus, cache):
     edit_audio(corpus / "a.wav", lambda x: 0 * x)
     edit_audio(corpus / "b.wav", lambda x: x * (abs(np.arange(len(x)) / SAMPLE_RATE - 3.2) > 0.2))
     result = read(corpus, cache)
@@ -61,14 +61,14 @@ def test_s2_digital_silence(corpus, cache):
     assert result.excluded["b"].cause == "has digital silence where vowels are labelled"
 
 
-def test_s2_upsampled_audio_is_excluded_among_full_band_songs(corpus, cache):
+def test_upsampled_audio_is_excluded_among_full_band_songs(corpus, cache):
     edit_audio(corpus / "b.wav", lambda x: resample_poly(resample_poly(x, 1, 4), 4, 1))
     result = read(corpus, cache)
     assert list(result.songs) == ["a", "c"]
     assert "as if upsampled" in result.excluded["b"].cause
 
 
-def test_s3_a_little_is_padded_and_a_lot_is_excluded(tmp_path, cache):
+def test_a_little_is_padded_and_a_lot_is_excluded(tmp_path, cache):
     vowel_song(tmp_path, "near", 2.01)
     vowel_song(tmp_path, "far", 2.5)
     corpus = read(tmp_path, cache)
@@ -78,7 +78,7 @@ def test_s3_a_little_is_padded_and_a_lot_is_excluded(tmp_path, cache):
     assert "far.lab:2: ends at 2.50 s, but far.wav lasts 2.00 s" in str(corpus.excluded["far"])
 
 
-def test_s4_files_pair_by_name_and_a_final_rest_is_trimmed(corpus, cache):
+def test_files_pair_by_name_and_a_final_rest_is_trimmed(corpus, cache):
     (corpus / "b.wav").unlink()
     labels = corpus / "c.lab"
     labels.write_text(labels.read_text().replace("40000000 pau", "90000000 pau"))
@@ -131,7 +131,7 @@ def test_only_the_flawed_phrases_of_a_song_are_left_out(tmp_path, cache):
     assert "x.wav: does not follow the labelled melody. The phrase from" in repairs(corpus)
 
 
-def test_s7_other_rates_depths_and_stereo_are_converted_with_a_notice(corpus, cache):
+def test_other_rates_depths_and_stereo_are_converted_with_a_notice(corpus, cache):
     edit_audio(corpus / "a.wav", lambda x: resample_poly(np.c_[x, x], 441, 160), 44_100)
     edit_audio(corpus / "b.wav", lambda x: resample_poly(x, 3, 1), 48_000, subtype="PCM_24")
     found = read(corpus, cache, sample_rate=SAMPLE_RATE)
@@ -141,7 +141,7 @@ def test_s7_other_rates_depths_and_stereo_are_converted_with_a_notice(corpus, ca
     assert len({song.acoustics.frames for song in found.songs.values()}) == 1
 
 
-def test_s7_a_corpus_at_8_khz_is_refused_with_the_reason(corpus, cache):
+def test_a_corpus_at_8_khz_is_refused_with_the_reason(corpus, cache):
     for path in corpus.glob("*.wav"):
         edit_audio(path, lambda x: resample_poly(x, 1, 2), 8000)
     with pytest.raises(UsageError, match="8000 Hz, and WORLD needs 16000 Hz to judge voicing"):

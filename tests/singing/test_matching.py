@@ -18,13 +18,13 @@ def pitches(labels):
     return " ".join(f"{label.phoneme}{label.pitch or ''}" for label in labels)
 
 
-def test_s5_a_breath_that_the_score_lacks_is_aligned_without_complaint(tmp_path):
+def test_a_breath_that_the_score_lacks_is_aligned_without_complaint(tmp_path):
     timeline = "0 pau .4 k .5 a .8 br .9 m 1 i 1.4 s 1.5 o 2"
     labels, problems = match(tmp_path, KA_MI_SO, timeline)
     assert (pitches(labels), problems) == ("pau k60 a60 br60 m62 i62 s64 o64", [])
 
 
-def test_s5_a_real_mismatch_is_shown_with_its_time(tmp_path):
+def test_a_real_mismatch_is_shown_with_its_time(tmp_path):
     timeline = "0 pau .4 k .5 a .9 n 1 i 1.4 s 1.5 o 2"
     labels, (problem,) = match(tmp_path, KA_MI_SO, timeline)
     assert pitches(labels) == "pau k60 a60 n62 i62 s64 o64"
@@ -144,7 +144,7 @@ def test_a_very_long_song_that_drifts_is_matched_across_its_stretches(monkeypatc
     for n in sung:
         start = round((3 + 0.51 * n) * 1e7)
         labels += [Label(start - 10**6, start, "k", n), Label(start, start + 10**6, vowels[n], n)]
-    monkeypatch.setattr("ampkit.singing.align._STRETCH", 100)
+    monkeypatch.setattr("ampkit.singing.align._CHUNK", 100)
     assert [x.note.beat for x in match_labels(labels, notes).notes] == sung
 
 

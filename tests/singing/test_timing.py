@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ampkit.errors import UsageError
 from ampkit.singing.labels import TICKS_PER_FRAME, by_note
-from ampkit.singing.labels.from_score import Repertoire, arrange_score
+from ampkit.singing.labels.from_score import Repertoire, labels_from_score
 from ampkit.singing.labels.timing import fit_times, note_lags
 from ampkit.singing.score.melody import Bar, Note
 from tests.singing.songs import match, note
@@ -24,7 +24,7 @@ def arrange(*rows, semitones=0):
         bar, pitch = Bar(number, 2 * start, 4, "4/4", 0), None if lyric is None else [*pitch, 60][0]
         notes.append(Note(pitch, lyric or "", start, seconds, 2 * start, 2 * seconds, 120, bar))
         start += seconds
-    labels, problems = arrange_score(notes, VOICE, semitones, Path("x"))
+    labels, problems = labels_from_score(notes, VOICE, semitones, Path("x"))
     return by_note(labels), [problem.cause for problem in problems]
 
 
@@ -70,7 +70,7 @@ def test_a_note_with_no_lyric_after_a_rest_is_sung_and_reported():
         ([("あ", 1, 30), ("あ", 1, 100)], "bar 2 has E7.*Correct that note"),
     ],
 )
-def test_s9_what_cannot_be_sung_is_named_with_its_bar(rows, message):
+def test_what_cannot_be_sung_is_named_with_its_bar(rows, message):
     with pytest.raises(UsageError, match=message):
         arrange(*rows)
 
@@ -80,7 +80,7 @@ def test_transposition_moves_the_notes_and_the_judgement_of_their_range():
     assert (notes[1][0].pitch, "Eb5 once transposed" in causes[0]) == (75, True)
 
 
-def test_s8_three_phonemes_on_30_ms_each_get_a_frame_and_later_notes_keep_their_place():
+def test_three_phonemes_on_30_ms_each_get_a_frame_and_later_notes_keep_their_place():
     notes, _ = arrange((None, 1), ("さ", 0.5), ("きょっ", 0.03), ("た", 0.47), ("か", 0.5))
     labels = fit(notes)
     assert min(x.end_frame - x.start_frame for x in labels) >= 1

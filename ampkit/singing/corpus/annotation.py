@@ -22,7 +22,9 @@ from ampkit.singing.score.lyrics import Table, lyric_phonemes, stray_marks
 from ampkit.singing.score.melody import Note
 
 _NOTABLE_LAG = 0.25  # Seconds. Singers stay well inside this.
-_SELDOM = 0.1  # In a score with more notes than this that have no syllable, they are melismas.
+_MELISMA_SHARE = (
+    0.1  # In a score with more notes than this that have no syllable, they are melismas.
+)
 
 
 _KIND = "contexts-5"
@@ -52,7 +54,7 @@ def _odd_lyrics(notes: Sequence[Note], known: set[str], score: Path) -> Iterator
         )
         yield Problem(score, cause, "Those notes are matched by their timing", unread[0].line)
     held = [note for note, phonemes in read if phonemes == []]
-    for note in held if len(held) < _SELDOM * len(notes) else ():
+    for note in held if len(held) < _MELISMA_SHARE * len(notes) else ():
         lyric = f"only {note.lyric[:40]!r} for its lyric" if note.lyric else "no lyric"
         cause = f"bar {note.bar.number} has a note with {lyric}"
         yield Problem(

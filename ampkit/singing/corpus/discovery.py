@@ -38,16 +38,16 @@ class Pairing:
     valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
 
 
-def find_songs(root: Path, passed_over: str | None = None) -> Pairing:
+def find_songs(root: Path, skip_folder: str | None = None) -> Pairing:
     """Pair `x.lab` with `x.wav`, or else with audio of one more word, such as `x_song.wav`.
 
     Where a name is used in several folders, the nearest files go together. Folders that are called
-    `passed_over` are not read.
+    `skip_folder` are not read.
     """
     if not root.is_dir():
         cause = "is not a folder" if root.exists() else "does not exist"
         raise BadFile(root, cause, "Set data.root to the folder that holds the recordings")
-    files = sorted(path for path in _walk(root) if path.parent.name != passed_over)
+    files = sorted(path for path in _walk(root) if path.parent.name != skip_folder)
     labels, audio = _by_name(files, [".lab"]), _by_name(files, AUDIO_SUFFIXES)
     scores = _by_name(files, SCORE_SUFFIXES)
     if not labels:

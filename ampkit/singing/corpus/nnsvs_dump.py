@@ -88,7 +88,7 @@ class _Utterance:
 
 
 class Dump:
-    """A `Source`. Its files do not say what they hold, so the settings must."""
+    """A `SongSource`. Its files do not say what they hold, so the settings must."""
 
     def __init__(
         self, folder: Path, questions: Sequence[Question], rate: int, exclude: Sequence[str]

@@ -63,7 +63,7 @@ class Song:
     phrases: list[range]  # The frames to train on.
 
 
-class _Draft(NamedTuple):
+class _LabelledSong(NamedTuple):
     """A song whose labels are sound, before its audio is analysed."""
 
     info: AudioInfo
@@ -95,16 +95,16 @@ def read_corpus(settings: CorpusSettings) -> Corpus:
         cause = f"is one of {len(renamed)} audio files that are named otherwise than their labels"
         remedy = f"It is paired with {renamed[0].labels.name}, and the others likewise"
         corpus.warnings.append(Problem(renamed[0].audio, cause, remedy))
-    drafts = []
+    labelled = []
     # The first song waits for music21 and librosa, which compiles itself once after an install.
     for files in track(found, "Reading labels", len(found), warm_up=1):
         with _excluding(corpus, files.name):
             if files.name in unwanted:
                 raise BadFile(files.audio, "is listed in data.exclude", "Unlist it to use it")
-            drafts.append(_draft(files, settings))
-    if drafts:
-        corpus.sample_rate = settings.sample_rate or _commonest_rate(drafts, settings.root)
-        _finish_songs(corpus, drafts, _analyse(corpus, drafts, settings), settings.root)
+            labelled.append(_read_song(files, settings))
+    if labelled:
+        corpus.sample_rate = settings.sample_rate or _commonest_rate(labelled, settings.root)
+        _finish_songs(corpus, labelled, _analyse(corpus, labelled, settings), settings.root)
     if not corpus.songs:
         reasons = [f"  {problem}" for problem in corpus.excluded.values()]
         more = [f"  And {len(reasons) - 10} more."] if len(reasons) > 10 else []
@@ -116,32 +116,34 @@ def read_corpus(settings: CorpusSettings) -> Corpus:
 
 
 @contextmanager
-def _excluding(corpus: Corpus, name: str, lesser: Sequence[Problem] = ()) -> Iterator[None]:
+def _excluding(corpus: Corpus, name: str, warnings: Sequence[Problem] = ()) -> Iterator[None]:
     try:
         yield
     except BadFile as error:
-        moot = (replace(x, remedy="Mend this too") for problem in lesser for x in problem.each())
-        corpus.excluded[name] = Problem.joined(error.problem, *moot)
+        others = (
+            replace(x, remedy="Mend this too") for problem in warnings for x in problem.each()
+        )
+        corpus.excluded[name] = Problem.joined(error.problem, *others)
 
 
-def _draft(files: SongFiles, settings: CorpusSettings) -> _Draft:
+def _read_song(files: SongFiles, settings: CorpusSettings) -> _LabelledSong:
     """If the song is flawed, read each of its files alone, so that one pass finds every flaw."""
     encoding = settings.encoding
     try:
         info = probe(files.audio)
         limits.check_seconds(files.audio, info.seconds, "Split it into songs")
-        return _Draft(
+        return _LabelledSong(
             info, *annotate(files, info.seconds, settings.cache, encoding, settings.table)
         )
     except BadFile as error:
         flaws = [error.problem]
     for path in (files.audio, files.labels, files.score):
         if path and path != flaws[0].file:
-            flaws += _flaws_of(path, files, settings)
+            flaws += _file_problems(path, files, settings)
     raise BadFile.of(*flaws)
 
 
-def _flaws_of(path: Path, files: SongFiles, settings: CorpusSettings) -> list[Problem]:
+def _file_problems(path: Path, files: SongFiles, settings: CorpusSettings) -> list[Problem]:
     try:
         if path == files.audio:
             return measure_levels(path).flaws(path)
@@ -165,8 +167,8 @@ def _show(phonemes: list[str]) -> str:
     return f"phoneme `{phonemes[0]}`"
 
 
-def _commonest_rate(drafts: list[_Draft], root: Path) -> int:
-    rate = max(statistics.multimode(draft.info.sample_rate for draft in drafts))
+def _commonest_rate(labelled: list[_LabelledSong], root: Path) -> int:
+    rate = max(statistics.multimode(song.info.sample_rate for song in labelled))
     if rate < MIN_SAMPLE_RATE:
         cause = f"is recorded at {rate} Hz, and WORLD needs {MIN_SAMPLE_RATE} Hz to judge voicing"
         raise BadFile(root, cause, f"To upsample it, set features.sample_rate={MIN_SAMPLE_RATE}")
@@ -174,13 +176,13 @@ def _commonest_rate(drafts: list[_Draft], root: Path) -> int:
 
 
 def _analyse(
-    corpus: Corpus, drafts: list[_Draft], settings: CorpusSettings
+    corpus: Corpus, labelled: list[_LabelledSong], settings: CorpusSettings
 ) -> dict[str, Acoustics]:
     world = WorldSettings(corpus.sample_rate, settings.f0_floor, settings.f0_ceil)
     loaders, jobs = {}, {}
     # Longest first, so that no core is left with a long song at the end.
-    for draft in sorted(drafts, key=lambda draft: -draft.info.seconds):
-        name, audio = draft.files.name, draft.files.audio
+    for song in sorted(labelled, key=lambda song: -song.info.seconds):
+        name, audio = song.files.name, song.files.audio
         entry = acoustics_entry(settings.cache, audio, world)
         loaders[name] = functools.partial(load_acoustics, entry, audio, world)
         if loaders[name]() is None:
@@ -192,7 +194,7 @@ def _analyse(
 
 
 def _finish_songs(
-    corpus: Corpus, drafts: list[_Draft], analysed: dict[str, Acoustics], root: Path
+    corpus: Corpus, labelled: list[_LabelledSong], analysed: dict[str, Acoustics], root: Path
 ) -> None:
     if not analysed:
         return
@@ -200,7 +202,7 @@ def _finish_songs(
     if bandwidth < NARROW * corpus.sample_rate / 2:
         cause = f"has a bandwidth of {bandwidth / 1000:.1f} kHz, as if upsampled"
         corpus.warnings.append(Problem(root, cause, "A lower features.sample_rate would do"))
-    for info, files, labels, repairs in drafts:
+    for info, files, labels, repairs in labelled:
         if (acoustics := analysed.get(files.name)) is None:
             continue
         with _excluding(corpus, files.name, repairs):

@@ -13,14 +13,14 @@ from ampkit.singing.score.melody import midi_to_log_hz
 POSITION_COLUMNS = 4
 
 
-def _bumps() -> NDArray[np.float64]:
+def _coarse_coding() -> NDArray[np.float64]:
     """nnmnkwii's coarse coding: three Gaussians over a phoneme, tabulated at 200 positions."""
     offsets = np.linspace(-1.5, 1.5, 600)
     density = np.exp(-0.5 * (offsets / 0.4) ** 2) / (0.4 * np.sqrt(2 * np.pi))
     return np.column_stack([density[start : start + 200] for start in (300, 200, 100)])
 
 
-_BUMPS = _bumps()
+_COARSE_CODING = _coarse_coding()
 
 
 def label_inputs(
@@ -60,7 +60,9 @@ class LabelFrames:
             answers[:, column] = self._log_hz(self.answers[self._kept, column], frames)
         length = np.diff(self._edges)[index]
         position = (200 / length * (_times(frames) - self._edges[index])).astype(int)
-        return np.concatenate([answers, _BUMPS[position], length[:, None]], 1, dtype=np.float32)
+        return np.concatenate(
+            [answers, _COARSE_CODING[position], length[:, None]], 1, dtype=np.float32
+        )
 
     def written_log_f0(self, frames: range) -> NDArray[np.float64]:
         return self._log_hz(self._pitches, frames)

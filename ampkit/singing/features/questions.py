@@ -164,7 +164,7 @@ def _to_regex(pattern: str, numeric: bool) -> str:
     return f"{start}{body}{end}"
 
 
-def quirks(path: Path, text: str, questions: Sequence[Question]) -> Iterator[Problem]:
+def question_warnings(path: Path, text: str, questions: Sequence[Question]) -> Iterator[Problem]:
     """Describe each kind of quirk once, at its first line."""
     lines = text.split("\n")
 
@@ -188,7 +188,7 @@ def quirks(path: Path, text: str, questions: Sequence[Question]) -> Iterator[Pro
     yield from first(r"\s*CQS.*\[pm\]", cause, "As in nnsvs, the two are not told apart")
     cause = "has a C-VUV question, by whose name nnsvs can force voicing"
     yield from first(r"\s*QS\s+.?C-VUV_", cause, "Here it is an input like any other")
-    if flaw := pitch_flaw(questions):
+    if flaw := pitch_order_problem(questions):
         yield Problem(path, flaw.cause, "It trains, but cannot be exported", flaw.line)
     if not questions[0].is_rest:
         cause = "does not start with the question for a rest, as nnsvs assumes"
@@ -203,7 +203,7 @@ def quirks(path: Path, text: str, questions: Sequence[Question]) -> Iterator[Pro
             yield Problem(path, cause, "The patterns are followed", number)
 
 
-def pitch_flaw(questions: Sequence[Question]) -> Problem | None:
+def pitch_order_problem(questions: Sequence[Question]) -> Problem | None:
     """nnsvs takes the first run of /D, /E and /F questions for pitches, and needs one after it."""
     numeric = [question for question in questions if question.numeric]
     leading = [q.patterns[0].startswith(("/D", "/E", "/F")) for q in numeric]
@@ -217,7 +217,7 @@ def pitch_flaw(questions: Sequence[Question]) -> Problem | None:
 
 
 def check_for_nnsvs(questions: Sequence[Question]) -> None:
-    if flaw := pitch_flaw(questions):
+    if flaw := pitch_order_problem(questions):
         raise BadFile.of(flaw)
 
 

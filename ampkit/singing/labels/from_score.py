@@ -43,7 +43,7 @@ class Repertoire:
         return vowels_among(set(self.phonemes) - SILENCES)
 
 
-def arrange_score(
+def labels_from_score(
     notes: Sequence[Note], voice: Repertoire, semitones: int, path: Path
 ) -> tuple[list[Label], list[Problem]]:
     """Return labels, and warnings. A rest is added at an end that has none, outside the score."""
@@ -51,7 +51,7 @@ def arrange_score(
     if not any(note.lyric for note in sung):
         cause = f"has no lyrics, from bar {sung[0].bar.number} on"
         raise BadFile(path, cause, "Give each note a syllable, or choose the sung part with part=")
-    _refuse(problem for note in sung for problem in _flaws(note, voice, path))
+    _raise_if_any(problem for note in sung for problem in _note_problems(note, voice, path))
     if all(_phonemes(note, voice) == [voice.rest] for note in sung):
         raise BadFile(path, "has only rests and breaths", "Give a note a syllable")
     places = [(note.pitch or 0, f"bar {note.bar.number}", note.line) for note in sung]
@@ -77,7 +77,7 @@ def arrange_score(
     return full_context_labels(song), problems
 
 
-def arrange_labels(
+def labels_from_file(
     path: Path, encoding: str | None, voice: Repertoire, semitones: int
 ) -> tuple[list[list[Label]], list[Problem]]:
     """Return labels grouped by their times. If no group has two, those are sung times."""
@@ -86,7 +86,7 @@ def arrange_labels(
         remedy = "Use a score, or full-context labels that are made from one"
         raise BadFile(path, "has no note with a pitch in an /E: field", remedy)
     remedy = "Replace it, or train on songs that have it"
-    _refuse(
+    _raise_if_any(
         Problem(path, f"has `{row.phoneme}`, which this voice never sang", remedy, row.line)
         for row in rows
         if row.phoneme not in voice.phonemes and row.phoneme not in SILENCES
@@ -104,7 +104,7 @@ def arrange_labels(
     return [[replace(x, end=span.end) for x in group] for group, span in pairs], problems
 
 
-def _flaws(note: Note, voice: Repertoire, path: Path) -> Iterator[Problem]:
+def _note_problems(note: Note, voice: Repertoire, path: Path) -> Iterator[Problem]:
     bar, phonemes = f"bar {note.bar.number}", _phonemes(note, voice)
     if note.chord:
         yield Problem(path, f"{bar} has a chord", "Keep one of its notes, or set part", note.line)
@@ -187,7 +187,7 @@ def _check_range(
     ]
 
 
-def _refuse(problems: Iterable[Problem]) -> None:
+def _raise_if_any(problems: Iterable[Problem]) -> None:
     if lines := list(dict.fromkeys(map(str, problems))):
         more = [f"And {len(lines) - _LISTED} more."] * (len(lines) > _LISTED)
         raise UsageError("\n".join([*lines[:_LISTED], *more]))

@@ -17,7 +17,7 @@ Notes = Sequence[Sequence[Label]]
 MOST_LAG = 60  # Past this, the singer is not early or late, but singing something else.
 _LENGTHS = re.compile(r"/E:.*?~(\w+)!\w+@(\d+)#(\w+)\+")  # e5, e7 and e8.
 _STEADY = 4  # Notes on each side, over which a recording's offset from its score is steady.
-_HABIT = 6  # A smaller offset is the singer's own, and is learned.
+_NATURAL_LAG = 6  # A smaller offset is the singer's own, and is learned.
 _MOST_TAKEN = 0.6  # Of a note, by the consonants of the next.
 _LEAST_HELD = 0.3  # Of a note, by its vowels.
 
@@ -35,7 +35,7 @@ def note_lags(notes: Notes) -> Array:
         return delays
     windows = sliding_window_view(np.pad(delays[known], _STEADY, "reflect"), 2 * _STEADY + 1)
     offsets = np.median(windows, axis=1)[np.maximum(known.cumsum() - 1, 0)]
-    offsets[exact & (np.abs(offsets) < _HABIT)] = 0
+    offsets[exact & (np.abs(offsets) < _NATURAL_LAG)] = 0
     lags = ([note[0].start for note in notes] - written) / TICKS_PER_FRAME - offsets
     lags[0] = np.nan  # It starts when the recording does.
     return np.where(np.abs(lags) <= MOST_LAG, lags, np.nan)
@@ -64,7 +64,7 @@ def fit_times(
         held[-1] |= not held.any()
         if onset := own[: held.argmax()].sum():
             # The vowel keeps to the beat, even if its consonants had to start late.
-            vowel = np.clip(wanted[k] + onset, written[k] - _HABIT, written[k] + _HABIT)
+            vowel = np.clip(wanted[k] + onset, written[k] - _NATURAL_LAG, written[k] + _NATURAL_LAG)
             least = min(onset, written[k] - wanted[k]) / 2
             own[: held.argmax()] *= max(vowel - edges[k], least, 1) / onset
         frames = edges[k] + _divide(edges[k + 1] - edges[k], own, held)

@@ -179,7 +179,7 @@ def read_musicxml(
     if not (order := [index for index in order if index < len(measures)]):
         return [], []
     bars = _bars(measures, order)
-    clock, passes = _Clock(parts, order, bars, path), Counter(order)
+    tempo_map, passes = _TempoMap(parts, order, bars, path), Counter(order)
     if unsung := [x.number for i, x in enumerate(measures) if len(_verses(x)) > max(passes[i], 1)]:
         cause = f"has more verses than repeats from bar {unsung[0]}"
         problems.append(Problem(path, cause, "The further verses are left out"))
@@ -187,10 +187,13 @@ def read_musicxml(
     crowded: dict[int, None] = {}
     for bar, beat, lyric, element in _events(measures, order, bars):
         quarters = float(element.quarterLength)
-        start, seconds = clock.seconds(beat), clock.seconds(beat + quarters) - clock.seconds(beat)
+        start, seconds = (
+            tempo_map.seconds(beat),
+            tempo_map.seconds(beat + quarters) - tempo_map.seconds(beat),
+        )
         pitch = max((p.midi for p in getattr(element, "pitches", ())), default=None)
         chord = len({p.midi for p in getattr(element, "pitches", ())}) > 1
-        note = Note(pitch, lyric, start, seconds, beat, quarters, clock.tempo(beat), bar, chord)
+        note = Note(pitch, lyric, start, seconds, beat, quarters, tempo_map.tempo(beat), bar, chord)
         last = notes[-1] if notes else None
         overlaps = last is not None and beat < last.beat + last.quarters - 1e-6
         if pitch is not None and (chord or overlaps):
@@ -319,7 +322,7 @@ def _verses(measure: Any) -> set[int]:
     return {verse for note in measure.recurse().notes for verse in _texts(note)}
 
 
-class _Clock:
+class _TempoMap:
     """Converts beats to seconds, by the tempi of all parts: editors write them in only one."""
 
     def __init__(self, parts: list[Any], order: list[int], bars: list[Bar], path: Path) -> None:

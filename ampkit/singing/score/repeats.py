@@ -40,7 +40,7 @@ def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
     limits.check_count(path, count, limits.BARS, "bars")
     # Editors write most marks in one part alone.
     marked = [_read_marks(measures, path) for measures in parts if len(measures) == count]
-    bars = max(marked, key=_richness, default=[])
+    bars = max(marked, key=_count_marks, default=[])
     starts, unpaired = _passages(bars)
     order, lost = _play(bars, starts, path)
     for measures in parts:
@@ -58,7 +58,7 @@ def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
     return order, problems
 
 
-def _richness(bars: list[_Marks]) -> int:
+def _count_marks(bars: list[_Marks]) -> int:
     return sum(x.opens + bool(x.times) + bool(x.ending) + len(x.signs) for x in bars)
 
 

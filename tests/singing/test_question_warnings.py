@@ -8,7 +8,7 @@ from ampkit.singing.features.questions import (
     answer_all,
     default_questions,
     parse_questions,
-    quirks,
+    question_warnings,
     unanswered_in_enunu,
 )
 from ampkit.singing.labels import read_labels
@@ -26,18 +26,18 @@ CONTEXT = "v@x^x-o+x=x/D:C4!/E:Gb4]x@25#"
 def read(tmp_path, text, encoding="utf-8"):
     (path := tmp_path / "q.hed").write_bytes(text.encode(encoding))
     questions = parse_questions(text := read_text(path), path)
-    return questions, [(x.line, x.cause) for x in quirks(path, text, questions)]
+    return questions, [(x.line, x.cause) for x in question_warnings(path, text, questions)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp932", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_s6_every_encoding_gives_the_same_features(tmp_path, encoding, newline):
+def test_every_encoding_gives_the_same_features(tmp_path, encoding, newline):
     questions, found = read(tmp_path, CLEAN.replace("\n", newline), encoding)
     assert answer_all(questions, [CONTEXT]).tolist() == [[0, 1, 60, 66, 25]]
     assert len(found) == (encoding != "utf-8")
 
 
-def test_s10_seconds_a_sharp_and_a_space_after_a_comma_are_read_as_meant(tmp_path):
+def test_seconds_a_sharp_and_a_space_after_a_comma_are_read_as_meant(tmp_path):
     (tmp_path / "x.lab").write_text(f"0.5 0.75 {CONTEXT.replace('Gb4', 'F#4')}")
     (label,) = read_labels(tmp_path / "x.lab")
     questions, _ = read(tmp_path, CLEAN.replace("a+*,", "a+*, "))
