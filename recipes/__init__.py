@@ -7,7 +7,7 @@ BUILT_IN = {
         purpose="a singing voice, from audio, labels and scores",
         recipe="mdn_svs.recipe:SingingRecipe",
         config="mdn_svs.config:SingingConfig",
-        check="mdn_svs.survey:survey",
+        check="mdn_svs.recipe:check_corpus",
         importer="mdn_svs.nnsvs_import:open_nnsvs_model",
         synthesis_help="""
 To sing, as in score=song.musicxml out=song.wav:

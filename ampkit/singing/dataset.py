@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from ampkit.audio.world import FRAMES_PER_SECOND, Streams
 from ampkit.data.dataset import Batch, Item
+from ampkit.data.stats import Scaler
 from ampkit.singing.corpus.checks import divide
 from ampkit.singing.corpus.songs import Song
 from ampkit.singing.features.frames import LabelFrames, label_inputs
 from ampkit.singing.features.outputs import Array, Outputs
 from ampkit.singing.features.questions import Question, parse_questions
 from ampkit.singing.labels import TICKS_PER_FRAME, Label, by_note
+from ampkit.singing.labels.from_score import Repertoire
 from ampkit.singing.labels.timing import note_lags
 from ampkit.singing.phonemes import SILENCES
 
@@ -95,35 +97,26 @@ def song_phrases(song: Song, questions: Sequence[Question], most_frames: int) ->
     return [phrase(part) for whole in song.phrases for part in divide(whole, most_frames)]
 
 
-class Scaler:
-    """Shifts and scales columns by stored statistics."""
-
-    def __init__(self, statistics: Mapping[str, Any]) -> None:
-        self.mean, self.std = np.array(statistics["mean"]), np.array(statistics["std"])
-        self.low, self.high = (np.array(statistics.get(end, np.nan)) for end in ("low", "high"))
-
-    def normalise(self, values: NDArray[np.floating]) -> NDArray[np.float32]:
-        # In float64, as nnsvs does it. In float32, long durations differ from its by 1e-4.
-        return ((values - self.mean) / self.std).astype(np.float32)
-
-    def restore(self, values: NDArray[np.floating]) -> Array:
-        return values * self.std + self.mean
-
-
 class FeatureSpec:
-    """What the columns of a voice's models mean, from a run's prepared data."""
+    """A voice's input and output columns and their scalers, from a run's prepared data.
+
+    `inputs` and `outputs` have a scaler for "acoustic" and for each of `timing_models`.
+    """
 
     def __init__(self, prepared: Mapping[str, Any]) -> None:
-        self._prepared, timing = prepared, prepared["timing"]
-        self.timing_models = list(timing)
-        models = {"acoustic": prepared, **timing}
-        self.inputs = {name: Scaler(x["inputs"]) for name, x in models.items()}
-        self.outputs = {name: Scaler(x["outputs"]) for name, x in models.items()}
+        self.prepared, self.timing_models = prepared, list(prepared["timing"])
+        models = {"acoustic": prepared, **prepared["timing"]}
+        self.inputs = {name: Scaler(**x["inputs"]) for name, x in models.items()}
+        self.outputs = {name: Scaler(**x["outputs"]) for name, x in models.items()}
         self.layout = Outputs(**prepared["layout"])
 
     @functools.cached_property
     def questions(self) -> list[Question]:
-        return parse_questions(self._prepared["questions"], Path("features.questions"))
+        return parse_questions(self.prepared["questions"], Path("features.questions"))
+
+    @property
+    def repertoire(self) -> Repertoire:
+        return Repertoire(self.prepared["phonemes"], *self.prepared["notes"])
 
 
 class PhraseItems:

@@ -53,7 +53,7 @@ def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
     spec, layout = voice.spec, voice.spec.layout
     lags = [-MOST_LAG, MOST_LAG]
     settings = {
-        "sample_rate": voice.prepared["sample_rate"],
+        "sample_rate": voice.spec.prepared["sample_rate"],
         "frame_period": 1000 // FRAMES_PER_SECOND,
         "log_f0_conditioning": True,
         "use_world_codec": layout.codec == "world",
@@ -105,10 +105,10 @@ def _warn(voice: Voice, model: ModelConfig) -> None:
 
 def _table(voice: Voice) -> dict[str, list[str]]:
     """ENUNU sings a lyric that its table lacks as if it were a phoneme."""
-    known, rest = set(voice.repertoire.phonemes), voice.repertoire.rest
+    known, rest = set(voice.spec.repertoire.phonemes), voice.spec.repertoire.rest
     kana = {lyric: names for lyric, names in kana_table().items() if known.issuperset(names)}
     rests = {name: [rest] for name in sorted({*SILENCES, "R", "息"} - known)}
-    return kana | rests | voice.prepared["table"] | {"R": [rest]}
+    return kana | rests | voice.spec.prepared["table"] | {"R": [rest]}
 
 
 def _acoustic_files(voice: Voice, model: ModelConfig) -> Files:

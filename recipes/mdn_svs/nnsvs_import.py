@@ -14,17 +14,18 @@ import yaml
 
 from ampkit import limits
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
+from ampkit.data.stats import Scaler
 from ampkit.engine.checkpoint import check_archive
 from ampkit.errors import BadFile
 from ampkit.io import is_litter, open_file, read_text
 from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.model import nnsvs_keys
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
-from ampkit.recipes.mdn_svs.transfer import PretrainedVoice, State
-from ampkit.singing.dataset import Scaler
+from ampkit.recipes.mdn_svs.transfer import State
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import check_for_nnsvs, parse_questions
 from ampkit.singing.score.lyrics import read_table
+from ampkit.singing.transfer import PretrainedVoice
 
 log = logging.getLogger(__name__)
 
@@ -112,8 +113,8 @@ class NnsvsModel:
             "questions": text,
             "table": read_table(tables[0], self._encoding) if tables else {},
         }
-        inputs = {"acoustic": Scaler({"mean": -shift / scale, "std": 1 / scale})}
-        outputs = {"acoustic": Scaler({"mean": mean, "std": std})}
+        inputs = {"acoustic": Scaler(-shift / scale, 1 / scale)}
+        outputs = {"acoustic": Scaler(mean, std)}
         return PretrainedVoice(self._state, prepared, layout, questions, inputs, outputs)
 
 

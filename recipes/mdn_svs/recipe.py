@@ -1,6 +1,5 @@
-"""The `mdn_svs` recipe."""
+"""The `mdn_svs` recipe: its models, data, loss and metrics."""
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 
 from ampkit import outputs
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
-from ampkit.config.sections import Synthesis
 from ampkit.data.dataset import Batch, SizedDataset
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
@@ -23,40 +21,48 @@ from ampkit.recipes.mdn_svs.evaluation import METRICS, Prediction, preview, scor
 from ampkit.recipes.mdn_svs.losses import mixture_losses, tie_voicing
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, TimingModel, total_nll
 from ampkit.recipes.mdn_svs.nnsvs_export import export_nnsvs
-from ampkit.recipes.mdn_svs.notices import report_corpus, report_songs
-from ampkit.recipes.mdn_svs.prepare import prepare
-from ampkit.recipes.mdn_svs.source import LONGEST_PHRASE, SongSource, load_source, split_songs
-from ampkit.recipes.mdn_svs.synthesis import synthesise
-from ampkit.recipes.mdn_svs.transfer import PretrainedVoice, transfer
+from ampkit.recipes.mdn_svs.transfer import transfer
 from ampkit.recipes.mdn_svs.voice import Voice, moments
+from ampkit.report.console import report_excluded, report_warnings
 from ampkit.report.tensorboard import TensorBoardLogger
+from ampkit.singing.config import SingingOptions
 from ampkit.singing.corpus.demo import example_score
-from ampkit.singing.corpus.nnsvs_dump import Dump
-from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, PhraseItems, pack
+from ampkit.singing.corpus.source import SongSource, check_corpus, load_source, load_split
+from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, pack
+from ampkit.singing.features.outputs import Outputs
+from ampkit.singing.prepare import prepare
+from ampkit.singing.synthesis import synthesise
+from ampkit.singing.transfer import PretrainedVoice
+
+__all__ = ["SingingRecipe", "check_corpus"]  # The parts that recipes/__init__.py names.
 
 _EXAMPLE = "try-me.musicxml"
 
 
 class SingingRecipe(Recipe):
+    """Trains an acoustic model, and beside it a time-lag and a duration model."""
+
     config: SingingConfig
     error_weight: Tensor
     metric_names = (*METRICS, *(f"{name}_error_ms" for name in TIMING_MODELS))
     export_formats = ("nnsvs",)
     sample_files = ("recording.wav", "predicted.wav")
+    synthesis_options = SingingOptions
     collate = staticmethod(pack)
 
     def __init__(self, config: SingingConfig, prepared: Mapping[str, Any]) -> None:
         super().__init__(config, prepared)
+        self._source: SongSource | None = None
         self._spec = spec = FeatureSpec(prepared)
         inputs, outputs = spec.inputs["acoustic"], spec.outputs["acoustic"]
         self.acoustic = Conv1dResnetMDN(len(inputs.mean), len(outputs.mean), config.model)
         self._timing = {x: TimingModel(len(spec.inputs[x].mean)) for x in spec.timing_models}
         for name, model in self._timing.items():
             self.add_module(name, model)
-        self.voice = Voice(self.acoustic, self._timing, spec, prepared)
+        self.voice = Voice(self.acoustic, self._timing, spec)
         self._voicing = spec.layout.vuv if config.model.tie_voicing else None
         self._tie()
-        # Normalization makes all coefficients equal, but the ear and MCD weigh them by size.
+        # Weight the mgc errors by their variance, as MCD does. Normalisation removed it.
         weight, variance = np.ones(len(outputs.mean)), outputs.std[1:MGC_SIZE] ** 2
         weight[1:MGC_SIZE] = variance / variance.mean()
         weight[spec.layout.lf0] = config.loss.pitch_emphasis
@@ -65,7 +71,15 @@ class SingingRecipe(Recipe):
 
     @classmethod
     def prepare(cls, config: SingingConfig) -> dict[str, Any]:
-        return prepare(config, {})
+        return _prepare(config, {})[1]
+
+    @classmethod
+    def from_corpus(cls, config: SingingConfig, parent: Mapping[str, Any] | None = None) -> Self:
+        """Build a new model that keeps the corpus. `parent` is a pretrained voice's `prepared`."""
+        source, prepared = _prepare(config, parent or {})
+        recipe = cls(config, prepared)
+        recipe._source = _reported(source)
+        return recipe
 
     def inherited_config(self) -> dict[str, Any]:
         layout = self._spec.layout
@@ -82,35 +96,27 @@ class SingingRecipe(Recipe):
     def from_pretrained(
         cls, pretrained: PretrainedVoice, config: SingingConfig, *, relu: bool
     ) -> Self:
+        """Build a model for `config` and its corpus, and load the weights that fit."""
         if config.model.relu != relu:
             raise UsageError(
                 f"model.relu={not relu}: the model in init_from has {'a' if relu else 'no'} ReLU "
                 "before its head, and would sing noise the other way. Leave it out."
             )
-        child = cls(config, prepare(config, pretrained.prepared))
-        source = child._source
-        relative = source.layout.relative_f0
-        of_this_dump = isinstance(source, Dump) and not pretrained.inputs
-        if of_this_dump and relative != config.features.relative_f0:
-            raise UsageError(
-                f"The dump has {'relative' if relative else 'absolute'} F0, and so has a model "
-                f"that was trained on it. Set features.relative_f0={str(relative).lower()}."
-            )
+        child = cls.from_corpus(config, pretrained.prepared)
+        pretrained.check_source(child.source(), config.features.relative_f0)
         transfer(pretrained, child.state_dict(), child._spec)
         child._tie()
         return child
 
+    def source(self) -> SongSource:
+        """Return the corpus. A model that was built from a checkpoint reads it on first use."""
+        if self._source is None:
+            rate, table = self.prepared["sample_rate"], self.prepared["table"]
+            self._source = _reported(load_source(self.config, rate, self._spec.questions, table))
+        return self._source
+
     def dataset(self, split: str) -> SizedDataset:
-        source, config, questions = self._source, self.config, self._spec.questions
-        sides = {"all": source.names}
-        sides |= {} if split == "all" else split_songs(source, config, self.prepared["held_out"])
-        most = min(LONGEST_PHRASE, config.data.batch_frames)
-        phrases = [x for name in sides[split] for x in source.phrases(name, questions, most)]
-        report_songs(split, source, phrases, self.voice)
-        items, names = PhraseItems(phrases, self._spec), [phrase.name for phrase in phrases]
-        lengths = [len(phrase.frames) for phrase in phrases]
-        recordings = {name: source.recordings[name] for name in sides[split]}
-        return SizedDataset(items, names, lengths, recordings, len(source.excluded), padded=False)
+        return load_split(self.source(), split, self.config, self._spec)
 
     @staticmethod
     def recording_of(item: str) -> str:
@@ -125,7 +131,7 @@ class SingingRecipe(Recipe):
         if self._voicing is not None:
             terms["voicing"] = self.config.loss.voicing * terms["voicing"]
         for name, model in self._timing.items():
-            # About a mean over rows, but taken over the frames by which batches are weighted.
+            # Divide by the expected number of rows, since batches are weighted by frames.
             rows = len(hidden) / self.prepared["timing"][name]["frames_per_row"]
             terms[name] = total_nll(model(batch[f"{name}_inputs"]), batch[f"{name}_targets"]) / rows
         off = {name for name in terms if getattr(self.config.loss, name, None) == 0}
@@ -159,18 +165,11 @@ class SingingRecipe(Recipe):
             outputs.write(score, example_score())
         return {"score": score}
 
-    def synthesise(self, request: Synthesis) -> None:
+    def synthesise(self, request: SingingOptions) -> None:
         synthesise(self.voice, request)
 
     def export(self, format: str, out: Path) -> None:
         export_nnsvs(self.voice, self.config.model, out)
-
-    @functools.cached_property
-    def _source(self) -> SongSource:
-        rate, table = self.prepared["sample_rate"], self.prepared["table"]
-        source = load_source(self.config, rate, self._spec.questions, table)
-        report_corpus(source)
-        return source
 
     def _tie(self) -> None:
         if self._voicing is not None:
@@ -186,3 +185,19 @@ class SingingRecipe(Recipe):
         for phrase, *tensors in zip(batch["phrases"], *parts, strict=True):
             written, x = phrase.labels.written_log_f0(phrase.frames), [t.numpy() for t in tensors]
             yield Prediction(phrase, *(self.voice.decode(x[i], x[i + 1], written) for i in (0, 2)))
+
+
+def _prepare(config: SingingConfig, parent: Mapping[str, Any]) -> tuple[SongSource, dict[str, Any]]:
+    source, prepared = prepare(config, parent)
+    if config.model.tie_voicing:
+        # Voicing is trained as a logit. Restoring it with the sigmoid's value and slope at 0
+        # turns a positive logit into a value above 0.5, which is decoded as voiced.
+        vuv = Outputs(**prepared["layout"]).vuv
+        prepared["outputs"]["mean"][vuv], prepared["outputs"]["std"][vuv] = 0.5, 0.25
+    return source, prepared
+
+
+def _reported(source: SongSource) -> SongSource:
+    report_warnings(source.warnings)
+    report_excluded(source.excluded)
+    return source

@@ -1,7 +1,7 @@
 """The three models as one singer, from labels to WORLD's streams."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ from ampkit.singing.features.outputs import (
 )
 from ampkit.singing.features.questions import answer_all
 from ampkit.singing.labels import Label
-from ampkit.singing.labels.from_score import Repertoire
 from ampkit.singing.labels.timing import fit_times
 from ampkit.singing.phonemes import DEVOICED, SILENCES
 
@@ -31,19 +30,13 @@ _BLOCK = 4000  # Frames that go through the acoustic model at once.
 _VOICING_MARGIN = 20  # Frames.
 
 
+@dataclass
 class Voice:
-    def __init__(
-        self,
-        acoustic: Conv1dResnetMDN,
-        timing: Mapping[str, nn.Module],
-        spec: FeatureSpec,
-        prepared: Mapping[str, Any],
-    ) -> None:
-        self.acoustic, self.timing, self.spec, self.prepared = acoustic, timing, spec, prepared
+    """Runs the trained models for synthesis. It implements `ampkit.singing.synthesis.Singer`."""
 
-    @property
-    def repertoire(self) -> Repertoire:
-        return Repertoire(self.prepared["phonemes"], *self.prepared.get("notes", (1, 127)))
+    acoustic: Conv1dResnetMDN
+    timing: Mapping[str, nn.Module]
+    spec: FeatureSpec
 
     def require_timing(self) -> None:
         if not self.timing:
@@ -63,7 +56,7 @@ class Voice:
             # Not the mean: a slight chance of a long vowel's length would stretch a consonant.
             mu, _ = self.timing[name](x).heaviest()
             wanted.append(self.spec.outputs[name].restore(_checked(mu))[:, 0])
-        return fit_times(notes, wanted[0], wanted[1], span, self.repertoire.vowels)
+        return fit_times(notes, wanted[0], wanted[1], span, self.spec.repertoire.vowels)
 
     def sing(self, labels: Sequence[Label]) -> Streams:
         """Return the frames from the first label's start to the last one's end."""
@@ -73,7 +66,7 @@ class Voice:
         means, variances = map(np.concatenate, zip(*parts, strict=True))
         phonemes, scaler = score.phonemes(frames), self.spec.outputs["acoustic"]
         held, resting = (
-            np.isin(phonemes, list(x)) for x in (self.repertoire.vowels - DEVOICED, SILENCES)
+            np.isin(phonemes, list(x)) for x in (self.spec.repertoire.vowels - DEVOICED, SILENCES)
         )
         # Voicing is in doubt only near the ends of a vowel or a rest.
         for inside, voiced in ((held, 1), (resting, 0)):

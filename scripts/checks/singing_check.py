@@ -19,8 +19,8 @@ import numpy as np
 import soundfile
 
 from ampkit.cli.opening import open_run
-from ampkit.config.sections import Synthesis
 from ampkit.engine.validation import evaluating
+from ampkit.singing.config import SingingOptions
 from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, read_labels
 from ampkit.singing.labels.from_score import Repertoire, labels_from_score
@@ -51,7 +51,7 @@ def main() -> None:
         notes, real = read_score(song.score, None, prepared["table"])[0], read_labels(song.labels)
         with tempfile.TemporaryDirectory() as scratch, evaluating(recipe):
             wave, times, start = Path(scratch, "x.wav"), Path(scratch, "x.lab"), time.perf_counter()
-            recipe.synthesise(Synthesis(str(wave), score=str(song.score), labels=str(times)))
+            recipe.synthesise(SingingOptions(str(wave), score=str(song.score), labels=str(times)))
             speeds.append(notes[-1].end / (time.perf_counter() - start))
             cents += pitch_errors(wave, notes)
             sung = [(label.phoneme, float(label.start)) for label in read_labels(times)]

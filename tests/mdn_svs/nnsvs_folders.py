@@ -30,7 +30,7 @@ def write_prepared(songs, cache, data):
 def write_dump(run, folder, **layout):
     """Dump a run's corpus as nnsvs would, and return the settings that read it."""
     recipe = open_run({"run": str(run), "device": "cpu"})
-    source, spec = recipe._source, recipe.voice.spec
+    source, spec = recipe.source(), recipe.voice.spec
     for name in source.names:
         (phrase,) = source.phrases(name, spec.questions, 9999)
         outputs = phrase.outputs(phrase.streams(), Outputs(spec.layout.bands, **layout))

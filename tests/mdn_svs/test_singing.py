@@ -44,7 +44,7 @@ def pitches(path, seconds):
 
 def written(recipe, path):
     notes, _ = read_score(path, None, {})
-    return labels_from_score(notes, recipe.voice.repertoire, 0, path)[0]
+    return labels_from_score(notes, recipe.voice.spec.repertoire, 0, path)[0]
 
 
 def test_the_timing_models_learn_in_the_same_run(singer):
@@ -94,7 +94,7 @@ def test_a_ust_a_table_a_part_and_labels_give_the_same_song(sing, singer, tmp_pa
         ("transpose=36", "Set transpose=0"),
         ("transpose=up", "transpose must be a whole number"),
         ("out=x.mp3", "must end in .wav"),
-        ("text=hello", "sings score=FILE"),
+        ("text=hello", "text is not for recipe mdn_svs"),
     ],
 )
 def test_a_mistake_gets_its_remedy_and_writes_nothing(sing, tmp_path, option, message):

@@ -16,6 +16,7 @@ from ampkit.cli.resuming import typed
 from ampkit.recipes.mdn_svs.evaluation import Prediction, score
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 from ampkit.report.tensorboard import SOUND
+from ampkit.singing.corpus import source
 from ampkit.singing.corpus.demo import SAMPLE_RATE, write_song
 from tests.helpers import PRECISIONS, TINY, assert_same, events, last_checkpoint, logged, summary
 
@@ -24,6 +25,19 @@ def build_recipe(root, cache, *overrides):
     config = typed(compose(["recipe=mdn_svs", *TINY, *overrides]))
     config = replace(config, data=replace(config.data, root=str(root), cache=str(cache)))
     return SingingRecipe(config, SingingRecipe.prepare(config))
+
+
+@pytest.mark.usefixtures("no_previews")
+def test_a_new_a_resumed_and_a_fine_tuned_run_each_read_the_corpus_once(train, monkeypatch):
+    reads, read_corpus = [], source.read_corpus
+    monkeypatch.setattr(source, "read_corpus", lambda x: reads.append(x) or read_corpus(x))
+    runs = [
+        ["train.max_steps=1"],
+        ["train.max_steps=2"],
+        ["train.max_steps=1", "init_from=run", "run=child"],
+    ]
+    for count, arguments in enumerate(runs, start=1):
+        assert (train(*arguments)[0], len(reads)) == (0, count)
 
 
 def test_a_run_leaves_curves_pictures_sound_and_scores(train, tmp_path, capsys):

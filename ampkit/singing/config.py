@@ -1,0 +1,69 @@
+"""The settings that all singing recipes share, for training and for `ampkit-synth`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from ampkit.config.schema import PathText, Rule
+from ampkit.config.sections import RunConfig, SynthesisOptions
+from ampkit.errors import UsageError
+
+_SAMPLE_RATE = Rule(
+    lambda rate: 16_000 <= rate <= 96_000,
+    "from 16000 to 96000 (below that, WORLD has no aperiodicity band and misjudges voicing)",
+)
+_PITCH = Rule(lambda hz: 30 <= hz <= 2000, "from 30 to 2000 Hz")
+_SHORTEST_BATCH = 200
+_TRANSPOSITION = Rule(lambda semitones: abs(semitones) <= 48, "from -48 to 48 semitones")
+_SUFFIXES = {"out": (".wav",), "figure": (".png", ".svg", ".pdf"), "labels": (".lab",)}
+
+
+@dataclass(frozen=True)
+class FeatureConfig:
+    """The `features` section: how scores and recordings become inputs and targets."""
+
+    questions: PathText | None
+    sample_rate: Annotated[int, _SAMPLE_RATE] | None
+    f0_floor: Annotated[float, _PITCH]
+    f0_ceil: Annotated[float, _PITCH]
+    table: PathText | None = None
+    deltas: bool | None = None
+    relative_f0: bool = True
+    codec: Literal["world", "sptk"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.f0_ceil < 2 * self.f0_floor:
+            raise UsageError("features.f0_ceil must be at least twice features.f0_floor.")
+
+
+@dataclass(frozen=True)
+class SingingRunConfig(RunConfig):
+    """The settings of any singing run. A recipe extends this with its model's sections."""
+
+    features: FeatureConfig
+
+    def __post_init__(self) -> None:
+        self.data.check_batch(_SHORTEST_BATCH, "5 ms frames")
+
+
+@dataclass(frozen=True)
+class SingingOptions(SynthesisOptions):
+    """The keys of `ampkit-synth` for a singing voice."""
+
+    score: PathText | None = None
+    part: str | None = None
+    table: PathText | None = None
+    transpose: Annotated[int, _TRANSPOSITION] = 0
+    figure: PathText | None = None
+    labels: PathText | None = None
+
+    def __post_init__(self) -> None:
+        for key, suffixes in _SUFFIXES.items():
+            name = getattr(self, key)
+            if name and Path(name).suffix.lower() not in suffixes:
+                raise UsageError(f"{key}={name} must end in {' or '.join(suffixes)}.")
+        if self.labels and self.labels == self.score:
+            raise UsageError(f"labels={self.labels} would overwrite the score. Name another file.")
+
+    def files(self) -> list[Path]:
+        return [Path(name) for name in (self.out, self.labels, self.figure) if name]

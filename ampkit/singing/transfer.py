@@ -1,0 +1,118 @@
+"""Matching a pretrained voice's columns to a new voice's by name, and reporting what is left."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ampkit.data.stats import Scaler
+from ampkit.errors import UsageError, some_of
+from ampkit.singing.corpus.nnsvs_dump import Dump
+from ampkit.singing.corpus.source import SongSource
+from ampkit.singing.dataset import FeatureSpec
+from ampkit.singing.features.frames import POSITION_COLUMNS
+from ampkit.singing.features.outputs import Outputs
+from ampkit.singing.features.questions import Question
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PretrainedVoice:
+    """A voice to fine-tune. Without questions or scalers, it is assumed to be from this corpus."""
+
+    state: dict[str, Tensor]  # With the recipe's state-dict keys.
+    prepared: Mapping[str, Any]  # The `parent` that `prepare` inherits from.
+    layout: Outputs
+    questions: Sequence[Question] | None = None
+    inputs: Mapping[str, Scaler] = field(default_factory=dict)  # By model, as in `FeatureSpec`.
+    outputs: Mapping[str, Scaler] = field(default_factory=dict)
+
+    def check_source(self, source: SongSource, relative_f0: bool) -> None:
+        """Raise if the voice is assumed to be from this dump, and `relative_f0` disagrees."""
+        relative = source.layout.relative_f0
+        if isinstance(source, Dump) and not self.inputs and relative != relative_f0:
+            raise UsageError(
+                f"The dump has {'relative' if relative else 'absolute'} F0, and so has a model "
+                f"that was trained on it. Set features.relative_f0={str(relative).lower()}."
+            )
+
+
+class ColumnMap(NamedTuple):
+    """The indices of the columns that both voices have. Normalised, old = new × scale + shift."""
+
+    old: list[int]
+    new: list[int]
+    scale: Tensor
+    shift: Tensor
+    old_count: int  # Of all the columns, matched or not.
+    new_count: int
+
+
+def match_columns(
+    old: PretrainedVoice, new: FeatureSpec, model: str
+) -> tuple[ColumnMap, ColumnMap]:
+    """Match the inputs and the outputs of "acoustic" or of a timing model."""
+    was, now = _input_names(old.questions or new.questions), _input_names(new.questions)
+    output_names = (old.layout.names, new.layout.names)
+    if model != "acoustic":
+        was, now = was[:-POSITION_COLUMNS], now[:-POSITION_COLUMNS]
+        output_names = (["frames"], ["frames"])
+    inputs, outputs = new.inputs[model], new.outputs[model]
+    return (
+        _match(was, now, old.inputs.get(model) or _min_max(inputs), inputs),
+        _match(*output_names, old.outputs.get(model), outputs),
+    )
+
+
+def report_transfer(
+    old: PretrainedVoice, new: FeatureSpec, fresh: Sequence[str], unused: Sequence[str]
+) -> None:
+    """Warn of unmatched columns, of `fresh` layers, and of `unused` pretrained layers."""
+    was, now = _input_names(old.questions or new.questions), _input_names(new.questions)
+    old_outputs, new_outputs = old.layout.names, new.layout.names
+    unmatched = {
+        "new questions": [name for name in now if name not in was],
+        "questions that this voice lacks": [name for name in was if name not in now],
+        "new outputs": _stems(name for name in new_outputs if name not in old_outputs),
+        "outputs that this voice lacks": _stems(x for x in old_outputs if x not in new_outputs),
+        "layers that are new or of another shape": fresh,
+        "layers that this model lacks": unused,
+    }
+    for kind, listed in unmatched.items():
+        if listed:
+            log.warning("Not loaded, %s: %s.", kind, some_of(listed))
+
+
+def _input_names(questions: Sequence[Question]) -> list[str]:
+    """Name each input column. A name that repeats gets a number."""
+    seen, names = Counter[str](), []
+    for name in [*(q.key for q in questions), *["position"] * POSITION_COLUMNS]:
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
+def _min_max(scaler: Scaler) -> Scaler:
+    """Return the min-max scaler that nnsvs would have fitted to this corpus's inputs."""
+    width = scaler.high - scaler.low
+    return Scaler(scaler.low, np.where(width > 0, width, 1.0))
+
+
+def _match(
+    was: Sequence[str], now: Sequence[str], theirs: Scaler | None, ours: Scaler
+) -> ColumnMap:
+    new = [index for index, name in enumerate(now) if name in was]
+    old = [was.index(now[index]) for index in new]
+    mean, std = (theirs.mean[old], theirs.std[old]) if theirs else (ours.mean[new], ours.std[new])
+    scale, shift = ours.std[new] / std, (ours.mean[new] - mean) / std
+    return ColumnMap(old, new, torch.from_numpy(scale), torch.from_numpy(shift), len(was), len(now))
+
+
+def _stems(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name.rpartition(" ")[0] for name in names))
