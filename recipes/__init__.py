@@ -8,7 +8,7 @@ BUILT_IN = {
         recipe="mdn_svs.recipe:SingingRecipe",
         config="mdn_svs.config:SingingConfig",
         check="mdn_svs.recipe:check_corpus",
-        importer="mdn_svs.nnsvs_import:open_nnsvs_model",
+        importer="mdn_svs.nnsvs:open_nnsvs_model",
         synthesis_help="""
 To sing, as in score=song.musicxml out=song.wav:
   score        MusicXML (.musicxml, .xml, .mxl), UST, or full-context labels (.lab)

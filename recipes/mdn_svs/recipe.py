@@ -20,7 +20,7 @@ from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.evaluation import METRICS, Prediction, preview, score
 from ampkit.recipes.mdn_svs.losses import mixture_losses, tie_voicing
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, TimingModel, total_nll
-from ampkit.recipes.mdn_svs.nnsvs_export import export_nnsvs
+from ampkit.recipes.mdn_svs.nnsvs import export_nnsvs
 from ampkit.recipes.mdn_svs.transfer import transfer
 from ampkit.recipes.mdn_svs.voice import Voice, moments
 from ampkit.report.console import report_excluded, report_warnings
