@@ -17,13 +17,14 @@ from torch.autograd.function import once_differentiable
 from ampkit.precision.memory import scratch
 
 TILE_OUTPUTS = {3: 6, 5: 4, 7: 4}  # By number of taps.
-ZEROS = -1  # In place of a frame that a tile reads.
-# By tile size. The points are these, their negatives, 0 and infinity. Of the sets that hold each
-# point's reciprocal, these round about the least.
+ZEROS = -1  # An index in `reads` that stands for a frame of zeros.
+# The evaluation points for each tile size are these, their negatives, 0 and infinity. Among sets
+# that include each point's reciprocal, these give nearly the smallest rounding error.
 _POINTS = {8: (1.0, 2.0, 0.5), 10: (1.25, 0.8, 2.4, 1 / 2.4)}
 
 
 def suits_tiles(x: Tensor, weight: Tensor) -> bool:
+    """Tell whether `convolve_tiles` applies: on a CPU, without autocast, for 3, 5 or 7 taps."""
     in_full = x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
     return in_full and weight.shape[2] in TILE_OUTPUTS
 
@@ -38,7 +39,7 @@ def convolve_tiles(x: Tensor, weight: Tensor, reads: Tensor, writes: Tensor) -> 
 
 
 class _Winograd(torch.autograd.Function):
-    """By hand, so that nothing is allocated but the results, and nothing kept but the inputs."""
+    """Has its own backward pass, so that it saves only its inputs and reuses scratch memory."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, reads: Tensor, writes: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ class _Winograd(torch.autograd.Function):
 
 
 def _spaces(weight: Tensor, reads: Tensor, count: int) -> list[Tensor]:
-    """Return room for the filters at every point, and `count` times for the tiles."""
+    """Return one scratch buffer for the transformed filters, and `count` for the tiles."""
     outputs, inputs, _ = weight.shape
     tiles = [reads.numel() * max(outputs, inputs)]
     return scratch(weight.dtype, [len(reads) * outputs * inputs], *[tiles] * count)

@@ -1,1 +1,1 @@
-"""Audio files and the WORLD vocoder. Private."""
+"""Audio files, mel spectrograms and the WORLD vocoder."""

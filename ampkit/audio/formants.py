@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.world import synthesise_spectra
+from ampkit.audio.world import Array, synthesise_spectra
 
 SAMPLE_RATE = 16_000
 
 
 class Sound(NamedTuple):
+    """A phoneme for the synthesiser: three formants in Hz, a level, and its voicing."""
+
     formants: tuple[float, float, float]
     decibels: float
     voiced: bool = True
@@ -31,9 +33,7 @@ SOUNDS = {
 }
 
 
-def voice(
-    sounds: Sequence[Sound], lengths: NDArray[np.int_], f0: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def voice(sounds: Sequence[Sound], lengths: NDArray[np.int_], f0: Array) -> Array:
     """Hold each sound for its length in WORLD's frames, at a pitch in Hz for each frame."""
     hz = np.linspace(0, SAMPLE_RATE / 2, 513)
     spectra = []
@@ -47,7 +47,7 @@ def voice(
     return synthesise_spectra(np.where(voiced, f0, 0.0), envelope, breath, SAMPLE_RATE)
 
 
-def smooth(table: NDArray[np.float64], width: int) -> NDArray[np.float64]:
+def smooth(table: Array, width: int) -> Array:
     from scipy.ndimage import uniform_filter1d
 
     return uniform_filter1d(table, width, axis=0, mode="nearest")

@@ -18,27 +18,53 @@ from ampkit.io import open_file, write_bytes
 
 SUFFIXES = (".wav", ".flac", ".aif", ".aiff", ".ogg", ".mp3")  # Lossless first.
 Span = tuple[float, float | None]  # In seconds. None is the end of the file.
-_BLOCK_SAMPLES = 2**22  # Over all channels.
-
+_BLOCK_SAMPLES = 2**22  # Samples read at once, over all channels.
 
 _FRAME_SECONDS = 0.05
 _FULL_SCALE = 0.999
-_FLAT_TOP = 0.98  # Of the peak. Audio that clipped may have been turned down since.
-_CORNER, _STEEP = 3, 0.005  # So many samples before a flat top, the wave is this share lower.
+_FLAT_TOP = 0.98  # Clipping is sought above this share of the peak, in case the gain was lowered.
+# A flat top counts as clipped if the wave is lower by the share _STEEP, _CORNER samples before it.
+_CORNER, _STEEP = 3, 0.005
 _LEAST_CLIPPED = 10  # Samples. Normalising puts one or two at full scale.
 _QUIET = 0.006  # -44 dB.
-_SILENCE = 0.01  # Of the loudest frame's level.
+_SILENCE = 0.01  # A frame under this share of the loudest frame's level is silent.
 
 
 @dataclass(frozen=True)
 class AudioInfo:
+    """What an audio file's header says."""
+
     sample_rate: int
     channels: int
     seconds: float
 
 
+@dataclass(frozen=True)
+class Levels:
+    """A recording's loudness, clipping and silences."""
+
+    loudest: float  # The RMS of the loudest frame, less any offset.
+    clipped: int  # Samples at full scale, or at the start of a flat top.
+    clipped_at: float  # The time of the first one, in seconds.
+    pause: float  # The longest silence between two sounds, in seconds.
+    pause_at: float
+    edges: float  # The silence at both ends together.
+
+    def flaws(self, audio: Path) -> list[Problem]:
+        """Return warnings if the recording is clipped or nearly silent."""
+        problems = []
+        if self.clipped >= _LEAST_CLIPPED:
+            cause = f"is clipped, first at {self.clipped_at:.2f} s"
+            problems.append(Problem(audio, cause, "Record it with less gain, or exclude it"))
+        if self.loudest < _QUIET:
+            decibels = 20 * math.log10(max(self.loudest, 1e-6))
+            cause = f"is nearly silent, at {decibels:.0f} dB where it is loudest"
+            problems.append(Problem(audio, cause, "Check the microphone's gain"))
+        return problems
+
+
 def probe(path: Path) -> AudioInfo:
-    """Read a file's header alone."""
+    """Read only the file's header."""
     with _opened(path) as sound:
         return AudioInfo(sound.samplerate, sound.channels, sound.frames / sound.samplerate)
 
@@ -49,15 +75,15 @@ def read_blocks(
     """Yield (samples, channels) as they are stored, in blocks of a `multiple` of samples."""
     with _opened(path) as sound:
         rate, (begin, end) = sound.samplerate, span or (0.0, None)
-        start, stop = (
-            round(min(time * rate, sound.frames)) for time in (begin, end or sound.frames)
-        )
+        start = round(min(begin * rate, sound.frames))
+        stop = round(min((end or math.inf) * rate, sound.frames))
         limits.check_seconds(path, (stop - start) / rate, "Split it into shorter recordings")
         size = max(_BLOCK_SAMPLES // sound.channels // multiple, 1) * multiple
         if start:
             sound.seek(start)
         while len(block := sound.read(min(size, stop - start), always_2d=True)):
-            if not (finite := np.isfinite(block).all(axis=1)).all():
+            finite = np.isfinite(block).all(axis=1)
+            if not finite.all():
                 seconds = (start + finite.argmin()) / rate
                 cause = f"holds NaN or infinite samples, first at {seconds:.2f} s"
                 raise BadFile(path, cause, "Export the recording again")
@@ -68,7 +94,8 @@ def read_blocks(
 def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArray[np.float64]:
     """Return mono samples at `sample_rate`, of the whole file or of a `span`."""
     samples = np.concatenate([[], *(block.mean(axis=1) for block in read_blocks(path, span))])
-    if (native_rate := probe(path).sample_rate) == sample_rate:
+    native_rate = probe(path).sample_rate
+    if native_rate == sample_rate:
         return samples
     import librosa  # Takes seconds, and most corpora need no resampling.
 
@@ -87,47 +114,8 @@ def write_wav(path: Path, samples: NDArray[np.float64], sample_rate: int) -> Non
     write_bytes(path, encode_wav(samples, sample_rate))
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
-    open_file(path, limits.AUDIO_BYTES).close()
-    # As bytes, since a name need not be valid Unicode. Some MP3 files are known only by theirs.
-    name = str(path) if os.name == "nt" else os.fsencode(path)
-    try:
-        with soundfile.SoundFile(name) as sound:
-            limits.check_count(path, sound.samplerate, limits.SAMPLE_RATE, "samples a second")
-            yield sound
-    except soundfile.LibsndfileError as error:
-        cause = f"cannot be read as audio ({error.error_string.rstrip('.')})"
-        raise BadFile(path, cause, "Export it again as WAV or FLAC") from error
-
-
-@dataclass(frozen=True)
-class Levels:
-    loudest: float  # The RMS of the loudest frame, less any offset.
-    clipped: int  # Samples at full scale, or at the start of a flat top.
-    clipped_at: float  # The first, in seconds.
-    pause: float  # The longest silence between two sounds, in seconds.
-    pause_at: float
-    edges: float  # The silence at both ends together.
-
-    def flaws(self, audio: Path) -> list[Problem]:
-        problems = []
-        if self.clipped >= _LEAST_CLIPPED:
-            cause = f"is clipped, first at {self.clipped_at:.2f} s"
-            problems.append(Problem(audio, cause, "Record it with less gain, or exclude it"))
-        if self.loudest < _QUIET:
-            decibels = 20 * math.log10(max(self.loudest, 1e-6))
-            cause = f"is nearly silent, at {decibels:.0f} dB where it is loudest"
-            problems.append(Problem(audio, cause, "Check the microphone's gain"))
-        return problems
-
-
-def _top(peak: float) -> float:
-    return min(_FLAT_TOP * peak, _FULL_SCALE)
-
-
 def measure_levels(path: Path, span: Span | None = None) -> Levels:
-    """Measure the channels as they are stored: mixing or resampling would round a flat top."""
+    """Measure the channels as they are stored, since mixing or resampling would hide clipping."""
     rate = probe(path).sample_rate
     size = max(round(_FRAME_SECONDS * rate), 1)
     peak, done, powers, tops, places = 0.0, 0, [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
@@ -136,7 +124,7 @@ def measure_levels(path: Path, span: Span | None = None) -> Levels:
         peak = max(peak, float(level.max()))
         suspect = level >= _FULL_SCALE  # A lossy codec overshoots where the audio was clipped.
         flat = (block[:-2] == block[1:-1]) & (block[1:-1] == block[2:])
-        # A low, smooth crest is flat too once it is rounded, but it has no corner.
+        # Quantisation also flattens a quiet, smooth crest, but that has no sharp corner.
         corner = level[1:-1] - np.roll(level, _CORNER, axis=0)[1:-1] > _STEEP * level[1:-1]
         suspect[1:-1] |= flat & corner
         rows, channels = np.nonzero(suspect & (level >= max(_top(peak), _QUIET)))
@@ -156,3 +144,22 @@ def measure_levels(path: Path, span: Span | None = None) -> Levels:
         *((float(gaps.max()), float(loud[gaps.argmax()])) if len(loud) else (0.0, 0.0)),
         edges=done / rate - float(gaps.sum()),
     )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+    open_file(path, limits.AUDIO_BYTES).close()
+    # Open by name, since libsndfile recognises some MP3 files only by their extension. Pass it as
+    # bytes, since it need not be valid Unicode.
+    name = str(path) if os.name == "nt" else os.fsencode(path)
+    try:
+        with soundfile.SoundFile(name) as sound:
+            limits.check_count(path, sound.samplerate, limits.SAMPLE_RATE, "samples a second")
+            yield sound
+    except soundfile.LibsndfileError as error:
+        cause = f"cannot be read as audio ({error.error_string.rstrip('.')})"
+        raise BadFile(path, cause, "Export it again as WAV or FLAC") from error
+
+
+def _top(peak: float) -> float:
+    return min(_FLAT_TOP * peak, _FULL_SCALE)

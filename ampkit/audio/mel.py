@@ -1,12 +1,13 @@
 """Log-mel spectrograms as neural vocoders expect them, and Griffin-Lim to hear them.
 
-All is in numpy, where autocast cannot reach."""
+Everything here uses numpy, so autocast cannot lower its precision.
+"""
 
 import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import librosa  # Its parts load when they are first used.
+import librosa  # Cheap, since librosa imports its submodules lazily.
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -24,15 +25,14 @@ PresetName = Literal[
     "bigvgan_v2_44k_512",
 ]
 
-
 _PHASE_ITERATIONS = 48
 _UNMIXING_ITERATIONS = 30
-_LOUDEST = 10.0  # Far above any real log-mel. An untrained model's must not overflow exp.
+_LOUDEST = 10.0  # Far above any real log-mel. It keeps exp finite for an untrained model.
 
 
 @dataclass(frozen=True)
 class MelPreset:
-    """Natural-log magnitudes through a Hann window as long as the FFT."""
+    """A vocoder's mel settings. All use natural logs, and a Hann window as long as the FFT."""
 
     sample_rate: int
     mels: int
@@ -56,7 +56,10 @@ class MelPreset:
 
 
 _HIFIGAN = MelPreset(22_050, 80, 8000)
+
+
 _WAVEGLOW = replace(_HIFIGAN, centred=True, epsilon=0.0, peak=None)
+
 
 PRESETS: dict[PresetName, MelPreset] = {
     "hifigan": _HIFIGAN,
@@ -111,7 +114,7 @@ def _filters(preset: MelPreset) -> NDArray[np.float32]:
 def _unmix(bands: NDArray[np.float32], filters: NDArray[np.float32]) -> NDArray[np.float32]:
     """Find magnitudes that give these bands, by Richardson-Lucy's multiplicative updates.
 
-    They stay positive and smooth. librosa's least squares gives spikes, and takes seconds.
+    The result is positive and smooth. librosa's least squares gives spikes, and takes seconds.
     """
     shares = filters.T / np.maximum(filters.sum(axis=0), 1e-12)[:, None]
     magnitude = np.ones((filters.shape[1], bands.shape[1]), dtype=np.float32)

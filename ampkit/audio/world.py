@@ -1,4 +1,4 @@
-"""WORLD analysis and synthesis, with spectra in WORLD's own coding as nnsvs uses it."""
+"""WORLD analysis and synthesis, with spectra compressed by WORLD's codec, as in nnsvs."""
 
 import itertools
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class WorldSettings:
+    """The sample rate, and the range in Hz in which F0 is sought."""
+
     sample_rate: int
     f0_floor: float
     f0_ceil: float
@@ -31,7 +33,7 @@ class WorldSettings:
 
 @dataclass(frozen=True)
 class Streams:
-    """Per frame: `mgc` (T, 60); `f0` (T,) in Hz, 0 where unvoiced; `bap` (T, bands) in dB."""
+    """WORLD's features: `mgc` (T, 60); `f0` (T,) in Hz, 0 if unvoiced; `bap` (T, bands) in dB."""
 
     mgc: Array
     f0: Array
@@ -53,6 +55,8 @@ class Streams:
 
 @dataclass(frozen=True)
 class Analysis:
+    """A recording's features, and what the analysis found out about its quality."""
+
     streams: Streams
     repaired_frames: int  # Frames for which WORLD gave NaN, filled in from their neighbours.
     bandwidth: float  # How much of the spectrum holds sound, in Hz.
@@ -72,8 +76,8 @@ def analyse(samples: Array, settings: WorldSettings) -> Analysis:
     sound = np.isfinite(table.sum(axis=1))
     raw = Streams.unpack(table)
     f0 = np.where(sound, raw.f0, 0.0)
-    # Unvoiced frames are pure noise, which the voicing flag already says; a step to 0 dB in
-    # their aperiodicity would only blur the voiced frames beside them.
+    # Interpolate the aperiodicity across unvoiced frames. The voicing flag already marks them, and
+    # a jump to 0 dB would make the model's predictions worse in the voiced frames beside them.
     streams = Streams(interpolate(raw.mgc, sound), f0, interpolate(raw.bap, f0 > 0))
     return Analysis(streams, int((~sound).sum()), _bandwidth(np.max(powers, axis=0), rate))
 
@@ -88,9 +92,9 @@ def bands_at(sample_rate: int) -> int:
 
 
 def synthesise(streams: Streams, sample_rate: int) -> Array:
-    """Spectra take 5 MB a second, so a long song is made in blocks that meet where it is quiet."""
+    """Return samples. Spectra take 5 MB a second, so a long song is made in blocks."""
     table, size = streams.packed(), _BLOCK_SECONDS * FRAMES_PER_SECOND
-    # Noise has no phase to break.
+    # Prefer to cut in unvoiced frames, where a break in the phase cannot be heard.
     audible = streams.mgc[:, 0] + np.where(streams.f0 > 0, 100.0, 0.0)
     cuts = [0]
     while len(table) - cuts[-1] > 2 * size:
@@ -106,13 +110,6 @@ def synthesise(streams: Streams, sample_rate: int) -> Array:
         fade = np.minimum(np.arange(len(block)) / hop, 1.0) if start else 1.0
         old += fade * (block - old)
     return samples
-
-
-def _synthesise_block(streams: Streams, sample_rate: int) -> Array:
-    bap = np.ascontiguousarray(np.clip(streams.bap, -60.0, 0.0))
-    envelope = spectral_envelope(streams.mgc, sample_rate)
-    aperiodicity = pyworld.decode_aperiodicity(bap, sample_rate, 2 * (envelope.shape[1] - 1))
-    return synthesise_spectra(streams.f0, envelope, aperiodicity, sample_rate)
 
 
 def synthesise_spectra(f0: Array, envelope: Array, aperiodicity: Array, sample_rate: int) -> Array:
@@ -134,6 +131,13 @@ def interpolate(table: Array, known: NDArray[np.bool_]) -> Array:
         return np.zeros_like(table)
     rows = np.arange(len(table))
     return np.column_stack([np.interp(rows, rows[known], column[known]) for column in table.T])
+
+
+def _synthesise_block(streams: Streams, sample_rate: int) -> Array:
+    bap = np.ascontiguousarray(np.clip(streams.bap, -60.0, 0.0))
+    envelope = spectral_envelope(streams.mgc, sample_rate)
+    aperiodicity = pyworld.decode_aperiodicity(bap, sample_rate, 2 * (envelope.shape[1] - 1))
+    return synthesise_spectra(streams.f0, envelope, aperiodicity, sample_rate)
 
 
 def _analyse_block(samples: Array, settings: WorldSettings) -> tuple[Array, Array]:

@@ -1,1 +1,1 @@
-"""Singing corpora: scores, labels, questions and their repair. Private."""
+"""Singing code that depends on no model: scores, labels, corpora, features and synthesis."""

@@ -1,8 +1,8 @@
-"""Deciding on which note each labelled phoneme is sung.
+"""Aligning a song's phoneme labels with the notes of its score.
 
 Syllables are matched by dynamic time warping, on their phonemes and their times together. The
-phonemes carry the match across a late start or a drifting tempo; the times carry it across
-wrong, missing or unreadable lyrics.
+phonemes keep the match right after a late start or a drifting tempo, and the times keep it right
+where lyrics are wrong, missing or unreadable.
 """
 
 import itertools
@@ -14,24 +14,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ampkit.audio.world import Array
 from ampkit.singing.labels import TICKS_PER_SECOND, Label
 from ampkit.singing.phonemes import BREAKS, DEVOICED, SILENCES, split_syllables, vowels_among
 from ampkit.singing.score.lyrics import lyric_phonemes
 from ampkit.singing.score.melody import Note
 
-# A phoneme that is usually held this long carries notes, whatever its name suggests.
+# A phoneme whose median length is at least this counts as a vowel, whatever its name.
 _HELD_TICKS = TICKS_PER_SECOND // 4
 
-
-Array = NDArray[np.float64]
-
-_SHORTEST_PIECE = TICKS_PER_SECOND * 3 // 100  # Of a vowel that is divided between notes.
-_CHUNK = 400  # Syllables. Up to twice this, about five minutes, a song is matched whole.
+_SHORTEST_PIECE = TICKS_PER_SECOND * 3 // 100  # When a vowel is split between notes.
+_CHUNK = 400  # Syllables matched at a time, in a song of more than twice as many (five minutes).
 _LAG_WINDOW = 9  # Syllables over which the singer's lag is taken to be steady.
 
 
 @dataclass(frozen=True)
 class SungSyllable:
+    """A syllable in the labels."""
+
     span: range  # Indices into the labels.
     nucleus: int
     onset: str
@@ -41,74 +41,28 @@ class SungSyllable:
 
 @dataclass(frozen=True)
 class WrittenSyllable:
+    """A syllable in the score's lyrics."""
+
     note: int  # An index into the notes.
     onset: str
     vowel: str | None  # None if the lyric cannot be read.
     time: float
 
 
-def plain(phonemes: Sequence[str]) -> list[str]:
-    """Drop what lyrics cannot show: breaths, closures, and the capitals of devoiced vowels."""
-    return [p.lower() if p in DEVOICED else p for p in phonemes if p not in BREAKS]
-
-
-def sung_syllables(labels: Sequence[Label]) -> list[SungSyllable]:
-    """Split labels into syllables. Rests, and breaths among them, belong to none."""
-    lengths = defaultdict(list)
-    for label in labels:
-        lengths[label.phoneme].append(label.end - label.start)
-    held = {p for p in lengths.keys() - BREAKS if statistics.median(lengths[p]) >= _HELD_TICKS}
-    vowels = vowels_among(lengths) | held
-    syllables = []
-    for silent, group in itertools.groupby(enumerate(labels), lambda x: x[1].phoneme in SILENCES):
-        run = list(itertools.dropwhile(lambda x: x[1].phoneme in BREAKS - {"cl"}, group))
-        names = [label.phoneme for _, label in run]
-        if silent or not plain(names):
-            continue
-        first = run[0][0]
-        nuclei = [i for i, name in enumerate(names) if name in vowels]
-        nuclei = nuclei or [max(i for i, name in enumerate(names) if name not in BREAKS)]
-        for span, nucleus in zip(split_syllables(names, nuclei), nuclei, strict=True):
-            *onset, vowel = plain(names[span.start : nucleus + 1])
-            time = labels[first + nucleus].start / TICKS_PER_SECOND
-            indices = range(first + span.start, first + span.stop)
-            syllables.append(SungSyllable(indices, first + nucleus, " ".join(onset), vowel, time))
-    return syllables
-
-
-def written_syllables(notes: Sequence[Note], known: Collection[str]) -> list[WrittenSyllable]:
-    """List each note's syllables. A note with no lyric of its own holds the last vowel."""
-    syllables: list[WrittenSyllable] = []
-    for index, note in enumerate(notes):
-        if note.pitch is None:
-            continue
-        phonemes = lyric_phonemes(note.lyric, known)
-        names = plain(phonemes or [])
-        if not names:
-            last = syllables[-1].vowel if syllables and phonemes is not None else None
-            syllables.append(WrittenSyllable(index, "", last, note.start))
-            continue
-        vowels = vowels_among({*known, *names})
-        nuclei = [i for i, name in enumerate(names) if name in vowels] or [len(names) - 1]
-        for k, (span, nucleus) in enumerate(
-            zip(split_syllables(names, nuclei), nuclei, strict=True)
-        ):
-            onset = " ".join(names[span.start : nucleus])
-            time = note.start + note.seconds * k / len(nuclei)
-            syllables.append(WrittenSyllable(index, onset, names[nucleus], time))
-    return syllables
-
-
 @dataclass(frozen=True)
 class SungNote:
+    """A note or rest, with the labels that are sung on it, grouped by syllable."""
+
     note: Note
     syllables: list[list[Label]]
     slurred: bool = False  # It only continues the previous note's vowel.
-    as_written: bool = True  # It is no pause that the score lacks.
+    as_written: bool = True  # False for a pause that the singer added.
 
 
 @dataclass(frozen=True)
 class Match:
+    """The alignment of a song's labels with its score."""
+
     notes: list[SungNote]  # Every label, in order, under its note or rest.
     unsung: list[tuple[float, Note]]  # Notes with no label, and when they were due.
     lags: Array  # For each sung syllable, the seconds by which the singer is behind the score.
@@ -134,19 +88,69 @@ def match_labels(labels: Sequence[Label], notes: Sequence[Note]) -> Match:
     return Match(builder.notes, early + builder.unsung, lags, float(np.mean(wrong)))
 
 
+def lyric_form(phonemes: Sequence[str]) -> list[str]:
+    """Drop what lyrics cannot show: breaths, closures, and the capitals of devoiced vowels."""
+    return [p.lower() if p in DEVOICED else p for p in phonemes if p not in BREAKS]
+
+
+def sung_syllables(labels: Sequence[Label]) -> list[SungSyllable]:
+    """Split labels into syllables. Rests, and breaths among them, belong to none."""
+    lengths = defaultdict(list)
+    for label in labels:
+        lengths[label.phoneme].append(label.end - label.start)
+    held = {p for p in lengths.keys() - BREAKS if statistics.median(lengths[p]) >= _HELD_TICKS}
+    vowels = vowels_among(lengths) | held
+    syllables = []
+    for silent, group in itertools.groupby(enumerate(labels), lambda x: x[1].phoneme in SILENCES):
+        run = list(itertools.dropwhile(lambda x: x[1].phoneme in BREAKS - {"cl"}, group))
+        names = [label.phoneme for _, label in run]
+        if silent or not lyric_form(names):
+            continue
+        first = run[0][0]
+        nuclei = [i for i, name in enumerate(names) if name in vowels]
+        nuclei = nuclei or [max(i for i, name in enumerate(names) if name not in BREAKS)]
+        for span, nucleus in zip(split_syllables(names, nuclei), nuclei, strict=True):
+            *onset, vowel = lyric_form(names[span.start : nucleus + 1])
+            time = labels[first + nucleus].start / TICKS_PER_SECOND
+            indices = range(first + span.start, first + span.stop)
+            syllables.append(SungSyllable(indices, first + nucleus, " ".join(onset), vowel, time))
+    return syllables
+
+
+def written_syllables(notes: Sequence[Note], known: Collection[str]) -> list[WrittenSyllable]:
+    """List each note's syllables. A note with no lyric of its own holds the last vowel."""
+    syllables: list[WrittenSyllable] = []
+    for index, note in enumerate(notes):
+        if note.pitch is None:
+            continue
+        phonemes = lyric_phonemes(note.lyric, known)
+        names = lyric_form(phonemes or [])
+        if not names:
+            last = syllables[-1].vowel if syllables and phonemes is not None else None
+            syllables.append(WrittenSyllable(index, "", last, note.start))
+            continue
+        vowels = vowels_among({*known, *names})
+        nuclei = [i for i, name in enumerate(names) if name in vowels] or [len(names) - 1]
+        for k, span in enumerate(split_syllables(names, nuclei)):
+            onset = " ".join(names[span.start : nuclei[k]])
+            time = note.start + note.seconds * k / len(nuclei)
+            syllables.append(WrittenSyllable(index, onset, names[nuclei[k]], time))
+    return syllables
+
+
 def _pair_syllables(
     sung: Sequence[SungSyllable], written: Sequence[WrittenSyllable]
 ) -> tuple[NDArray[np.intp], Array]:
     """Return, for each sung syllable, the index of its written one and the local lag.
 
-    Warping takes quadratic time and memory, so a very long song is matched a stretch at a time.
+    Warping takes quadratic time and memory, so a very long song is matched in chunks.
     """
     chosen, lags = [], []
     done, first, lag = 0, 0, 0.0
     while len(sung) - done > 2 * _CHUNK:
         ahead = written[first : first + _CHUNK * 3 // 2]
         indices, local = _pair_chunk(sung[done : done + _CHUNK], ahead, lag, to_the_end=False)
-        kept = _CHUNK * 3 // 4  # The rest had no end to be held to.
+        kept = _CHUNK * 3 // 4  # The end of a chunk is unreliable, so the next one redoes it.
         chosen.append(first + indices[:kept])
         lags.append(local[:kept])
         done, first, lag = done + kept, first + int(indices[kept]), local[kept]
@@ -171,7 +175,7 @@ def _pair_chunk(
     sound = np.where([w.vowel is None for w in written], 0.3, 0.6 * vowels + 0.4 * onsets)
     delay = np.subtract.outer([s.time for s in sung], [w.time for w in written])
 
-    # The cost of bad timing is capped, so where the first guess is wrong the phonemes decide.
+    # Cap the timing cost, so that the phonemes decide where the estimated lag is wrong.
     lag = expected_lag + _likeliest_lag(delay - expected_lag, sound)
     rough = _warp(sound + 0.3 * np.minimum(np.abs(delay - lag), 1), to_the_end)
     lags = median_filter(delay[np.arange(len(sung)), rough], _LAG_WINDOW, mode="mirror")
@@ -179,11 +183,11 @@ def _pair_chunk(
 
 
 def _likeliest_lag(delay: Array, sound: Array) -> float:
-    """Let every pair of syllables vote for its delay, by how alike they sound."""
+    """Estimate the overall lag: each pair of syllables votes for its delay, by their similarity."""
     edges = np.arange(delay.min() - 0.2, delay.max() + 0.2, 0.02)
     votes, _ = np.histogram(delay, edges, weights=(1 - sound) ** 2)
     lags = edges[:-1] + 0.01
-    # Between the two passes of a repeat that was sung once, the nearer one wins.
+    # If a repeated passage was sung only once, prefer the smaller of the two lags that fit.
     return float(lags[(np.convolve(votes, np.hanning(9), "same") / (100 + np.abs(lags))).argmax()])
 
 
@@ -192,9 +196,9 @@ def _warp(cost: Array, to_the_end: bool) -> NDArray[np.intp]:
     from librosa.sequence import dtw
 
     rows = len(cost)
-    if not to_the_end:  # The path may run along this free row to the last column.
+    if not to_the_end:  # An extra row of zero cost lets the match end before the last column.
         cost = np.pad(cost, ((0, 1), (0, 0)))
-    # A small toll on the two sideways steps prefers one syllable to a note.
+    # A small penalty on non-diagonal steps favours one syllable per note.
     _, path = dtw(C=cost, weights_add=np.array([0.0, 0.1, 0.1]))
     on_path = np.full_like(cost, np.inf)
     on_path[path[:, 0], path[:, 1]] = cost[path[:, 0], path[:, 1]]
@@ -214,7 +218,8 @@ class _NoteCollector:
         if not labels:
             return
         rest = self._score[max(before - 1, 0)]
-        if added := rest.pitch is not None or before == self._open:
+        added = rest.pitch is not None or before == self._open
+        if added:
             seconds = (labels[-1].end - labels[0].start) / TICKS_PER_SECOND
             quarters = seconds * rest.tempo / 60
             rest = replace(rest, pitch=None, lyric="", seconds=seconds, quarters=quarters)

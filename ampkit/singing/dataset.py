@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ampkit.audio.world import FRAMES_PER_SECOND, Streams
+from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams
 from ampkit.data.dataset import Batch, Item
 from ampkit.data.stats import Scaler
 from ampkit.singing.corpus.checks import divide
 from ampkit.singing.corpus.songs import Song
 from ampkit.singing.features.frames import LabelFrames, label_inputs
-from ampkit.singing.features.outputs import Array, Outputs
+from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import Question, parse_questions
 from ampkit.singing.labels import TICKS_PER_FRAME, Label, by_note
 from ampkit.singing.labels.from_score import Repertoire
@@ -25,12 +25,11 @@ from ampkit.singing.phonemes import SILENCES
 
 TIMING_MODELS = ("timelag", "duration")
 
+_KEPT_BYTES = 2**27  # The size of the item cache: about 20 minutes of singing.
 
-_KEPT_BYTES = 2**27  # About 20 minutes of singing.
 
-
-class Frames(Protocol):
-    """The score's side of a recording, as `LabelFrames` gives it."""
+class ScoreFrames(Protocol):
+    """The per-frame features of a score, from `LabelFrames` or from an nnsvs dump."""
 
     def inputs(self, frames: range) -> NDArray[np.float32]: ...
 
@@ -41,20 +40,22 @@ class Frames(Protocol):
     def in_note(self, frames: range) -> NDArray[np.bool_]: ...
 
 
-class Sound(Protocol):
+class AcousticFrames(Protocol):
+    """The WORLD features of a recording, from the cache or from an nnsvs dump."""
+
     def read(self, start: int, end: int) -> Streams: ...
 
 
 @dataclass(frozen=True)
 class Phrase:
-    """Some frames of a song, computed when asked for so that memory stays flat."""
+    """One training example: a range of a song's frames. Its features are computed on demand."""
 
     song: str
     audio: Path | None
-    labels: Frames
-    acoustics: Sound
+    labels: ScoreFrames
+    acoustics: AcousticFrames
     frames: range
-    # By timing model, a row for each note or phoneme: the inputs, and then the target in frames.
+    # For each timing model, a row per note or phoneme: the inputs, then the target in frames.
     timing: Mapping[str, NDArray[np.float32]]
 
     @property
@@ -67,34 +68,6 @@ class Phrase:
     def outputs(self, streams: Streams, layout: Outputs) -> Array:
         written, in_note = self.labels.written_log_f0(self.frames), self.labels.in_note(self.frames)
         return layout.encode(streams, written, in_note)
-
-
-def timing_rows(notes: Sequence[Sequence[Label]]) -> dict[str, NDArray[np.int_]]:
-    """Index the labels that each timing model reads: every note's first, and all."""
-    edges = np.cumsum([0, *map(len, notes)])
-    return {"timelag": edges[:-1], "duration": np.arange(edges[-1])}
-
-
-def song_phrases(song: Song, questions: Sequence[Question], most_frames: int) -> list[Phrase]:
-    labels, notes = LabelFrames(song.labels, questions), by_note(song.labels)
-    starts = np.array([label.start_frame for label in song.labels])
-    # A rest is as long as the notes around it leave it.
-    lengths = [np.nan if x.phoneme in SILENCES else x.end - x.start for x in song.labels]
-    targets = {"timelag": note_lags(notes), "duration": np.array(lengths) / TICKS_PER_FRAME}
-    tables = {}
-    for name, chosen in timing_rows(notes).items():
-        known = np.isfinite(targets[name])
-        rows = np.column_stack([label_inputs(labels.answers[chosen], questions), targets[name]])
-        tables[name] = rows[known], starts[chosen][known]
-
-    def phrase(part: range) -> Phrase:
-        timing = {
-            name: rows[(part.start <= times) & (times < part.stop)].astype(np.float32)
-            for name, (rows, times) in tables.items()
-        }
-        return Phrase(song.files.name, song.files.audio, labels, song.acoustics, part, timing)
-
-    return [phrase(part) for whole in song.phrases for part in divide(whole, most_frames)]
 
 
 class FeatureSpec:
@@ -120,7 +93,10 @@ class FeatureSpec:
 
 
 class PhraseItems:
-    """Making an item costs a twentieth of a CPU's step on it, so the first ones are kept."""
+    """A dataset of normalised phrases.
+
+    Making an item takes about 5% of the time of a CPU step on it, so the first ones are cached.
+    """
 
     def __init__(self, phrases: Sequence[Phrase], spec: FeatureSpec) -> None:
         self.phrases, self._spec = phrases, spec
@@ -134,7 +110,8 @@ class PhraseItems:
         if index in self._kept:
             return self._kept[index]
         item = self._make(self.phrases[index])
-        if (size := item["inputs"].nbytes + item["targets"].nbytes) <= self._room:
+        size = item["inputs"].nbytes + item["targets"].nbytes
+        if size <= self._room:
             self._kept[index], self._room = item, self._room - size
         return item
 
@@ -149,6 +126,35 @@ class PhraseItems:
             item[f"{name}_targets"] = spec.outputs[name].normalise(rows[:, -1:])
         tensors = {key: torch.from_numpy(x) for key, x in item.items()}
         return {"id": phrase.name, **tensors, "phrase": phrase}
+
+
+def timing_rows(notes: Sequence[Sequence[Label]]) -> dict[str, NDArray[np.int_]]:
+    """Index the labels that each timing model reads: each note's first, or all of them."""
+    edges = np.cumsum([0, *map(len, notes)])
+    return {"timelag": edges[:-1], "duration": np.arange(edges[-1])}
+
+
+def song_phrases(song: Song, questions: Sequence[Question], most_frames: int) -> list[Phrase]:
+    """Cut a song into phrases of at most `most_frames`, each with its timing models' rows."""
+    labels, notes = LabelFrames(song.labels, questions), by_note(song.labels)
+    starts = np.array([label.start_frame for label in song.labels])
+    # A rest has no duration target, since it only fills the gap between notes.
+    lengths = [np.nan if x.phoneme in SILENCES else x.end - x.start for x in song.labels]
+    targets = {"timelag": note_lags(notes), "duration": np.array(lengths) / TICKS_PER_FRAME}
+    tables = {}
+    for name, chosen in timing_rows(notes).items():
+        known = np.isfinite(targets[name])
+        rows = np.column_stack([label_inputs(labels.answers[chosen], questions), targets[name]])
+        tables[name] = rows[known], starts[chosen][known]
+
+    def phrase(part: range) -> Phrase:
+        timing = {
+            name: rows[(part.start <= times) & (times < part.stop)].astype(np.float32)
+            for name, (rows, times) in tables.items()
+        }
+        return Phrase(song.files.name, song.files.audio, labels, song.acoustics, part, timing)
+
+    return [phrase(part) for whole in song.phrases for part in divide(whole, most_frames)]
 
 
 def pack(items: Sequence[Item]) -> Batch:

@@ -1,4 +1,4 @@
-"""What can be told about a phoneme from its name, in any language."""
+"""Classifying phonemes by their names, in any language."""
 
 from collections.abc import Collection, Sequence
 
@@ -21,7 +21,10 @@ def is_vowel(phoneme: str) -> bool:
 
 
 def vowels_among(phonemes: Collection[str]) -> set[str]:
-    """Beside vowels such as `AA` or `eo`, the set is not Japanese and `N` is a consonant."""
+    """Return the vowels of a phoneme set.
+
+    A set with vowels such as `AA` or `eo` is not Japanese, so its `N` is a consonant.
+    """
     vowels = set(filter(is_vowel, phonemes))
     return vowels - {"N"} if sum(len(vowel) > 1 for vowel in vowels) > 1 else vowels
 

@@ -13,17 +13,16 @@ from ampkit.audio.world import MGC_SIZE
 from ampkit.data.stats import RunningMoments
 from ampkit.errors import UsageError
 from ampkit.singing.config import SingingRunConfig
-from ampkit.singing.corpus.source import (
-    LONGEST_PHRASE,
-    SongSource,
-    load_source,
-    read_user_questions,
-    split_songs,
-)
+from ampkit.singing.corpus.source import LONGEST_PHRASE, SongSource, load_source, split_songs
 from ampkit.singing.dataset import TIMING_MODELS, Phrase
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Outputs
-from ampkit.singing.features.questions import Question, default_questions, parse_questions
+from ampkit.singing.features.questions import (
+    Question,
+    default_questions,
+    parse_questions,
+    read_questions,
+)
 from ampkit.singing.score.lyrics import read_table
 from ampkit.singing.score.melody import hz_to_midi
 
@@ -44,7 +43,7 @@ def prepare(
     if features.table:
         table = read_table(Path(features.table), encoding)
     # Read the questions first, so that a mistake in them is reported before the slow analysis.
-    text, questions, warnings = read_user_questions(config)
+    text, questions, warnings = read_questions(features.questions, encoding)
     for problem in warnings:
         log.warning("%s", problem)
     if not questions and parent.get("questions") and not parent.get("default_questions"):
@@ -60,9 +59,8 @@ def prepare(
         text = default_questions(phonemes)
         questions = parse_questions(text, Path("default questions"))
     deltas = source.layout.windows > 1 if features.deltas is None else features.deltas
-    layout = Outputs(
-        source.layout.bands, 3 if deltas else 1, features.relative_f0, features.codec or "world"
-    )
+    windows = 3 if deltas else 1
+    layout = Outputs(source.layout.bands, windows, features.relative_f0, features.codec or "world")
     phrases = [
         x for name in split["train"] for x in source.phrases(name, questions, LONGEST_PHRASE)
     ]

@@ -13,12 +13,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from ampkit import outputs
 from ampkit.audio import world
 from ampkit.audio.io import encode_wav
-from ampkit.audio.world import FRAMES_PER_SECOND, Streams
+from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams
 from ampkit.errors import UsageError
 from ampkit.report.figures import encode_figure, lettering
 from ampkit.singing.config import SingingOptions
 from ampkit.singing.dataset import FeatureSpec
-from ampkit.singing.features.outputs import Array
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, label_text, note_name
 from ampkit.singing.labels.from_score import labels_from_file, labels_from_score
 from ampkit.singing.phonemes import SILENCES
@@ -54,7 +53,7 @@ def synthesise(voice: Singer, request: SingingOptions) -> None:
             "SPTK's mel-cepstrum. Export it with format=nnsvs, and sing it there."
         )
     outputs.claim(request.files())
-    notes, seconds, timed = _read_notes(voice, Path(request.score), request)
+    notes, seconds, timed = _read_notes(voice.spec, Path(request.score), request)
     written = [label for note in notes for label in note]
     span = range(round(seconds * FRAMES_PER_SECOND))
     labels = written if timed else voice.time(notes, span)
@@ -73,7 +72,7 @@ def synthesise(voice: Singer, request: SingingOptions) -> None:
 
 
 def _read_notes(
-    voice: Singer, path: Path, request: SingingOptions
+    spec: FeatureSpec, path: Path, request: SingingOptions
 ) -> tuple[Sequence[Sequence[Label]], float, bool]:
     """Return labels grouped by note, the length in seconds, and whether they have sung times."""
     if path.suffix.lower() == ".lab":
@@ -81,15 +80,15 @@ def _read_notes(
             key = "part" if request.part else "table"
             raise UsageError(f"{key} is not for a file of labels. Leave it out.")
         notes, problems = labels_from_file(
-            path, request.encoding, voice.spec.repertoire, request.transpose
+            path, request.encoding, spec.repertoire, request.transpose
         )
         seconds, timed = notes[-1][-1].end / TICKS_PER_SECOND, max(map(len, notes)) == 1
     else:
-        table = voice.spec.prepared["table"]
+        table = spec.prepared["table"]
         if request.table:
             table = table | read_table(Path(request.table), request.encoding)
         score, odd = read_score(path, request.encoding, table, request.part)
-        labels, problems = labels_from_score(score, voice.spec.repertoire, request.transpose, path)
+        labels, problems = labels_from_score(score, spec.repertoire, request.transpose, path)
         notes, seconds, timed, problems = by_note(labels), score[-1].end, False, odd + problems
     for problem in problems:
         log.warning("%s", problem)
@@ -128,10 +127,8 @@ def _pitch_figure(
         starts, ends, pitches = (np.array([note[i] for note in shown]) for i in range(3))
         axis.barh(pitches, ends - starts, 1, starts, color="#d9e4f1", edgecolor="#8fa8c8")
         for start, _, pitch, labels in shown:
-            text = " ".join(label.phoneme for label in labels)
-            axis.text(max(start, left), pitch + 0.7, "", size=8, clip_on=True).set(
-                **lettering(text)
-            )
+            text = axis.text(max(start, left), pitch + 0.7, "", size=8, clip_on=True)
+            text.set(**lettering(" ".join(label.phoneme for label in labels)))
         inside = (left <= times) & (times <= right)
         axis.plot(times[inside], midi[inside], color="#c0392b", linewidth=1.1)
         axis.set(xlim=(left, right), ylim=(low - 2.5, high + 2.5))

@@ -64,10 +64,8 @@ def match_columns(
         was, now = was[:-POSITION_COLUMNS], now[:-POSITION_COLUMNS]
         output_names = (["frames"], ["frames"])
     inputs, outputs = new.inputs[model], new.outputs[model]
-    return (
-        _match(was, now, old.inputs.get(model) or _min_max(inputs), inputs),
-        _match(*output_names, old.outputs.get(model), outputs),
-    )
+    input_map = _match(was, now, old.inputs.get(model) or _min_max(inputs), inputs)
+    return input_map, _match(*output_names, old.outputs.get(model), outputs)
 
 
 def report_transfer(

@@ -1,1 +1,1 @@
-"""A singing voice: Conv1dResnetMDN from score features to WORLD features. Private."""
+"""A singing voice: Conv1dResnetMDN from score features to WORLD features."""

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ampkit.audio.io import read_audio, write_wav
-from ampkit.audio.world import FRAMES_PER_SECOND, Streams, spectral_envelope, synthesise
+from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams, spectral_envelope, synthesise
 from ampkit.report.figures import heatmaps, line_curves
 from ampkit.report.tensorboard import SOUND, TensorBoardLogger
 from ampkit.singing.dataset import Phrase
-from ampkit.singing.features.outputs import Array
 
 METRICS = (
     "mcd_db",
@@ -25,12 +24,13 @@ METRICS = (
     "vuv_error",
 )
 
-
-_TOP_HZ = 8000  # Of the pictures: the formants lie below.
+_TOP_HZ = 8000  # The top of the spectrogram figures. The formants lie below it.
 _RANGE_DB = 80
 
 
 class Prediction(NamedTuple):
+    """The features that the model predicts for a phrase, decoded in two ways."""
+
     phrase: Phrase
     mean: Streams  # The mixture mean.
     heaviest: Streams  # The heaviest component, which is what nnsvs sings.
@@ -46,7 +46,7 @@ def score(
     phoneme_mgc: Mapping[str, Sequence[float]],
     overall_mgc: Array,
 ) -> dict[str, float]:
-    """The baselines are each phoneme's training mean, and the written pitch."""
+    """Return `METRICS`. The baselines predict each phoneme's mean mgc and the written pitch."""
     parts = defaultdict(list)
     for phrase, mean, heaviest in predictions:
         real, labels, frames = phrase.streams(), phrase.labels, phrase.frames
@@ -59,7 +59,8 @@ def score(
         parts["cents"].append(_cents(np.log(mean.f0[both]), real.f0[both]))
         parts["written"].append(_cents(labels.written_log_f0(frames)[both], real.f0[both]))
     # A model that voices nothing has no pitch error: that is NaN, and not a perfect 0.
-    every = {n: x if len(x := np.concatenate(p)) else np.array([np.nan]) for n, p in parts.items()}
+    joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
+    every = {name: x if len(x) else np.array([np.nan]) for name, x in joined.items()}
     values = (
         every["mean"].mean(),
         every["heaviest"].mean(),
@@ -72,10 +73,6 @@ def score(
     return dict(zip(METRICS, map(float, values), strict=True))
 
 
-def _cents(log_f0: Array, real_f0: Array) -> Array:
-    return 1200 / math.log(2) * np.abs(log_f0 - np.log(real_f0))
-
-
 def preview(
     prediction: Prediction,
     sample_rate: int | None,
@@ -83,7 +80,7 @@ def preview(
     step: int,
     samples: Path,
 ) -> None:
-    """Without a `sample_rate`, the spectra are not WORLD's, and only the pitch is shown."""
+    """Log figures and audio for a phrase. `sample_rate` is None if only F0 can be decoded."""
     phrase, sung = prediction.phrase, prediction.mean
     real, frames = phrase.streams(), phrase.frames
     seconds = len(frames) / FRAMES_PER_SECOND
@@ -97,24 +94,26 @@ def preview(
     panels = {}
     for title, streams in (("Recording", real), ("Predicted", sung)):
         power = spectral_envelope(streams.mgc, sample_rate)
-        panels[f"{title}, dB"] = 10 * np.log10(
-            power[:, : power.shape[1] * 2 * _TOP_HZ // sample_rate].T
-        )
+        bins = power.shape[1] * 2 * _TOP_HZ // sample_rate
+        panels[f"{title}, dB"] = 10 * np.log10(power[:, :bins].T)
     peak = panels["Recording, dB"].max()
     panels = {title: np.maximum(db, peak - _RANGE_DB) for title, db in panels.items()}
     extent = (0.0, seconds, 0.0, _TOP_HZ / 1000)
     figure = heatmaps(panels, xlabel="Seconds", ylabel="kHz", extent=extent)
     log.figure(f"{SOUND}/spectrogram", figure, step)
 
-    start, stop = (
-        frame * sample_rate // FRAMES_PER_SECOND for frame in (frames.start, frames.stop)
-    )
     if phrase.audio:
+        start = frames.start * sample_rate // FRAMES_PER_SECOND
+        stop = frames.stop * sample_rate // FRAMES_PER_SECOND
         waves = {"recording": read_audio(phrase.audio, sample_rate)[start:stop]}
     else:
         waves = {"recording": synthesise(real, sample_rate)}
-    if np.isfinite(sung.packed()).all():  # Otherwise the pictures show where it is not.
+    if np.isfinite(sung.packed()).all():  # WORLD needs finite features.
         waves["predicted"] = synthesise(sung, sample_rate)
     for name, wave in waves.items():
         log.audio(f"{SOUND}/{name}", wave, step, sample_rate)
         write_wav(samples / f"{name}.wav", wave, sample_rate)
+
+
+def _cents(log_f0: Array, real_f0: Array) -> Array:
+    return 1200 / math.log(2) * np.abs(log_f0 - np.log(real_f0))

@@ -17,17 +17,19 @@ from torch.nn.functional import pad
 from ampkit.numerics.mdn import HALF_LOG_2PI
 from ampkit.precision.execution import Fusable
 
-# Projected values in a chunk. A GPU gains nothing from its cache here, and pays for each launch.
+# Head outputs per chunk. A GPU's chunks are large, since launches cost more than its cache saves.
 _CPU_CHUNK, _GPU_CHUNK = 1_200_000, 2**25
-# Smaller shares are dropped: they would be denormal in the matmuls, which many CPUs run slowly.
+# Smaller probabilities become 0. They would cause denormals in the matmuls, which slow many CPUs.
 _NEGLIGIBLE = 1e-25
 
 
 class HeadSettings(NamedTuple):
+    """The settings of an `MDNHead` that the fused losses need."""
+
     components: int
     dim_wise: bool
     log_sigma_min: float
-    backward_dtype: torch.dtype  # Of the two matmuls that carry the gradients back.
+    backward_dtype: torch.dtype  # For the two matmuls of the backward pass.
 
 
 def fused_mdn_losses(
@@ -41,8 +43,8 @@ def fused_mdn_losses(
 
     `hidden` is (N, H), `target` (N, D) and `error_weight` (D,). `layers` are the weights and
     biases that project to the weight logits, log sigma and mu, with rows by component. Only the
-    sum of the two results has the right gradient: both ride on the first, because separate ones
-    would cost twice.
+    sum of the two results has the right gradient. The first carries the gradient of both, since
+    computing them separately would cost twice as much.
     """
     weight, bias = (_stack(settings.components, *parts) for parts in zip(*layers, strict=True))
     total, error = _FusedLosses.apply(hidden, weight, bias, target, error_weight, settings)
@@ -71,8 +73,8 @@ class _FusedLosses(torch.autograd.Function):
         size = max(64, budget // len(weight) // 16 * 16)
         d_hidden, d_weight, d_bias = map(torch.zeros_like, (hidden, weight, bias))
         sums, ceiling = hidden.new_zeros(2), hidden.new_full((), -settings.log_sigma_min)
-        losses, carrier = mdn_losses.choose(), weight.to(settings.backward_dtype)
-        # As one more input, the bias costs no pass of its own. Tensor cores want multiples of 4.
+        losses, backward_weight = mdn_losses.choose(), weight.to(settings.backward_dtype)
+        # Fold the bias into the matmul as one more input, padded to 4 columns for tensor cores.
         affine = pad(torch.cat([weight, bias[:, None]], dim=1), (0, 3))
         for x, y, d_x in zip(*(x.split(size) for x in (hidden, target, d_hidden)), strict=True):
             rows = x.new_empty(zeros + len(weight), len(x))
@@ -82,13 +84,14 @@ class _FusedLosses(torch.autograd.Function):
             sums += both.sum((1, 2))
             if any(ctx.needs_input_grad):
                 d_bias += projected.sum(1)
-                gradient = projected.to(carrier.dtype)
-                d_x.copy_(gradient.T @ carrier)
-                d_weight += gradient @ x.to(carrier.dtype)
+                gradient = projected.to(backward_weight.dtype)
+                d_x.copy_(gradient.T @ backward_weight)
+                d_weight += gradient @ x.to(backward_weight.dtype)
         ctx.count = target.numel()
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         nll, error = sums / ctx.count
-        ctx.mark_non_differentiable(error := error.clone())
+        error = error.clone()
+        ctx.mark_non_differentiable(error)
         return nll + HALF_LOG_2PI + error, error
 
     @staticmethod
@@ -108,10 +111,11 @@ def mdn_losses(
     """
     height = components * len(y)
     parts = [rows[: -2 * height], rows[-2 * height : -height], rows[-height:]]
-    if compiled := torch.compiler.is_compiling():  # It fuses one write, but not many to a slice.
+    compiled = torch.compiler.is_compiling()
+    if compiled:  # The compiler cannot fuse in-place writes to slices, so write back once instead.
         parts = [x.clone() for x in parts]
     logits, log_precision, mu = (x.unflatten(0, (components, -1)) for x in parts)
-    mu.unbind()  # Fixes G in a compiled graph, whose sums over components then unroll.
+    mu.unbind()  # Makes the number of components static when compiled, so that its sums unroll.
     losses = _differentiate(logits, log_precision, mu, y, error_weight, ceiling)
     if compiled:
         rows.copy_(torch.cat(parts))
@@ -126,7 +130,7 @@ def _differentiate(
     error_weight: Tensor,
     ceiling: Tensor,
 ) -> Tensor:
-    """Work in place where possible: a new tensor is not in cache, and costs several operations.
+    """Compute the losses and gradients, in place where possible so that they stay in cache.
 
     With weights pi, responsibilities r, z = (mu - y) / sigma, the mixture mean m and
     pull = 2 w pi (m - y), the gradients are:

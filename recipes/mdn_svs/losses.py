@@ -26,16 +26,15 @@ def mixture_losses(
 ) -> dict[str, Tensor]:
     """Return `nll`, `mean_error` and `voicing`, for (N, H) states and (N, D) targets.
 
-    Likelihood alone moves the means slowly, since a wide component gets small gradients; the
-    squared error of the mixture mean, weighted by the (D,) `error_weight`, does not wait for it.
+    The likelihood alone moves the means slowly, since a wide component gets small gradients. The
+    squared error of the mixture mean, weighted by the (D,) `error_weight`, speeds that up.
 
-    Column `voicing` is left out of both: a Gaussian on a flag collapses. Its mean is trained as
-    a logit, against the sign of its target. With None it is a column like any other.
+    Column `voicing` is left out of both, since a Gaussian collapses on a binary target. Its mean is
+    trained as a logit against the sign of its target. If it is None, all columns are alike.
     """
     fused = functools.partial(_fused, dtype=matmul_dtype(head, hidden.device))
-    return _losses(
-        _plain if on_plain_path() else fused, head, hidden, target, error_weight, voicing
-    )
+    path = _plain if on_plain_path() else fused
+    return _losses(path, head, hidden, target, error_weight, voicing)
 
 
 @fp32_island

@@ -4,7 +4,6 @@ Both take and return the clips' frames end to end, as (frames, channels).
 """
 
 import math
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,28 +16,18 @@ from ampkit.precision.execution import on_plain_path
 from ampkit.recipes.mdn_svs.config import ModelConfig
 from ampkit.recipes.winograd import TILE_OUTPUTS, convolve_tiles, suits_tiles
 
-# A CPU generates half-precision kernels for each new shape, so frames come in multiples of this.
+# A CPU generates half-precision kernels for each new shape, so pad frames to a multiple of this.
 _CPU_HALF_FRAMES = 128
-
 
 _SLOPE = 0.2
 _RECTIFIER_GAIN = math.sqrt(2)
 
-
 TIMING_WIDTH, TIMING_LAYERS, TIMING_COMPONENTS, TIMING_DROPOUT = 64, 2, 2, 0.1
-_LOG_SIGMA_MIN = -4.0  # Labels are often rounded to frames, on which a Gaussian would collapse.
-
-
-class Layout(Protocol):
-    def arrange(self, frames: Tensor) -> Tensor: ...
-
-    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor: ...
-
-    def collect(self, x: Tensor) -> Tensor: ...
+_LOG_SIGMA_MIN = -4.0  # Without a floor, a Gaussian collapses on durations rounded to frames.
 
 
 class PackedLayout:
-    """The fast path: the clips stay end to end, and only the last may be followed by zeros."""
+    """The fast path: (frames, channels), with the clips end to end and no padding between them."""
 
     def __init__(self, lengths: Tensor, frames: int) -> None:
         self._frames, self._filler = frames, 0
@@ -68,16 +57,15 @@ class PackedLayout:
     def _convolve_as_one_clip(
         self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int
     ) -> Tensor:
-        """Run across the clips' ends, which copies no windows, and do the frames there again."""
+        """Convolve all clips as one, and then recompute the frames near each clip's ends."""
         reach = weight.shape[2] // 2 * dilation
         filters = weight[:, :, None].contiguous(memory_format=torch.channels_last)
         image = x[None, None].movedim(3, 1)
         image = functional.conv2d(image, filters, bias, padding=(0, reach), dilation=(1, dilation))
         ends = self._index[torch.minimum(self._position, self._length - 1 - self._position) < reach]
-        # In fp32, since their number changes with every batch.
-        again = fp32_island(_project)(
-            self._windows(x, ends, weight.shape[2], dilation), weight, bias
-        )
+        # Use fp32, since a new shape in every batch would need a new half-precision kernel.
+        windows = self._windows(x, ends, weight.shape[2], dilation)
+        again = fp32_island(_project)(windows, weight, bias)
         image[..., ends] = again.T[None, :, None].to(image.dtype)
         return image.movedim(1, 3).flatten(0, 2)
 
@@ -112,7 +100,8 @@ class PaddedLayout:
         return padded.index_put((self._clip, self._position), frames).transpose(1, 2)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
-        if reach := weight.shape[2] // 2 * dilation:
+        reach = weight.shape[2] // 2 * dilation
+        if reach:
             times = torch.arange(-reach, self._longest + reach, device=x.device)
             x = x.gather(2, _reflect(times, self._lengths).unsqueeze(1).expand(-1, x.shape[1], -1))
         return functional.conv1d(x, weight, bias, dilation=dilation)
@@ -121,22 +110,7 @@ class PaddedLayout:
         return x.transpose(1, 2)[self._clip, self._position]
 
 
-def _project(windows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return functional.linear(windows, weight.mT.flatten(1), bias)
-
-
-def _locate(lengths: Tensor, frames: int) -> tuple[Tensor, Tensor]:
-    """Return each frame's clip, and its position in that clip, without a host sync."""
-    index, ends = torch.arange(frames, device=lengths.device), lengths.cumsum(0)
-    clip = torch.bucketize(index, ends, right=True)
-    return clip, index - (ends - lengths)[clip]
-
-
-def _reflect(position: Tensor, length: Tensor) -> Tensor:
-    """Fold positions into [0, length), as often as a short clip needs."""
-    period = (2 * (length - 1)).clamp_min(1)
-    phase = position % period
-    return torch.minimum(phase, period - phase)
+Layout = PackedLayout | PaddedLayout  # How a batch's clips are held inside the trunk.
 
 
 class Convolution(nn.Module):
@@ -152,11 +126,14 @@ class Convolution(nn.Module):
         self.weight_v = nn.Parameter(torch.randn(outputs, inputs, taps) / math.sqrt(inputs * taps))
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
-        weight = self.weight_v * (self.weight_g / _filter_norms(self.weight_v))
+        norms = torch.linalg.vector_norm(self.weight_v, dim=(1, 2), keepdim=True)
+        weight = self.weight_v * (self.weight_g / norms)
         return layout.convolve(x, weight, self.bias, self.dilation)
 
 
 class Block(nn.Module):
+    """A residual block: a dilated and a pointwise convolution, with a learned shortcut."""
+
     def __init__(self, width: int, dilation: int) -> None:
         super().__init__()
         self.dilated = Convolution(width, width, 3, _RECTIFIER_GAIN, dilation)
@@ -172,7 +149,7 @@ class Block(nn.Module):
 
 
 class Conv1dResnetMDN(nn.Module):
-    """`forward` is the trunk. `head` is left for the caller, who may fuse it with the loss."""
+    """The acoustic model. `forward` stops before `head`, which may be fused with the loss."""
 
     def __init__(self, inputs: int, outputs: int, config: ModelConfig) -> None:
         super().__init__()
@@ -191,11 +168,10 @@ class Conv1dResnetMDN(nn.Module):
 
     def forward(self, frames: Tensor, lengths: Tensor, longest: int) -> Tensor:
         """Map (frames, inputs), which holds clips of `lengths` end to end, to (frames, width)."""
-        layout: Layout = (
-            PaddedLayout(lengths, len(frames), longest)
-            if on_plain_path()
-            else PackedLayout(lengths, len(frames))
-        )
+        if on_plain_path():
+            layout: Layout = PaddedLayout(lengths, len(frames), longest)
+        else:
+            layout = PackedLayout(lengths, len(frames))
         x = self.first(layout.arrange(frames), layout)
         for block in self.blocks:
             x = block(x, layout)
@@ -216,23 +192,18 @@ def nnsvs_keys(blocks: int, *, relu: bool) -> dict[str, str]:
     return keys | {f"head.{end}": f"{head}.{end}" for end in ends}
 
 
-def _filter_norms(weight: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)
-
-
 @fp32_island  # Its matmuls are too small to gain from half precision.
 class TimingModel(nn.Module):
-    """Maps a note's or a phoneme's answers to a mixture over one number."""
+    """Predicts a mixture over one number: a note's time lag or a phoneme's duration."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
         sizes = [inputs, *[TIMING_WIDTH] * (TIMING_LAYERS - 1)]
-        layers = (
-            x
-            for n in sizes
-            for x in (nn.Linear(n, TIMING_WIDTH), nn.ReLU(), nn.Dropout(TIMING_DROPOUT))
-        )
+        # The head is made first, and changing that would change a seed's initial weights.
         head = MDNHead(TIMING_WIDTH, 1, TIMING_COMPONENTS, log_sigma_min=_LOG_SIGMA_MIN)
+        layers = []
+        for size in sizes:
+            layers += [nn.Linear(size, TIMING_WIDTH), nn.ReLU(), nn.Dropout(TIMING_DROPOUT)]
         self.model = nn.Sequential(*layers, head)
 
     def forward(self, x: Tensor) -> Mixture:
@@ -241,3 +212,21 @@ class TimingModel(nn.Module):
 
 def total_nll(mixture: Mixture, targets: Tensor) -> Tensor:
     return mdn_nll(*mixture, targets, log_sigma_min=_LOG_SIGMA_MIN).sum()
+
+
+def _project(windows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.linear(windows, weight.mT.flatten(1), bias)
+
+
+def _locate(lengths: Tensor, frames: int) -> tuple[Tensor, Tensor]:
+    """Return each frame's clip, and its position in that clip, without a host sync."""
+    index, ends = torch.arange(frames, device=lengths.device), lengths.cumsum(0)
+    clip = torch.bucketize(index, ends, right=True)
+    return clip, index - (ends - lengths)[clip]
+
+
+def _reflect(position: Tensor, length: Tensor) -> Tensor:
+    """Fold positions into [0, length), as often as a short clip needs."""
+    period = (2 * (length - 1)).clamp_min(1)
+    phase = position % period
+    return torch.minimum(phase, period - phase)

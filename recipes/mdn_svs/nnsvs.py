@@ -6,6 +6,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,9 @@ from ampkit.engine.checkpoint import check_archive
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import BadFile, some_of
 from ampkit.io import encode_array, is_litter, open_file, read_text
+from ampkit.recipes.mdn_svs import model as networks
 from ampkit.recipes.mdn_svs.config import ModelConfig, SingingConfig
-from ampkit.recipes.mdn_svs.model import (
-    TIMING_COMPONENTS,
-    TIMING_DROPOUT,
-    TIMING_LAYERS,
-    TIMING_WIDTH,
-    nnsvs_keys,
-)
+from ampkit.recipes.mdn_svs.model import nnsvs_keys
 from ampkit.recipes.mdn_svs.transfer import State
 from ampkit.recipes.mdn_svs.voice import Voice
 from ampkit.singing.features.outputs import Outputs
@@ -42,19 +38,25 @@ log = logging.getLogger(__name__)
 Files = dict[str, bytes | str]  # Contents, by name.
 
 _FORMAT_VERSION = 1
+# The settings in config.yaml for which ampkit supports only one value.
+_FIXED_SETTINGS = {
+    "frame_period": 1000 // FRAMES_PER_SECOND,
+    "log_f0_conditioning": True,
+    "feature_type": "world",
+}
 _MANIFEST, _TABLE, _QUESTIONS = "ampkit.yaml", "kana2phonemes.table", "qst.hed"
-_SHORTEST_PHRASE = FRAMES_PER_SECOND  # That an editor may well send.
+_SHORTEST_PHRASE = FRAMES_PER_SECOND  # Editors often send phrases as short as this.
 # Our inputs are not scaled to [0, 1], so clipping them to that would ruin them.
 _UNCLIPPED = {"force_clip_input_features": False}
 
-
 _PACKED = "acoustic_model.pth"
-_ONLY = "Only Conv1dResnetMDN and Conv1dResnet with use_mdn can be read. Train afresh on its data"
-# By sizes of a whole frame.
+_ONLY = "Only Conv1dResnetMDN and Conv1dResnet with use_mdn can be read. Train a new model instead"
+# The possible output layouts, by their number of columns.
 _LAYOUTS = {sum(x.sizes): x for x in (Outputs(n, w) for n in range(1, 6) for w in (1, 3))}
 
 
 def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
+    """Write a packed voice into the folder `out`."""
     voice.require_timing()
     check_for_nnsvs(voice.spec.questions)
     files = _packed_voice(voice, model, out.name)
@@ -65,15 +67,88 @@ def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
     log.info("Wrote a packed voice to %s.", out)
 
 
+def open_nnsvs_model(path: Path, settings: Mapping[str, Any]) -> "NnsvsModel | None":
+    """Open `path` if it is a .pth file, a packed voice or an experiment's folder of nnsvs."""
+    names = ("model/acoustic_model.pth", "acoustic_model.pth", "best_loss.pth")
+    inside = filter(Path.is_file, (path / name for name in names))
+    weights = path if path.suffix.lower() == ".pth" else next(inside, None)
+    if weights is None:
+        return None
+    unpickle = settings["init_unpickle"] is True
+    return NnsvsModel(weights, settings["data"]["encoding"], unpickle=unpickle)
+
+
+class NnsvsModel:
+    """An acoustic model that nnsvs trained, as a `PretrainedSource` for `init_from`."""
+
+    def __init__(self, path: Path, encoding: str | None, *, unpickle: bool) -> None:
+        self._path, self._encoding, self._packed = path, encoding, path.name == _PACKED
+        described = path.with_suffix(".yaml") if self._packed else path.with_name("model.yaml")
+        description = _read_yaml(described) if described.is_file() else {}
+        kind = _class_name(described, description)
+        self._state, relu = _rename(path, _read_state(path, unpickle=unpickle))
+        if kind and relu != (kind == "Conv1dResnetMDN"):
+            raise BadFile(path, f"is not the {kind} of {described.name}", "Pair the right files")
+        if not (kind or relu):
+            message = "%s has no %s beside it. If it is a ResF0Conv1dResnet, it will be misread."
+            log.warning(message, path, described.name)
+        self._model = _sizes(path, self._state, description) | {"relu": relu, "tie_voicing": False}
+        self._layout = _LAYOUTS[self._model.pop("outputs")]
+        self._features = _read_features(path.with_name("config.yaml")) if self._packed else {}
+
+    def inherited_config(self) -> dict[str, Any]:
+        features = {"deltas": self._layout.windows > 1}
+        features |= {"relative_f0": self._features["relative_f0"]} if self._packed else {}
+        return {"model": self._model, "features": features}
+
+    def init_from(self, config: SingingConfig) -> Recipe:
+        from ampkit.recipes.mdn_svs.recipe import SingingRecipe  # It imports this module.
+
+        features = vars(config.features) | self._features
+        codec = features["codec"] or "world"
+        layout = replace(self._layout, relative_f0=features["relative_f0"], codec=codec)
+        if self._packed:
+            pretrained = self._read_packed_voice(layout)
+        else:
+            pretrained = PretrainedVoice(self._state, {}, layout)
+            log.warning(
+                "%s has no scalers, so it is taken to be trained on this corpus, with %s mgc and "
+                "features.relative_f0=%s. A packed voice needs no such guess.",
+                *(self._path, layout.codec, str(layout.relative_f0).lower()),
+            )
+        return SingingRecipe.from_pretrained(pretrained, config, relu=self._model["relu"])
+
+    def _read_packed_voice(self, layout: Outputs) -> PretrainedVoice:
+        folder = self._path.parent
+        text = read_text(folder / _QUESTIONS, self._encoding)
+        questions = parse_questions(text, folder / _QUESTIONS)
+        check_for_nnsvs(questions)
+        columns = self._state["acoustic.first.weight_v"].shape[1]
+        shift = _read_vector(folder / "in_acoustic_scaler_min.npy", columns)
+        scale = _read_vector(folder / "in_acoustic_scaler_scale.npy", columns)
+        mean = _read_vector(folder / "out_acoustic_scaler_mean.npy", sum(layout.sizes))
+        std = _read_vector(folder / "out_acoustic_scaler_scale.npy", sum(layout.sizes))
+        near = [folder, folder.parent] if folder.name == "model" else [folder]
+        tables = [
+            x for place in near for x in sorted(place.glob("*.table")) if not is_litter(x.name)
+        ]
+        prepared = {
+            "sample_rate": self._features["sample_rate"],
+            "questions": text,
+            "table": read_table(tables[0], self._encoding) if tables else {},
+        }
+        inputs = {"acoustic": Scaler(-shift / scale, 1 / scale)}
+        outputs = {"acoustic": Scaler(mean, std)}
+        return PretrainedVoice(self._state, prepared, layout, questions, inputs, outputs)
+
+
 def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
     spec, layout = voice.spec, voice.spec.layout
     lags = [-MOST_LAG, MOST_LAG]
     settings = {
         "sample_rate": voice.spec.prepared["sample_rate"],
-        "frame_period": 1000 // FRAMES_PER_SECOND,
-        "log_f0_conditioning": True,
+        **_FIXED_SETTINGS,
         "use_world_codec": layout.codec == "world",
-        "feature_type": "world",
         "table_path": _TABLE,
         "question_path": _QUESTIONS,
         "timelag": {"allowed_range": lags, "allowed_range_rest": list(lags), **_UNCLIPPED},
@@ -94,10 +169,10 @@ def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
     for name, network in voice.timing.items():
         described = {
             "_target_": "nnsvs.model.MDNv2",
-            "hidden_dim": TIMING_WIDTH,
-            "num_layers": TIMING_LAYERS,
-            "dropout": TIMING_DROPOUT,
-            "num_gaussians": TIMING_COMPONENTS,
+            "hidden_dim": networks.TIMING_WIDTH,
+            "num_layers": networks.TIMING_LAYERS,
+            "dropout": networks.TIMING_DROPOUT,
+            "num_gaussians": networks.TIMING_COMPONENTS,
         }
         streams = {"stream_sizes": [1], "has_dynamic_features": [False], "num_windows": 1}
         files |= _model_files(voice, name, streams, described, network.state_dict())
@@ -108,19 +183,21 @@ def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
 
 
 def _warn(voice: Voice, model: ModelConfig) -> None:
-    if names := unanswered_in_enunu(voice.spec.questions):
+    names = unanswered_in_enunu(voice.spec.questions)
+    if names:
         log.warning(
             "ENUNU's labels lack the fields for %s, so the voice will sing worse there. Train "
             "without those questions, or with the default ones.",
             some_of(names),
         )
-    if (dilation := 2 ** (model.blocks - 1)) > _SHORTEST_PHRASE:
+    dilation = 2 ** (model.blocks - 1)
+    if dilation > _SHORTEST_PHRASE:
         message = "With model.blocks=%d, nnsvs fails on a phrase of under %.1f s."
         log.warning(message, model.blocks, dilation / FRAMES_PER_SECOND)
 
 
 def _table(voice: Voice) -> dict[str, list[str]]:
-    """ENUNU sings a lyric that its table lacks as if it were a phoneme."""
+    """Return the lyric table. It must be complete, since ENUNU takes other lyrics for phonemes."""
     known, rest = set(voice.spec.repertoire.phonemes), voice.spec.repertoire.rest
     kana = {lyric: names for lyric, names in kana_table().items() if known.issuperset(names)}
     rests = {name: [rest] for name in sorted({*SILENCES, "R", "息"} - known)}
@@ -178,91 +255,6 @@ def _yaml(values: dict[str, Any]) -> str:
     return yaml.safe_dump(values, sort_keys=False)
 
 
-def open_nnsvs_model(path: Path, settings: Mapping[str, Any]) -> "NnsvsModel | None":
-    """Open `path` if it is a .pth file, a packed voice or an experiment's folder of nnsvs."""
-    names = ("model/acoustic_model.pth", "acoustic_model.pth", "best_loss.pth")
-    inside = filter(Path.is_file, (path / name for name in names))
-    weights = path if path.suffix.lower() == ".pth" else next(inside, None)
-    if weights is None:
-        return None
-    unpickle = settings["init_unpickle"] is True
-    return NnsvsModel(weights, settings["data"]["encoding"], unpickle=unpickle)
-
-
-class NnsvsModel:
-    """What `init_from` starts from in place of a run."""
-
-    def __init__(self, path: Path, encoding: str | None, *, unpickle: bool) -> None:
-        self._path, self._encoding, self._packed = path, encoding, path.name == _PACKED
-        described = path.with_suffix(".yaml") if self._packed else path.with_name("model.yaml")
-        description = _read_yaml(described) if described.is_file() else {}
-        kind = _class_name(described, description)
-        self._state, relu = _rename(path, _read_state(path, unpickle=unpickle))
-        if kind and relu != (kind == "Conv1dResnetMDN"):
-            raise BadFile(path, f"is not the {kind} of {described.name}", "Pair the right files")
-        if not (kind or relu):
-            message = (
-                "%s has no %s beside it. A ResF0Conv1dResnet would look alike, and be misread."
-            )
-            log.warning(message, path, described.name)
-        self._model = _sizes(path, self._state, description) | {"relu": relu, "tie_voicing": False}
-        self._layout = _LAYOUTS[self._model.pop("outputs")]
-        self._features = _read_features(path.with_name("config.yaml")) if self._packed else {}
-
-    def inherited_config(self) -> dict[str, Any]:
-        features = {"deltas": self._layout.windows > 1}
-        features |= {"relative_f0": self._features["relative_f0"]} if self._packed else {}
-        return {"model": self._model, "features": features}
-
-    def init_from(self, config: SingingConfig) -> Recipe:
-        from ampkit.recipes.mdn_svs.recipe import SingingRecipe  # It imports this module.
-
-        features = vars(config.features) | self._features
-        layout = Outputs(
-            self._layout.bands,
-            self._layout.windows,
-            features["relative_f0"],
-            features["codec"] or "world",
-        )
-        pretrained = (
-            self._read_packed_voice(layout)
-            if self._packed
-            else PretrainedVoice(self._state, {}, layout)
-        )
-        if not self._packed:
-            log.warning(
-                "%s has no scalers, so it is taken to be trained on this corpus, with %s mgc and "
-                "features.relative_f0=%s. A packed voice needs no such guess.",
-                *(self._path, layout.codec, str(layout.relative_f0).lower()),
-            )
-        return SingingRecipe.from_pretrained(pretrained, config, relu=self._model["relu"])
-
-    def _read_packed_voice(self, layout: Outputs) -> PretrainedVoice:
-        folder = self._path.parent
-        text = read_text(folder / "qst.hed", self._encoding)
-        check_for_nnsvs(questions := parse_questions(text, folder / "qst.hed"))
-        shift, scale, mean, std = (
-            _read_vector(folder / f"{side}_acoustic_scaler_{part}.npy", size)
-            for side, parts, size in (
-                ("in", ("min", "scale"), self._state["acoustic.first.weight_v"].shape[1]),
-                ("out", ("mean", "scale"), sum(layout.sizes)),
-            )
-            for part in parts
-        )
-        near = [folder, folder.parent] if folder.name == "model" else [folder]
-        tables = [
-            x for place in near for x in sorted(place.glob("*.table")) if not is_litter(x.name)
-        ]
-        prepared = {
-            "sample_rate": self._features["sample_rate"],
-            "questions": text,
-            "table": read_table(tables[0], self._encoding) if tables else {},
-        }
-        inputs = {"acoustic": Scaler(-shift / scale, 1 / scale)}
-        outputs = {"acoustic": Scaler(mean, std)}
-        return PretrainedVoice(self._state, prepared, layout, questions, inputs, outputs)
-
-
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         text = read_text(path, most_bytes=limits.YAML_BYTES)
@@ -278,14 +270,17 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _class_name(path: Path, description: Mapping[str, Any]) -> str | None:
-    """The class is only ever compared by name: importing it would run a stranger's choice."""
-    if not (network := description.get("netG")):
+    """Return the model's class name. It is never imported, since that could run arbitrary code."""
+    network = description.get("netG")
+    if not network:
         return None
     name = str(network.get("_target_")).rpartition(".")[2]
     if network.get("embed_dim") and name == "Conv1dResnet":
         raise BadFile(path, "describes a Conv1dResnet with embed_dim", _ONLY)
-    if name != "Conv1dResnetMDN" and not (name == "Conv1dResnet" and network.get("use_mdn")):
-        raise BadFile(path, f"describes a {name}{' with no MDN' * (name == 'Conv1dResnet')}", _ONLY)
+    if name == "Conv1dResnet" and not network.get("use_mdn"):
+        raise BadFile(path, "describes a Conv1dResnet with no MDN", _ONLY)
+    if name not in ("Conv1dResnet", "Conv1dResnetMDN"):
+        raise BadFile(path, f"describes a {name}", _ONLY)
     return name
 
 
@@ -301,19 +296,17 @@ def _read_state(path: Path, *, unpickle: bool) -> State:
     except pickle.UnpicklingError as error:
         cause = "holds more than tensors, and unpickling it could run any code"
         raise BadFile(path, cause, "If you trust it, set init_unpickle=true") from error
-    except Exception as error:  # A damaged file raises one of many kinds.
+    except Exception as error:  # torch raises many exception types for a damaged file.
         cause = f"cannot be read ({str(error).partition('.')[0][:80]})"
         raise BadFile(path, cause, "Check the path, or copy it again") from error
     state = stored.get("state_dict", stored) if isinstance(stored, dict) else None
     if not (isinstance(state, dict) and all(map(torch.is_tensor, state.values()))):
-        raise BadFile(
-            path, "is not a checkpoint of nnsvs", "Name its best_loss.pth or packed voice"
-        )
+        raise BadFile(path, "is not an nnsvs checkpoint", "Name its best_loss.pth or packed voice")
     return state
 
 
 def _rename(path: Path, stored: State) -> tuple[State, bool]:
-    """Return the tensors under our names, and whether their keys are the class's with a ReLU."""
+    """Return the tensors under our keys, and whether the model has a ReLU before its head."""
     modern = {
         "parametrizations.weight.original0": "weight_g",
         "parametrizations.weight.original1": "weight_v",
@@ -324,7 +317,8 @@ def _rename(path: Path, stored: State) -> tuple[State, bool]:
     }
     blocks = sum(key.endswith("shortcut.bias") for key in state)
     for relu in (True, False):
-        if set((keys := nnsvs_keys(blocks, relu=relu)).values()) == state.keys():
+        keys = nnsvs_keys(blocks, relu=relu)
+        if set(keys.values()) == state.keys():
             return {f"acoustic.{ours}": state[theirs] for ours, theirs in keys.items()}, relu
     layers = ", ".join(list(dict.fromkeys(key.partition(".")[0] for key in state))[:6])
     raise BadFile(path, f"is of another model class, with the layers {layers}", _ONLY)
@@ -357,14 +351,9 @@ def _sizes(path: Path, state: State, description: Mapping[str, Any]) -> dict[str
 
 
 def _read_features(path: Path) -> dict[str, Any]:
-    """The defaults are nnsvs's own."""
+    """Read a packed voice's config.yaml, with nnsvs's defaults for missing keys."""
     values = _read_yaml(path)
-    needed = {
-        "frame_period": 1000 // FRAMES_PER_SECOND,
-        "log_f0_conditioning": True,
-        "feature_type": "world",
-    }
-    for key, value in needed.items():
+    for key, value in _FIXED_SETTINGS.items():
         if values.get(key, value) != value:
             raise BadFile(path, f"has {key}: {values[key]}", f"Only {key}: {value} can be read")
     return {

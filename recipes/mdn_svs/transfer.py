@@ -66,10 +66,8 @@ def _first_layer(old: State, layer: str, columns: ColumnMap) -> State:
         weight = direction * old[f"{layer}.weight_g"] / direction.norm(dim=(1, 2), keepdim=True)
     else:
         weight = old[f"{layer}.weight"][..., None]
-    kept, new = (
-        weight[:, columns.old],
-        weight.new_zeros(len(weight), columns.new_count, weight.shape[2]),
-    )
+    kept = weight[:, columns.old]
+    new = weight.new_zeros(len(weight), columns.new_count, weight.shape[2])
     new[:, columns.new] = kept * columns.scale[:, None]
     made = {"weight_v": new, "weight_g": new.norm(dim=(1, 2), keepdim=True)}
     made = made if normed else {"weight": new[..., 0]}

@@ -1,4 +1,4 @@
-"""The three models as one singer, from labels to WORLD's streams."""
+"""Inference with the time-lag, duration and acoustic models, from labels to WORLD's features."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,26 +8,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ampkit.audio.world import MGC_SIZE, Streams
+from ampkit.audio.world import MGC_SIZE, Array, Streams
 from ampkit.errors import UsageError
 from ampkit.numerics.mdn import Mixture
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN
 from ampkit.singing.dataset import FeatureSpec, timing_rows
 from ampkit.singing.features.frames import POSITION_COLUMNS, LabelFrames, label_inputs
-from ampkit.singing.features.outputs import (
-    Array,
-    fade_rests,
-    restore_variance,
-    smooth_pitch,
-    within,
-)
+from ampkit.singing.features.outputs import fade_rests, restore_variance, smooth_pitch, within
 from ampkit.singing.features.questions import answer_all
 from ampkit.singing.labels import Label
 from ampkit.singing.labels.timing import fit_times
 from ampkit.singing.phonemes import DEVOICED, SILENCES
 
 _BLOCK = 4000  # Frames that go through the acoustic model at once.
-_VOICING_MARGIN = 20  # Frames.
+_VOICING_MARGIN = 20  # Frames at each end of a vowel or a rest in which the model decides voicing.
 
 
 @dataclass
@@ -53,7 +47,7 @@ class Voice:
         wanted = []
         for name, rows in timing_rows(notes).items():
             x = self._model_input(name, label_inputs(answers[rows], questions))
-            # Not the mean: a slight chance of a long vowel's length would stretch a consonant.
+            # Use the likeliest component. A rare, long one would stretch every consonant's mean.
             mu, _ = self.timing[name](x).heaviest()
             wanted.append(self.spec.outputs[name].restore(_checked(mu))[:, 0])
         return fit_times(notes, wanted[0], wanted[1], span, self.spec.repertoire.vowels)
@@ -65,12 +59,11 @@ class Voice:
         parts = [self._predict(score, frames, start) for start in range(0, len(frames), _BLOCK)]
         means, variances = map(np.concatenate, zip(*parts, strict=True))
         phonemes, scaler = score.phonemes(frames), self.spec.outputs["acoustic"]
-        held, resting = (
-            np.isin(phonemes, list(x)) for x in (self.spec.repertoire.vowels - DEVOICED, SILENCES)
-        )
-        # Voicing is in doubt only near the ends of a vowel or a rest.
+        held = np.isin(phonemes, list(self.spec.repertoire.vowels - DEVOICED))
+        resting, vuv = np.isin(phonemes, list(SILENCES)), self.spec.layout.vuv
+        # Force the middle of a vowel to be voiced, and the middle of a rest to be unvoiced.
         for inside, voiced in ((held, 1), (resting, 0)):
-            value = (voiced - scaler.mean[vuv := self.spec.layout.vuv]) / scaler.std[vuv]
+            value = (voiced - scaler.mean[vuv]) / scaler.std[vuv]
             means[within(inside, _VOICING_MARGIN), vuv] = value
         streams = self.decode(means, variances, score.written_log_f0(frames))
         real = scaler.std[:MGC_SIZE]
@@ -90,10 +83,11 @@ class Voice:
         return list(map(_checked, moments(self.acoustic.head(hidden[start - first :][:_BLOCK]))))
 
     def _model_input(self, model: str, inputs: NDArray[np.float32]) -> Tensor:
-        """A 30-second rest is far outside what was trained, so numbers are held within that."""
+        """Normalise inputs, clamping lengths (of a long rest, say) to their training range."""
         scaler = self.spec.inputs[model]
         held = [q.numeric and not q.is_pitch for q in self.spec.questions]
-        held += [True] * POSITION_COLUMNS * (model == "acoustic")
+        if model == "acoustic":
+            held += [True] * POSITION_COLUMNS
         inputs = np.where(held, np.fmax(np.fmin(inputs, scaler.high), scaler.low), inputs)
         return torch.from_numpy(scaler.normalise(inputs)).to(self.acoustic.first.bias.device)
 

@@ -1,1 +1,1 @@
-"""From a folder of recordings to songs that are fit to train on."""
+"""Finding, reading and checking the songs of a corpus."""

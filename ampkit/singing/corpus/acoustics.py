@@ -20,7 +20,7 @@ class Acoustics:
     entry: Path  # In the cache.
     audio: Path
     settings: WorldSettings
-    digest: str  # Of the features.
+    digest: str  # A hash of the features.
     frames: int
     repaired_frames: int
     bandwidth: float
@@ -32,25 +32,26 @@ class Acoustics:
         table = read_array(
             self.entry,
             self.audio,
-            lambda cache: acoustics_entry(cache, self.audio, self.settings),
-            lambda: extract_acoustics(self.entry, self.audio, self.settings),
+            lambda cache: cache_entry(cache, self.audio, self.settings),
+            lambda: extract(self.entry, self.audio, self.settings),
         )
         return Streams.unpack(table.take(rows, axis=0))
 
 
-def acoustics_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:
+def cache_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:
     return entry_path(cache, _KIND, asdict(settings), [audio])
 
 
-def load_acoustics(entry: Path, audio: Path, settings: WorldSettings) -> Acoustics | None:
+def load(entry: Path, audio: Path, settings: WorldSettings) -> Acoustics | None:
     """Return the features stored under `entry`, or None if they are absent or damaged."""
-    if (record := load_array_entry(entry)) is None:
+    record = load_array_entry(entry)
+    if record is None:
         return None
     levels = Levels(**record.pop("levels"))
     return Acoustics(entry, audio, settings, **record, levels=levels)
 
 
-def extract_acoustics(entry: Path, audio: Path, settings: WorldSettings) -> Problem | None:
+def extract(entry: Path, audio: Path, settings: WorldSettings) -> Problem | None:
     """Analyse `audio` into the cache, or return what is wrong with it."""
     try:
         samples, levels = read_audio(audio, settings.sample_rate), measure_levels(audio)

@@ -8,47 +8,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ampkit.audio.io import AudioInfo
-from ampkit.audio.world import FRAMES_PER_SECOND, Streams
+from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams
 from ampkit.errors import BadFile, Problem
 from ampkit.singing.corpus.acoustics import Acoustics
 from ampkit.singing.corpus.discovery import SongFiles
-from ampkit.singing.labels import TICKS_PER_FRAME, TICKS_PER_SECOND, Label, transpose
+from ampkit.singing.labels import TICKS_PER_FRAME, TICKS_PER_SECOND, Checked, Label, transpose
 from ampkit.singing.phonemes import BREAKS, SILENCES, UNDEFINED, is_vowel
 from ampkit.singing.score.melody import hz_to_midi
 
-# Of a long rest, this much is kept on each side. The middle teaches nothing but costs time.
+# Frames kept at each end of a long rest. Training on its middle would only cost time.
 KEPT_REST = FRAMES_PER_SECOND * 2 // 5
 _SHORT = 2 * FRAMES_PER_SECOND  # A phrase shorter than this is joined to the next, if adjacent.
 
-
 _MOST_PADDING = TICKS_PER_SECOND // 10
 _NOTABLE_OVERHANG = TICKS_PER_SECOND // 10
-_FEWEST_VOICED_FRAMES = 10  # For a phoneme's pitch to be trusted.
-_FEWEST_NOTES = 4  # For a phrase to be given an octave of its own.
+_FEWEST_VOICED_FRAMES = 10  # A phoneme needs this many for its pitch to be measured.
+_FEWEST_NOTES = 4  # A phrase needs this many for its pitch or octave to be judged.
 _IN_TUNE = 1.5  # Semitones.
-# Of a correlation between 0 and 1. On PJS, well-placed labels gain at most 0.06 from any shift.
+# Labels are shifted only if that raises their correlation with the sung pitch by this much.
+# On the PJS corpus, correctly placed labels gain at most 0.06 from any shift.
 _CONVINCING_GAIN = 0.25
 
-
 NARROW = 0.6  # A bandwidth under this share of the usual one means upsampled audio.
-_MOST_REPAIRED = 0.1
-_LEAST_VOICED = 0.3  # Of a phrase's vowels.
-_LONGEST_SILENCE = FRAMES_PER_SECOND // 20  # Of digital silence within a phrase's vowels.
-
-
-def phrases_between_rests(labels: Sequence[Label]) -> list[range]:
-    """Return the frames of each stretch of singing, with some of the rest on either side."""
-    runs = [list(run) for _, run in itertools.groupby(labels, _is_silence)]
-    sung = [range(r[0].start_frame, r[-1].end_frame) for r in runs if not _is_silence(r[0])]
-    middles = [(a.stop + b.start) // 2 for a, b in itertools.pairwise(sung)]
-    limits = itertools.pairwise([labels[0].start_frame, *middles, labels[-1].end_frame])
-    phrases: list[range] = []
-    for span, (low, high) in zip(sung, limits, strict=True):
-        start, stop = max(low, span.start - KEPT_REST), min(high, span.stop + KEPT_REST)
-        if phrases and phrases[-1].stop == start and len(phrases[-1]) < _SHORT:
-            start = phrases.pop().start
-        phrases.append(range(start, stop))
-    return [phrase for phrase in phrases if phrase]
+_MOST_REPAIRED = 0.1  # The share of a song's frames for which WORLD may give NaN.
+_LEAST_VOICED = 0.3  # The share of a phrase's vowel frames that must be voiced.
+_LONGEST_SILENCE = FRAMES_PER_SECOND // 20  # Frames of digital silence allowed in those vowels.
 
 
 def divide(phrase: range, most_frames: int) -> list[range]:
@@ -58,17 +42,11 @@ def divide(phrase: range, most_frames: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def _is_silence(label: Label) -> bool:
-    return label.phoneme in SILENCES
-
-
-def fit_start(
-    files: SongFiles, labels: list[Label], f0: NDArray[np.float64]
-) -> tuple[list[Label], list[Problem]]:
+def fit_start(files: SongFiles, labels: list[Label], f0: Array) -> Checked:
     """Shift labels whose melody is heard at another time, as after trimming the audio."""
 
-    def phasor(midi: NDArray[np.float64] | float) -> NDArray[np.complex128]:
-        # A period that divides the octave, and a magnitude, make octave and key irrelevant.
+    def phasor(midi: Array | float) -> NDArray[np.complex128]:
+        # A period of six semitones ignores octave errors. Taking the magnitude ignores the key.
         return np.exp(2j * np.pi * np.asarray(midi) / 6)
 
     size = len(f0) + labels[-1].end_frame
@@ -93,9 +71,7 @@ def fit_start(
     return moved, [Problem(files.labels, cause, "The labels are shifted to match")]
 
 
-def fit_length(
-    files: SongFiles, labels: list[Label], seconds: float
-) -> tuple[list[Label], list[Problem]]:
+def fit_length(files: SongFiles, labels: list[Label], seconds: float) -> Checked:
     """Trim a final rest that outlasts the audio, and allow a little more to be padded."""
     audio_end = round(seconds * TICKS_PER_SECOND)
 
@@ -120,9 +96,7 @@ def fit_length(
     return kept, []
 
 
-def fit_pitch(
-    files: SongFiles, labels: list[Label], f0: NDArray[np.float64]
-) -> tuple[list[Label], list[Problem]]:
+def fit_pitch(files: SongFiles, labels: list[Label], f0: Array) -> Checked:
     """Move the score to the key in which the song was sung, and each phrase to its octave."""
     source = files.labels if files.score is None else files.score
     phrases = [list(run) for _, run in itertools.groupby(labels, lambda x: x.pitch is None)]
@@ -131,11 +105,12 @@ def fit_pitch(
         cause = "has no pitch where its notes are labelled"
         raise BadFile(files.audio, cause, "Check the recording, and features.f0_floor and f0_ceil")
     overall = float(np.median(np.concatenate(errors)))
-    # Half a semitone flat is singing, not another key.
+    # Singers may be half a semitone flat, so only a larger offset counts as another key.
     key = round(overall) if abs(overall) > 0.75 else 0
     shifts = [key + _octaves_off(error - key) for error in errors]
     left = np.concatenate([error - shift for error, shift in zip(errors, shifts, strict=True)])
-    if (in_tune := np.mean(np.abs(left) < _IN_TUNE)) < 0.6:
+    in_tune = np.mean(np.abs(left) < _IN_TUNE)
+    if in_tune < 0.6:
         cause = f"only {in_tune:.0%} of its notes are sung near their pitch in {files.audio.name}"
         raise BadFile(source, cause, "Check that audio, labels and score are of one take")
     moved, problems = [], []
@@ -152,38 +127,10 @@ def fit_pitch(
     return moved, problems
 
 
-def off_pitch(labels: Sequence[Label], f0: NDArray[np.float64]) -> bool:
-    """Tell whether a phrase's vowels spend most of their time away from the written pitch."""
-    near = [
-        np.abs(hz_to_midi(np.maximum(f0[x.start_frame : x.end_frame], 1.0)) - x.pitch) < _IN_TUNE
-        for x in labels
-        if x.pitch is not None and x.end_frame > x.start_frame and is_vowel(x.phoneme)
-    ]
-    return len(near) >= _FEWEST_NOTES and bool(np.concatenate(near).mean() < 0.5)
-
-
-def _pitch_errors(labels: Sequence[Label], f0: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return sung minus written pitch, in semitones, for each phoneme with a clear pitch."""
-    errors = []
-    for label in labels:
-        frames = f0[label.start_frame : label.end_frame]
-        voiced = frames[frames > 0]
-        if label.pitch is not None and len(voiced) >= _FEWEST_VOICED_FRAMES:
-            errors.append(np.median(hz_to_midi(voiced)) - label.pitch)
-    return np.array(errors)
-
-
-def _octaves_off(errors: NDArray[np.float64]) -> int:
-    if len(errors) < _FEWEST_NOTES:
-        return 0
-    shift = 12 * round(np.median(errors) / 12)
-    return shift if np.mean(np.abs(errors - shift) < _IN_TUNE) >= 0.6 else 0
-
-
 def check_recording(
     files: SongFiles, info: AudioInfo, acoustics: Acoustics, rate: int, usual_bandwidth: float
 ) -> list[Problem]:
-    """Say what was done to a recording, or raise `BadFile` if it would harm the voice."""
+    """Return warnings about a recording, or raise `BadFile` if it is too poor to train on."""
     audio, repaired = files.audio, acoustics.repaired_frames
     if acoustics.bandwidth < NARROW * usual_bandwidth:
         cause = (
@@ -194,7 +141,9 @@ def check_recording(
     cause = f"WORLD gave NaN for {repaired} of its {acoustics.frames} frames"
     if repaired > _MOST_REPAIRED * acoustics.frames:
         raise BadFile(audio, cause, "Use the original recording")
-    problems = [Problem(audio, cause, "They are filled in from their neighbours")] * bool(repaired)
+    problems = []
+    if repaired:
+        problems.append(Problem(audio, cause, "They are filled in from their neighbours"))
     if info.sample_rate != rate:
         problems.append(Problem(audio, f"is at {info.sample_rate} Hz", f"Resampled to {rate} Hz"))
     if info.channels > 1:
@@ -211,22 +160,21 @@ def usable_phrases(
         vowel[label.start_frame : label.end_frame] = is_vowel(label.phoneme)
     voiced, silent = streams.f0 > 0, streams.silent
     phrases, problems = [], []
-    for phrase in phrases_between_rests(labels):
+    for phrase in _phrases_between_rests(labels):
         frames = phrase.start + np.flatnonzero(vowel[phrase.start : phrase.stop])
-        span = (
-            f"{phrase.start / FRAMES_PER_SECOND:.1f} s to {phrase.stop / FRAMES_PER_SECOND:.1f} s"
-        )
-        remedy = f"The phrase from {span} is left out"
+        start, stop = phrase.start / FRAMES_PER_SECOND, phrase.stop / FRAMES_PER_SECOND
+        remedy = f"The phrase from {start:.1f} s to {stop:.1f} s is left out"
         inside = [label for label in labels if label.start_frame in phrase]
-        if odd := next((label for label in inside if label.phoneme == UNDEFINED), None):
+        undefined = [label for label in inside if label.phoneme == UNDEFINED]
+        if undefined:
             cause = f"holds the undefined phoneme `{UNDEFINED}`"
-            problems.append(Problem(files.labels, cause, remedy, odd.line))
+            problems.append(Problem(files.labels, cause, remedy, undefined[0].line))
         elif silent[frames].sum() > _LONGEST_SILENCE:
             cause = "has digital silence where vowels are labelled"
             problems.append(Problem(files.audio, cause, remedy))
         elif voiced[frames].sum() < _LEAST_VOICED * len(frames):
             problems.append(Problem(files.audio, "has no pitch where vowels are labelled", remedy))
-        elif off_pitch(inside, streams.f0):
+        elif _off_pitch(inside, streams.f0):
             problems.append(Problem(files.audio, "does not follow the labelled melody", remedy))
         else:
             phrases.append(phrase)
@@ -235,3 +183,51 @@ def usable_phrases(
         problems = problems or [Problem(files.labels, "has no phoneme as long as a frame", remedy)]
         raise BadFile.of(replace(problems[0], remedy=remedy), *problems[1:])
     return phrases, problems
+
+
+def _phrases_between_rests(labels: Sequence[Label]) -> list[range]:
+    """Return the frames of each stretch of singing, with some of the rest on either side."""
+    runs = [list(run) for _, run in itertools.groupby(labels, _is_silence)]
+    sung = [range(r[0].start_frame, r[-1].end_frame) for r in runs if not _is_silence(r[0])]
+    middles = [(a.stop + b.start) // 2 for a, b in itertools.pairwise(sung)]
+    limits = itertools.pairwise([labels[0].start_frame, *middles, labels[-1].end_frame])
+    phrases: list[range] = []
+    for span, (low, high) in zip(sung, limits, strict=True):
+        start, stop = max(low, span.start - KEPT_REST), min(high, span.stop + KEPT_REST)
+        if phrases and phrases[-1].stop == start and len(phrases[-1]) < _SHORT:
+            start = phrases.pop().start
+        phrases.append(range(start, stop))
+    return [phrase for phrase in phrases if phrase]
+
+
+def _is_silence(label: Label) -> bool:
+    return label.phoneme in SILENCES
+
+
+def _off_pitch(labels: Sequence[Label], f0: Array) -> bool:
+    """Tell whether a phrase's vowels spend most of their time away from the written pitch."""
+    near = [
+        np.abs(hz_to_midi(np.maximum(f0[x.start_frame : x.end_frame], 1.0)) - x.pitch) < _IN_TUNE
+        for x in labels
+        if x.pitch is not None and x.end_frame > x.start_frame and is_vowel(x.phoneme)
+    ]
+    return len(near) >= _FEWEST_NOTES and bool(np.concatenate(near).mean() < 0.5)
+
+
+def _pitch_errors(labels: Sequence[Label], f0: Array) -> Array:
+    """Return sung minus written pitch, in semitones, for each phoneme with a clear pitch."""
+    errors = []
+    for label in labels:
+        frames = f0[label.start_frame : label.end_frame]
+        voiced = frames[frames > 0]
+        if label.pitch is not None and len(voiced) >= _FEWEST_VOICED_FRAMES:
+            errors.append(np.median(hz_to_midi(voiced)) - label.pitch)
+    return np.array(errors)
+
+
+def _octaves_off(errors: Array) -> int:
+    """Return the whole octaves, in semitones, by which most of a phrase is off its score."""
+    if len(errors) < _FEWEST_NOTES:
+        return 0
+    shift = 12 * round(np.median(errors) / 12)
+    return shift if np.mean(np.abs(errors - shift) < _IN_TUNE) >= 0.6 else 0

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ampkit.audio.formants import SAMPLE_RATE, SILENCE, SOUNDS, smooth, voice
 from ampkit.audio.io import write_wav
-from ampkit.audio.world import FRAMES_PER_SECOND, interpolate
+from ampkit.audio.world import FRAMES_PER_SECOND, Array, interpolate
 from ampkit.io import write_text
 from ampkit.singing.labels import TICKS_PER_FRAME, note_name
 from ampkit.singing.phonemes import REST
@@ -19,7 +19,7 @@ _FOLDER = "demo-songs-1"
 _SONGS = 10
 _TEMPO = 120
 _EIGHTH = FRAMES_PER_SECOND * 30 // _TEMPO  # Frames.
-_CONSONANT = 14  # Frames, which come before the beat.
+_CONSONANT = 14  # A consonant's length in frames. It is sung before the beat.
 _SCALE = (57, 59, 61, 62, 64, 66, 68, 69)
 _KANA = "あいうえおまみむめもなねのさすせそらりるれろ"
 _RHYTHMS = ((2, 2, 2, 2), (1, 1, 2, 4), (3, 1, 2, 2), (2, 1, 1, 2, 2), (4, 2, 2))
@@ -89,9 +89,7 @@ def _segments(notes: list[_Note]) -> tuple[list[int], list[str], list[int]]:
     return [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
 
 
-def _sing(
-    lengths: NDArray[np.int_], phonemes: list[str], pitches: list[int]
-) -> NDArray[np.float64]:
+def _sing(lengths: NDArray[np.int_], phonemes: list[str], pitches: list[int]) -> Array:
     midi = np.repeat(pitches, lengths).astype(np.float64)
     glide = smooth(interpolate(midi[:, None], midi > 0), 21)[:, 0]
     since_onset = np.concatenate([np.arange(length) for length in lengths]) / FRAMES_PER_SECOND
@@ -108,7 +106,7 @@ def _musicxml(bars: list[list[_Note]]) -> str:
         f'<sound tempo="{_TEMPO}"/></direction>\n'
     )
     measures = (
-        f'<measure number="{number}">\n{opening * (number == 1)}'
+        f'<measure number="{number}">\n{opening if number == 1 else ""}'
         f"{''.join(map(_note_xml, bar))}</measure>\n"
         for number, bar in enumerate(bars, start=1)
     )

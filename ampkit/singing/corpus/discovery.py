@@ -1,4 +1,4 @@
-"""Finding a corpus's files and pairing them by name, also in an nnsvs recipe's data/."""
+"""Finding a corpus's files and pairing them by name, in any folder or in nnsvs's data/ layout."""
 
 import os
 import re
@@ -15,26 +15,29 @@ from ampkit.singing.score import SUFFIXES as SCORE_SUFFIXES
 _LAST_WORD = re.compile(r"[ _.\-][^ _.\-]*$")
 _SUNG_WORDS = ("song", "vocal", "vocals", "voice")
 
-
 TRAIN, HELD_OUT = "train_no_dev", ("dev", "eval")
 _ALIGNED, _WRITTEN = "label_phone_align", "label_phone_score"
 
 
 @dataclass(frozen=True)
 class SongFiles:
+    """The files of one song."""
+
     name: str
     audio: Path
     labels: Path
     score: Path | None
-    other_labels: tuple[Path, ...] = ()  # As good a match, as from labels/full and labels/mono.
+    other_labels: tuple[Path, ...] = ()  # Equally good matches, as in labels/full and labels/mono.
     written: Path | None = None  # The same full contexts, with the score's times.
 
 
 @dataclass
 class Pairing:
+    """The songs that were found in a folder, and the files that were left over."""
+
     songs: list[SongFiles] = field(default_factory=list)
     incomplete: dict[str, Problem] = field(default_factory=dict)  # By name.
-    spare: list[Path] = field(default_factory=list)  # Further audio of songs that have theirs.
+    spare: list[Path] = field(default_factory=list)  # Extra audio files of paired songs.
     valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
 
 
@@ -52,12 +55,15 @@ def find_songs(root: Path, skip_folder: str | None = None) -> Pairing:
     scores = _by_name(files, SCORE_SUFFIXES)
     if not labels:
         count = sum(map(len, audio.values()))
-        cause = f"holds {count} audio files and no .lab files" if count else "holds no songs"
         remedy = "Each song needs audio, a .lab file and a score of one name"
-        raise BadFile(root, cause, remedy + ". For speech, set recipe=tacotron2" * bool(count))
+        if not count:
+            raise BadFile(root, "holds no songs", remedy)
+        cause = f"holds {count} audio files and no .lab files"
+        raise BadFile(root, cause, f"{remedy}. For speech, set recipe=tacotron2")
     worded: dict[str, list[Path]] = defaultdict(list)
     for key in sorted(audio.keys() - labels.keys(), key=lambda k: (not k.endswith(_SUNG_WORDS), k)):
-        if (stem := _LAST_WORD.sub("", key)) in labels and stem not in audio:
+        stem = _LAST_WORD.sub("", key)
+        if stem in labels and stem not in audio:
             worded[stem] += audio.pop(key)
     pairing = Pairing()
     for key, paths in labels.items():
@@ -67,6 +73,34 @@ def find_songs(root: Path, skip_folder: str | None = None) -> Pairing:
             problem = Problem(path, "has no labels", f"Add {path.stem}.lab to train on it")
             pairing.incomplete[_name(path, root, unique=len(paths) == 1)] = problem
     pairing.songs.sort(key=lambda song: song.name)
+    return pairing
+
+
+def find_prepared(root: Path, encoding: str | None) -> Pairing | None:
+    """Pair the files in an nnsvs recipe's data/ folder. Return None if `root` is not one.
+
+    Only acoustic/ is read, since timelag/ and duration/ are made from it. list/ gives the split.
+    """
+    candidates = (root / "data" / "acoustic", root / "acoustic", root)
+    folder = next((x for x in candidates if (x / _ALIGNED).is_dir() and (x / "wav").is_dir()), None)
+    if folder is None:
+        return None
+    pairing, lists = find_songs(folder, _WRITTEN), folder.parent / "list"
+    listed = {
+        name: {plain_name(unquote(line)) for _, line in content_lines(read_text(path, encoding))}
+        for name in (TRAIN, *HELD_OUT)
+        if (path := lists / f"{name}.list").is_file()
+    }
+    songs, pairing.songs = pairing.songs, []
+    for song in songs:
+        written = folder / _WRITTEN / song.labels.name
+        if TRAIN in listed and not any(song.name in names for names in listed.values()):
+            cause, remedy = f"is in no list in {lists}", f"Add it to {TRAIN}.list to train on it"
+            pairing.incomplete[song.name] = Problem(song.labels, cause, remedy)
+            continue
+        pairing.songs.append(replace(song, written=written if written.is_file() else None))
+        if any(song.name in listed.get(name, ()) for name in HELD_OUT):
+            pairing.valid.append(song.name)
     return pairing
 
 
@@ -104,7 +138,7 @@ def _walk(root: Path) -> Iterator[Path]:
             for name in sorted(subfolders)
             if not is_litter(name)
             and Path(folder, name).resolve() not in visited
-            and not Path(folder, name, "checkpoints", "last.pt").exists()  # A run's samples.
+            and not Path(folder, name, "checkpoints", "last.pt").exists()  # Skip run folders.
         ]
         yield from (Path(folder, name) for name in names if not is_litter(name))
 
@@ -134,35 +168,8 @@ class _Candidates:
                 self._under[folder].append((path, set(path.parent.parts)))
 
     def nearest(self, path: Path) -> list[Path]:
-        """Return those that share most folders with `path`: from the top, and then by name."""
+        """Return the files with the deepest common folder with `path`, then most shared names."""
         near = next((self._under[x] for x in path.parents if x in self._under), [])
         own = set(path.parent.parts)
         best = max((len(own & names) for _, names in near), default=0)
         return [other for other, names in near if len(own & names) == best]
-
-
-def find_prepared(root: Path, encoding: str | None) -> Pairing | None:
-    """Pair the files under acoustic/, from which timelag/ and duration/ are made, by the lists."""
-    candidates = (root / "data" / "acoustic", root / "acoustic", root)
-    folder = next((x for x in candidates if (x / _ALIGNED).is_dir() and (x / "wav").is_dir()), None)
-    if folder is None:
-        return None
-    pairing, lists = find_songs(folder, _WRITTEN), folder.parent / "list"
-    listed = {
-        name: {plain_name(unquote(line)) for _, line in content_lines(read_text(path, encoding))}
-        for name in (TRAIN, *HELD_OUT)
-        if (path := lists / f"{name}.list").is_file()
-    }
-    songs, pairing.songs = pairing.songs, []
-    for song in songs:
-        written = folder / _WRITTEN / song.labels.name
-        if TRAIN in listed and not any(song.name in names for names in listed.values()):
-            remedy = f"Add it to {TRAIN}.list to train on it"
-            pairing.incomplete[song.name] = Problem(
-                song.labels, f"is in no list in {lists}", remedy
-            )
-            continue
-        pairing.songs.append(replace(song, written=written if written.is_file() else None))
-        if any(song.name in listed.get(name, ()) for name in HELD_OUT):
-            pairing.valid.append(song.name)
-    return pairing

@@ -1,15 +1,16 @@
-"""The features that stage 1 of an nnsvs recipe dumps, in place of recordings."""
+"""Reading the features that stage 1 of an nnsvs recipe dumps, to train without recordings."""
 
 import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.world import Streams, bands_at
+from ampkit.audio.world import Array, Streams, bands_at
 from ampkit.data.cache import file_digest
 from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.split import check_names
@@ -17,19 +18,21 @@ from ampkit.errors import BadFile, NothingUsable, Problem
 from ampkit.io import is_litter
 from ampkit.singing.corpus.checks import divide
 from ampkit.singing.corpus.discovery import HELD_OUT
+from ampkit.singing.corpus.songs import listed_in_exclude
 from ampkit.singing.dataset import TIMING_MODELS, Phrase
 from ampkit.singing.features.frames import POSITION_COLUMNS
-from ampkit.singing.features.outputs import Array, Outputs
+from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import Question, check_for_nnsvs
 from ampkit.singing.labels.timing import MOST_LAG
 from ampkit.singing.phonemes import UNDEFINED
 
 _SUFFIX = "-feats.npy"
-_LEAST_LOG_HZ, _MOST_LOG_HZ = 3.0, 9.0
+_DUMP_AGAIN = "Run nnsvs's stage 1 again"
+_LEAST_LOG_HZ, _MOST_LOG_HZ = 3.0, 9.0  # The range of a plausible absolute log F0.
 
 
 def find_dump(root: Path) -> Path | None:
-    """Return the org/ folder, given it, norm/ beside it, or either of the two folders above."""
+    """Return a dump's org/ folder. `root` may be it, norm/, or up to two levels above them."""
     found = {x.parents[1] for up in ("", "*/", "*/*/") for x in root.glob(f"{up}*/out_acoustic")}
     found = {x.with_name("org") if x.name == "norm" else x for x in found}
     if len(found) > 1:
@@ -42,7 +45,7 @@ def find_dump(root: Path) -> Path | None:
 
 @dataclass(frozen=True)
 class _Utterance:
-    """Both sides of a `Phrase`, read from the files when asked for."""
+    """One utterance's input and output arrays, read from their files on demand."""
 
     folder: Path
     name: str
@@ -50,7 +53,7 @@ class _Utterance:
     layout: Outputs
 
     def path(self, side: str) -> Path:
-        return self.folder / side / f"{self.name}{_SUFFIX}"
+        return _path(self.folder, side, self.name)
 
     def inputs(self, frames: range) -> NDArray[np.float32]:
         return _load(self.path("in_acoustic"))[frames.start : frames.stop].astype(np.float32)
@@ -78,7 +81,7 @@ class _Utterance:
         return voice_traits(self.read(0, len(_whole(self))).f0)
 
     def timing(self, model: str) -> NDArray[np.float32]:
-        """nnsvs leaves some utterances out of the timing models' data."""
+        """Return a timing model's rows. There are none if nnsvs left the utterance out."""
         paths = (self.path(f"in_{model}"), self.path(f"out_{model}"))
         if not all(path.is_file() for path in paths):
             return np.empty((0, len(self.questions) + 1), np.float32)
@@ -88,7 +91,10 @@ class _Utterance:
 
 
 class Dump:
-    """A `SongSource`. Its files do not say what they hold, so the settings must."""
+    """A corpus of dumped features, with the same attributes and methods as `RecordedSongs`.
+
+    The files do not record their questions or sample rate, so the caller must give them.
+    """
 
     def __init__(
         self, folder: Path, questions: Sequence[Question], rate: int, exclude: Sequence[str]
@@ -97,24 +103,19 @@ class Dump:
         self.sample_rate = rate
         self.excluded: dict[str, Problem] = {}
         self.warnings: list[Problem] = []
-        paths = sorted(
-            folder.glob(f"*/*_acoustic/*{_SUFFIX}"), key=lambda x: x.parts[-3] in HELD_OUT
-        )
+        paths = list(folder.glob(f"*/*_acoustic/*{_SUFFIX}"))
+        paths.sort(key=lambda x: x.parts[-3] in HELD_OUT)  # A name in two sets is held out.
         sets = {x.name.removesuffix(_SUFFIX): x.parents[1] for x in paths if not is_litter(x.name)}
         unwanted = check_names("data.exclude", exclude, sets)
-        found = {
-            name: _Utterance(x, name, questions, Outputs(0)) for name, x in sorted(sets.items())
-        }
-        self.layout = _find_layout(folder, list(found.values()), rate)
+        names = sorted(sets)
+        self.layout = _find_layout(folder, [_path(sets[x], "out_acoustic", x) for x in names], rate)
         self._utterances: dict[str, _Utterance] = {}
-        for name, utterance in found.items():
+        for name in names:
+            utterance = _Utterance(sets[name], name, questions, self.layout)
             try:
                 if name in unwanted:
-                    remedy = "Unlist it to use it"
-                    raise BadFile(
-                        utterance.path("out_acoustic"), "is listed in data.exclude", remedy
-                    )
-                self._utterances[name] = _checked(replace(utterance, layout=self.layout))
+                    raise listed_in_exclude(utterance.path("out_acoustic"))
+                self._utterances[name] = _checked(utterance)
             except BadFile as error:
                 self.excluded[name] = error.problem
         if not self._utterances:
@@ -146,6 +147,10 @@ class Dump:
         ]
 
 
+def _path(folder: Path, side: str, name: str) -> Path:
+    return folder / side / f"{name}{_SUFFIX}"
+
+
 def _whole(utterance: _Utterance) -> range:
     return range(len(_load(utterance.path("in_acoustic"))))
 
@@ -155,22 +160,20 @@ def _load(path: Path) -> NDArray[np.floating]:
         table = np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError) as error:
         cause = "is not an array of numbers" if path.exists() else "is missing"
-        raise BadFile(path, cause, "Run nnsvs's stage 1 again") from error
+        raise BadFile(path, cause, _DUMP_AGAIN) from error
     if table.ndim != 2 or table.dtype.kind != "f":
-        raise BadFile(path, "is not a table of frames", "Run nnsvs's stage 1 again")
+        raise BadFile(path, "is not a table of frames", _DUMP_AGAIN)
     return table
 
 
-def _find_layout(folder: Path, utterances: Sequence[_Utterance], rate: int) -> Outputs:
-    """Tell deltas by the usual width, and relative F0 by the size of its values."""
+def _find_layout(folder: Path, paths: Sequence[Path], rate: int) -> Outputs:
+    """Infer deltas from the most common width, and relative F0 from the size of its values."""
     tables = []
-    for utterance in utterances[:25]:
-        try:
-            tables.append(np.array(_load(utterance.path("out_acoustic"))[::50]))
-        except BadFile:
-            continue  # It is excluded by name later.
+    for path in paths[:25]:
+        with suppress(BadFile):  # An unreadable file is reported later, when it is excluded.
+            tables.append(np.array(_load(path)[::50]))
     if not tables:
-        raise BadFile(folder, f"has no readable *{_SUFFIX} files", "Run nnsvs's stage 1 again")
+        raise BadFile(folder, f"has no readable *{_SUFFIX} files", _DUMP_AGAIN)
     width = Counter(table.shape[1] for table in tables).most_common(1)[0][0]
     layouts = {sum(x.sizes): x for x in (Outputs(bands_at(rate), n) for n in (1, 2, 3))}
     if width not in layouts:
@@ -185,7 +188,8 @@ def _checked(utterance: _Utterance) -> _Utterance:
     paths = (utterance.path("in_acoustic"), utterance.path("out_acoustic"))
     columns = len(utterance.questions) + POSITION_COLUMNS
     _read_pair(*paths, columns, [name.replace("world ", "") for name in utterance.layout.names])
-    if not utterance.in_note(frames := _whole(utterance)).any():
+    frames = _whole(utterance)
+    if not utterance.in_note(frames).any():
         raise BadFile(paths[0], "has nothing but rests", "Check features.questions")
     if not _LEAST_LOG_HZ < np.median(utterance.written_log_f0(frames)) < _MOST_LOG_HZ:
         remedy = "Check features.questions, and dump with log_f0_conditioning"
@@ -201,14 +205,14 @@ def _read_pair(
     inputs, outputs = _load(first), _load(second)
     if inputs.shape[1] != columns:
         cause = f"has {inputs.shape[1]} columns, but the questions give {columns}"
-        raise BadFile(
-            first, cause, "Set features.questions to the file that the dump was made with"
-        )
+        remedy = "Set features.questions to the file that the dump was made with"
+        raise BadFile(first, cause, remedy)
     if outputs.shape != (len(inputs), len(names)):
         cause = f"has the shape {outputs.shape}, but its inputs need {(len(inputs), len(names))}"
-        raise BadFile(second, cause, "Run nnsvs's stage 1 again")
+        raise BadFile(second, cause, _DUMP_AGAIN)
     for path, table in ((first, inputs), (second, outputs)):
-        if len(bad := np.argwhere(~np.isfinite(table))):
+        bad = np.argwhere(~np.isfinite(table))
+        if len(bad):
             frame, column = bad[0]
             stream = names[column] if table is outputs else f"column {column}"
             cause = f"has {table[frame, column]} at frame {frame}, in {stream}"

@@ -18,21 +18,9 @@ from ampkit.data.stats import Use, count_symbols
 from ampkit.errors import BadFile, NothingUsable, Problem
 from ampkit.io import plain_name
 from ampkit.report.console import track
-from ampkit.singing.corpus.acoustics import (
-    Acoustics,
-    acoustics_entry,
-    extract_acoustics,
-    load_acoustics,
-)
+from ampkit.singing.corpus import acoustics, checks
+from ampkit.singing.corpus.acoustics import Acoustics
 from ampkit.singing.corpus.annotation import annotate
-from ampkit.singing.corpus.checks import (
-    NARROW,
-    check_recording,
-    fit_length,
-    fit_pitch,
-    fit_start,
-    usable_phrases,
-)
 from ampkit.singing.corpus.discovery import SongFiles, find_prepared, find_songs
 from ampkit.singing.labels import Label, read_labels
 from ampkit.singing.phonemes import SILENCES, UNDEFINED
@@ -44,11 +32,13 @@ _HIGHEST_DEFAULT_RATE = 48_000
 
 @dataclass(frozen=True)
 class CorpusSettings:
+    """Where a corpus is, and how to read and analyse it."""
+
     root: Path
     cache: Path
     encoding: str | None
     exclude: tuple[str, ...]
-    sample_rate: int | None  # None: the corpus's commonest.
+    sample_rate: int | None  # None chooses the most common rate in the corpus.
     f0_floor: float
     f0_ceil: float
     workers: int
@@ -57,6 +47,8 @@ class CorpusSettings:
 
 @dataclass(frozen=True)
 class Song:
+    """A song that passed the checks, with its labels repaired."""
+
     files: SongFiles
     labels: list[Label]  # Full contexts, with sung times and the sung octave.
     acoustics: Acoustics
@@ -64,7 +56,7 @@ class Song:
 
 
 class _LabelledSong(NamedTuple):
-    """A song whose labels are sound, before its audio is analysed."""
+    """A song whose labels have been read, and whose audio is not yet analysed."""
 
     info: AudioInfo
     files: SongFiles
@@ -74,9 +66,11 @@ class _LabelledSong(NamedTuple):
 
 @dataclass
 class Corpus:
+    """The usable songs by name, and what was wrong with the others."""
+
     songs: dict[str, Song] = field(default_factory=dict)
     excluded: dict[str, Problem] = field(default_factory=dict)
-    warnings: list[Problem] = field(default_factory=list)  # Repairs and doubts.
+    warnings: list[Problem] = field(default_factory=list)  # About songs that are still used.
     phonemes: Counter[str] = field(default_factory=Counter)
     sample_rate: int = 0
     valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
@@ -91,16 +85,17 @@ def read_corpus(settings: CorpusSettings) -> Corpus:
     if pairing.spare:
         cause = f"is one of {len(pairing.spare)} spare audio files of songs that have another"
         corpus.warnings.append(Problem(pairing.spare[0], cause, "They are not used"))
-    if renamed := [x for x in found if plain_name(x.audio.stem) != plain_name(x.labels.stem)]:
-        cause = f"is one of {len(renamed)} audio files that are named otherwise than their labels"
+    renamed = [x for x in found if plain_name(x.audio.stem) != plain_name(x.labels.stem)]
+    if renamed:
+        cause = f"is one of {len(renamed)} audio files whose names differ from their labels'"
         remedy = f"It is paired with {renamed[0].labels.name}, and the others likewise"
         corpus.warnings.append(Problem(renamed[0].audio, cause, remedy))
     labelled = []
-    # The first song waits for music21 and librosa, which compiles itself once after an install.
+    # The first song is slow, since it imports music21 and librosa. Leave it out of the estimate.
     for files in track(found, "Reading labels", len(found), warm_up=1):
         with _excluding(corpus, files.name):
             if files.name in unwanted:
-                raise BadFile(files.audio, "is listed in data.exclude", "Unlist it to use it")
+                raise listed_in_exclude(files.audio)
             labelled.append(_read_song(files, settings))
     if labelled:
         corpus.sample_rate = settings.sample_rate or _commonest_rate(labelled, settings.root)
@@ -110,31 +105,32 @@ def read_corpus(settings: CorpusSettings) -> Corpus:
         more = [f"  And {len(reasons) - 10} more."] if len(reasons) > 10 else []
         head = f"{settings.root}: holds no song that can be used."
         raise NothingUsable("\n".join([head, *reasons[:10], *more]), corpus.excluded)
-    corpus.phonemes, rare = count_symbols(_phoneme_uses(corpus), _show)
+    corpus.phonemes, rare = count_symbols(_phoneme_uses(corpus), lambda x: f"phoneme `{x[0]}`")
     corpus.warnings += rare
     return corpus
 
 
+def listed_in_exclude(path: Path) -> BadFile:
+    return BadFile(path, "is listed in data.exclude", "Remove it from that list to use it")
+
+
 @contextmanager
 def _excluding(corpus: Corpus, name: str, warnings: Sequence[Problem] = ()) -> Iterator[None]:
+    """Exclude the song if the block raises `BadFile`, and report its `warnings` with the error."""
     try:
         yield
     except BadFile as error:
-        others = (
-            replace(x, remedy="Mend this too") for problem in warnings for x in problem.each()
-        )
+        others = (replace(x, remedy="Fix this too") for problem in warnings for x in problem.each())
         corpus.excluded[name] = Problem.joined(error.problem, *others)
 
 
 def _read_song(files: SongFiles, settings: CorpusSettings) -> _LabelledSong:
-    """If the song is flawed, read each of its files alone, so that one pass finds every flaw."""
-    encoding = settings.encoding
+    """Read a song's labels. On an error, read its other files too, and report every error."""
     try:
         info = probe(files.audio)
         limits.check_seconds(files.audio, info.seconds, "Split it into songs")
-        return _LabelledSong(
-            info, *annotate(files, info.seconds, settings.cache, encoding, settings.table)
-        )
+        annotated = annotate(files, info.seconds, settings.cache, settings.encoding, settings.table)
+        return _LabelledSong(info, *annotated)
     except BadFile as error:
         flaws = [error.problem]
     for path in (files.audio, files.labels, files.score):
@@ -157,14 +153,10 @@ def _file_problems(path: Path, files: SongFiles, settings: CorpusSettings) -> li
 
 def _phoneme_uses(corpus: Corpus) -> Iterator[Use]:
     for song in corpus.songs.values():
-        # A vowel that is divided between notes is still one line.
+        # Count by line, so that a vowel that was split between notes counts once.
         for line, phoneme in {label.line: label.phoneme for label in song.labels}.items():
             if phoneme not in (UNDEFINED, *SILENCES):
                 yield song.files.labels, line, [phoneme]
-
-
-def _show(phonemes: list[str]) -> str:
-    return f"phoneme `{phonemes[0]}`"
 
 
 def _commonest_rate(labelled: list[_LabelledSong], root: Path) -> int:
@@ -183,10 +175,10 @@ def _analyse(
     # Longest first, so that no core is left with a long song at the end.
     for song in sorted(labelled, key=lambda song: -song.info.seconds):
         name, audio = song.files.name, song.files.audio
-        entry = acoustics_entry(settings.cache, audio, world)
-        loaders[name] = functools.partial(load_acoustics, entry, audio, world)
+        entry = acoustics.cache_entry(settings.cache, audio, world)
+        loaders[name] = functools.partial(acoustics.load, entry, audio, world)
         if loaders[name]() is None:
-            jobs[name] = functools.partial(extract_acoustics, entry, audio, world)
+            jobs[name] = functools.partial(acoustics.extract, entry, audio, world)
     for name, problem in track(run_jobs(jobs, settings.workers), "Analysing audio", len(jobs)):
         if problem:
             corpus.excluded[name] = problem
@@ -198,20 +190,21 @@ def _finish_songs(
 ) -> None:
     if not analysed:
         return
-    bandwidth = statistics.median_high(acoustics.bandwidth for acoustics in analysed.values())
-    if bandwidth < NARROW * corpus.sample_rate / 2:
+    bandwidth = statistics.median_high(features.bandwidth for features in analysed.values())
+    if bandwidth < checks.NARROW * corpus.sample_rate / 2:
         cause = f"has a bandwidth of {bandwidth / 1000:.1f} kHz, as if upsampled"
         corpus.warnings.append(Problem(root, cause, "A lower features.sample_rate would do"))
     for info, files, labels, repairs in labelled:
-        if (acoustics := analysed.get(files.name)) is None:
+        features = analysed.get(files.name)
+        if features is None:
             continue
         with _excluding(corpus, files.name, repairs):
-            repairs += check_recording(files, info, acoustics, corpus.sample_rate, bandwidth)
-            f0 = acoustics.read(0, acoustics.frames).f0
-            labels, shifted = fit_start(files, labels, f0)
-            labels, trimmed = fit_length(files, labels, info.seconds)
-            labels, tuned = fit_pitch(files, labels, f0)
-            streams = acoustics.read(0, labels[-1].end_frame)
-            phrases, screened = usable_phrases(files, labels, streams)
-            corpus.songs[files.name] = Song(files, labels, acoustics, phrases)
+            repairs += checks.check_recording(files, info, features, corpus.sample_rate, bandwidth)
+            f0 = features.read(0, features.frames).f0
+            labels, shifted = checks.fit_start(files, labels, f0)
+            labels, trimmed = checks.fit_length(files, labels, info.seconds)
+            labels, tuned = checks.fit_pitch(files, labels, f0)
+            streams = features.read(0, labels[-1].end_frame)
+            phrases, screened = checks.usable_phrases(files, labels, streams)
+            corpus.songs[files.name] = Song(files, labels, features, phrases)
             corpus.warnings += repairs + shifted + trimmed + tuned + screened

@@ -13,8 +13,7 @@ from ampkit.data.dataset import SizedDataset
 from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.split import HashSplit
 from ampkit.data.stats import CorpusReport
-from ampkit.errors import Problem, UsageError
-from ampkit.io import read_text
+from ampkit.errors import UsageError
 from ampkit.singing.config import SingingRunConfig
 from ampkit.singing.corpus.acoustics import Acoustics
 from ampkit.singing.corpus.demo import demo_corpus
@@ -26,7 +25,7 @@ from ampkit.singing.features.questions import (
     Question,
     default_questions,
     parse_questions,
-    question_warnings,
+    read_questions,
 )
 from ampkit.singing.phonemes import UNDEFINED
 from ampkit.singing.score.lyrics import Table, read_table
@@ -75,16 +74,6 @@ class RecordedSongs:
 
 
 SongSource = RecordedSongs | Dump
-
-
-def read_user_questions(config: SingingRunConfig) -> tuple[str, list[Question], list[Problem]]:
-    """Read `features.questions`, if it is set. Return its text, its questions and warnings."""
-    if not config.features.questions:
-        return "", [], []
-    path = Path(config.features.questions)
-    text = read_text(path, config.data.encoding)
-    questions = parse_questions(text, path)
-    return text, questions, list(question_warnings(path, text, questions))
 
 
 def load_source(
@@ -147,7 +136,7 @@ def check_corpus(config: SingingRunConfig) -> CorpusReport:
     """Read the corpus as training would, and describe it for `ampkit-check`."""
     features = config.features
     table = read_table(Path(features.table), config.data.encoding) if features.table else {}
-    _, questions, warnings = read_user_questions(config)
+    _, questions, warnings = read_questions(features.questions, config.data.encoding)
     source = load_source(config, features.sample_rate, questions, table)
     split_songs(source, config, {})  # Raises for a mistake in data.valid.
     questions = questions or parse_questions(default_questions([]), Path("default questions"))

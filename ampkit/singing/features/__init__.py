@@ -1,1 +1,1 @@
-"""What singing models take in and give out."""
+"""The inputs and outputs of singing models."""

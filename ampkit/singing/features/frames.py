@@ -1,32 +1,24 @@
-"""A song's labels as the models' inputs: spread over frames, or one row for each."""
+"""Turning a song's labels into model inputs, with one row per frame or one per label."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ampkit.audio.world import Array
 from ampkit.singing.features.questions import Question, answer_all
 from ampkit.singing.labels import Label
 from ampkit.singing.phonemes import SILENCES
 from ampkit.singing.score.melody import midi_to_log_hz
 
-POSITION_COLUMNS = 4
-
-
-def _coarse_coding() -> NDArray[np.float64]:
-    """nnmnkwii's coarse coding: three Gaussians over a phoneme, tabulated at 200 positions."""
-    offsets = np.linspace(-1.5, 1.5, 600)
-    density = np.exp(-0.5 * (offsets / 0.4) ** 2) / (0.4 * np.sqrt(2 * np.pi))
-    return np.column_stack([density[start : start + 200] for start in (300, 200, 100)])
-
-
-_COARSE_CODING = _coarse_coding()
+POSITION_COLUMNS = 4  # Three for a frame's position in its phoneme, and one for its length.
 
 
 def label_inputs(
     answers: NDArray[np.float32], questions: Sequence[Question]
 ) -> NDArray[np.float32]:
-    """Return the timing models' input: as for frames, but with one row for each of `answers`."""
+    """Return a timing model's inputs: `answers`, with pitches in ln(Hz), filled in over rests."""
     inputs, rows = answers.copy(), np.arange(len(answers))
     for column, question in zip(inputs.T, questions, strict=True):
         if question.is_pitch:
@@ -37,7 +29,7 @@ def label_inputs(
 
 
 class LabelFrames:
-    """Holds one row for each label, and expands only the frames that are asked for."""
+    """Per-frame features of a song. It stores a row per label, and expands frames on demand."""
 
     def __init__(self, labels: Sequence[Label], questions: Sequence[Question]) -> None:
         self.answers = answer_all(questions, (label.text for label in labels))
@@ -50,7 +42,7 @@ class LabelFrames:
         self._in_note = (self._pitches > 0) & ~np.isin(self._phonemes, list(SILENCES))
 
     def inputs(self, frames: range) -> NDArray[np.float32]:
-        """Return (T, questions + 4): the answers, three bumps and the phoneme's length.
+        """Return (T, questions + 4): the answers, the coarse coding and the phoneme's length.
 
         Pitch columns are in ln(Hz), interpolated across rests, as nnsvs makes them.
         """
@@ -60,11 +52,9 @@ class LabelFrames:
             answers[:, column] = self._log_hz(self.answers[self._kept, column], frames)
         length = np.diff(self._edges)[index]
         position = (200 / length * (_times(frames) - self._edges[index])).astype(int)
-        return np.concatenate(
-            [answers, _COARSE_CODING[position], length[:, None]], 1, dtype=np.float32
-        )
+        return np.hstack([answers, _coarse_coding()[position], length[:, None]], dtype=np.float32)
 
-    def written_log_f0(self, frames: range) -> NDArray[np.float64]:
+    def written_log_f0(self, frames: range) -> Array:
         return self._log_hz(self._pitches, frames)
 
     def phonemes(self, frames: range) -> NDArray[np.str_]:
@@ -76,7 +66,7 @@ class LabelFrames:
     def _index(self, frames: range) -> NDArray[np.intp]:
         return np.searchsorted(self._edges, _times(frames), side="right") - 1
 
-    def _log_hz(self, midi: NDArray[np.number], frames: range) -> NDArray[np.float64]:
+    def _log_hz(self, midi: NDArray[np.number], frames: range) -> Array:
         pitched = midi > 0
         if not pitched.any():
             return np.zeros(len(frames))
@@ -85,5 +75,13 @@ class LabelFrames:
         return np.interp(_times(frames), ends, values)
 
 
+@functools.cache
+def _coarse_coding() -> Array:
+    """nnmnkwii's coarse coding: three Gaussians over a phoneme, tabulated at 200 positions."""
+    offsets = np.linspace(-1.5, 1.5, 600)
+    density = np.exp(-0.5 * (offsets / 0.4) ** 2) / (0.4 * np.sqrt(2 * np.pi))
+    return np.column_stack([density[start : start + 200] for start in (300, 200, 100)])
+
+
 def _times(frames: range) -> NDArray[np.int_]:
-    return np.arange(frames.start, frames.stop)  # np.asarray would count through it in Python.
+    return np.arange(frames.start, frames.stop)  # Much faster than np.asarray(frames).

@@ -1,6 +1,6 @@
 """An acoustic model's outputs in nnsvs's order (mgc, lf0, vuv, bap), and their post-filters.
 
-With deltas, each stream but vuv holds its values, then their slopes, then their curvatures.
+With deltas, each stream but vuv holds its values, then their deltas, then their delta-deltas.
 """
 
 from dataclasses import dataclass
@@ -8,27 +8,25 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.world import MGC_SIZE, Streams, interpolate
+from ampkit.audio.world import MGC_SIZE, Array, Streams, interpolate
 from ampkit.singing.corpus.checks import KEPT_REST
-
-Array = NDArray[np.float64]
-
-_WINDOWS = np.array([[0.0, 1.0, 0.0], [-0.5, 0.0, 0.5], [1.0, -2.0, 1.0]])
-_OCTAVE = np.log(2)
-
 
 Mask = NDArray[np.bool_]
 
-_MOST_GAIN = 2.0  # A song of one vowel has little variance, and needs little.
-_PITCH_BLUR = np.hanning(9)  # It takes out what is faster than about 20 Hz.
+_WINDOWS = np.array([[0.0, 1.0, 0.0], [-0.5, 0.0, 0.5], [1.0, -2.0, 1.0]])
+_OCTAVE = np.log(2)
+_MOST_GAIN = 2.0  # Limits `restore_variance`, since a song on one vowel really has little variance.
+_PITCH_BLUR = np.hanning(9)  # A low-pass filter at about 20 Hz.
 _FADE, _SILENT = 20, 40.0  # Frames over which a long rest fades, and by how much log power.
 
 
 @dataclass(frozen=True)
 class Outputs:
+    """The layout of an acoustic model's output columns."""
+
     bands: int
     windows: int = 1  # 3 with deltas.
-    relative_f0: bool = True  # Whether lf0 is given less the written pitch.
+    relative_f0: bool = True  # Whether the written pitch is subtracted from lf0.
     codec: str = "world"
 
     @property
@@ -45,7 +43,7 @@ class Outputs:
 
     @property
     def names(self) -> list[str]:
-        """Columns of one name mean the same in every voice."""
+        """A name for each column, by which fine-tuning matches the columns of two voices."""
         pitch = "relative lf0" if self.relative_f0 else "lf0"
         streams = {f"{self.codec} mgc": MGC_SIZE, pitch: 1, "vuv": 1, "bap": self.bands}
         return [
@@ -55,7 +53,7 @@ class Outputs:
             for index in range(size)
         ]
 
-    def encode(self, streams: Streams, written: Array, in_note: NDArray[np.bool_]) -> Array:
+    def encode(self, streams: Streams, written: Array, in_note: Mask) -> Array:
         """Return (T, outputs), not normalised, given the written log F0."""
         voiced = streams.f0 > 0
         relative = np.clip(np.log(np.maximum(streams.f0, 1.0)) - written, -_OCTAVE, _OCTAVE)
@@ -66,7 +64,7 @@ class Outputs:
         return np.column_stack([mgc, lf0, voiced, bap])
 
     def decode(self, values: Array, written: Array, variances: Array | None = None) -> Streams:
-        """Undo `encode`. With `variances`, the deltas have their say."""
+        """Undo `encode`. With `variances`, use the deltas to smooth the result by MLPG."""
         mgc, lf0, vuv, bap = parts = np.split(values, np.cumsum(self.sizes)[:-1], axis=1)
         if variances is None or self.windows == 1 or not np.isfinite(values + variances).all():
             mgc, lf0, bap = mgc[:, :MGC_SIZE], lf0[:, :1], bap[:, : self.bands]
@@ -97,11 +95,10 @@ def mlpg(means: Array, variances: Array, windows: int) -> Array:
     precision[1:, :, [0, -1]] = 0
     result = np.empty(mean.shape[1:])
     for column in range(len(result)):
-        # The normal equations, with one frame to spare at each end.
+        # Build the banded normal equations, padded by one frame at each end.
         bands, right = np.zeros((3, frames + 2)), np.zeros(frames + 2)
-        for window, weight, wanted in zip(
-            _WINDOWS, precision[:, column], mean[:, column], strict=False
-        ):
+        for k, window in enumerate(_WINDOWS[:windows]):
+            weight, wanted = precision[k, column], mean[k, column]
             for tap in range(3):
                 right[tap : tap + frames] += window[tap] * weight * wanted
                 bands[: 3 - tap, tap : tap + frames] += np.outer(window[tap] * window[tap:], weight)
@@ -110,7 +107,7 @@ def mlpg(means: Array, variances: Array, windows: int) -> Array:
 
 
 def restore_variance(mgc: Array, real_std: Array, in_note: Mask) -> Array:
-    """A mean is smoother than any real spectrum. Sharpen all but its level and its tilt."""
+    """Global-variance post-filter: scale up the over-smoothed mgc, except for c0 and c1."""
     if not in_note.any():
         return mgc
     detail, sharpened = mgc[in_note, 2:], mgc.copy()
@@ -120,7 +117,7 @@ def restore_variance(mgc: Array, real_std: Array, in_note: Mask) -> Array:
 
 
 def fade_rests(mgc: Array, resting: Mask) -> Array:
-    """Only the ends of a rest are trained, so only they are heard."""
+    """Fade out the middle of long rests, on which the model was never trained."""
     depth = _blur(within(resting, KEPT_REST - _FADE // 2), np.ones(_FADE + 1)) / (_FADE + 1)
     return np.column_stack([mgc[:, 0] - _SILENT * depth, mgc[:, 1:]])
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ampkit import limits
 from ampkit.errors import BadFile, Problem
-from ampkit.io import TITLE_LINES, content_lines, read_bytes, unquote
+from ampkit.io import TITLE_LINES, content_lines, read_bytes, read_text, unquote
 from ampkit.singing.labels import note_number
 from ampkit.singing.labels.contexts import fields_between
 from ampkit.singing.phonemes import BREAKS, REST, SILENCES, vowels_among
@@ -27,8 +27,9 @@ _CAPTURES = {
 }
 _TOKEN = re.compile(f"({'|'.join(map(re.escape, _CAPTURES))})")
 
-# Only fields that ENUNU's labels fill too: not b1, which they lack in a rest, and not d7, which
-# there is a rest's length where Sinsy looks past the rest. nnsvs expects the three pitches first.
+# The default CQS questions use only fields on which ENUNU and Sinsy agree. That rules out b1,
+# which ENUNU leaves empty in a rest, and d7, which after a rest is the rest's length in ENUNU and
+# the previous note's in Sinsy. nnsvs expects the three pitches first.
 _DEFAULT_NUMBERS = {
     "d1": r"/D:(\NOTE)!",
     "e1": r"/E:(\NOTE)]",
@@ -39,7 +40,6 @@ _DEFAULT_NUMBERS = {
     "e57": r"~([pm]\d+)+",
     "e58": r"+([pm]\d+)!",
 }
-
 
 # The fields that utaupy fills, by section. ENUNU's labels have `xx` in all others.
 _FILLED = {
@@ -55,6 +55,8 @@ _TYPED_INDEX = re.compile(r"#\s*(in_rest_idx|in_lf0_idx)\s*:\s*(\d{1,9})")
 
 @dataclass(frozen=True)
 class Question:
+    """One line of a question file: a binary QS or a numeric CQS. It gives one input column."""
+
     name: str
     patterns: tuple[str, ...]  # As written.
     pattern: re.Pattern[str]
@@ -68,12 +70,12 @@ class Question:
 
     @property
     def key(self) -> str:
-        """Its name without what nnmnkwii trips on: it reads an LL- question otherwise in nnsvs."""
+        """The name, without characters that nnmnkwii misparses or an LL- that it treats apart."""
         return re.sub(r"[\s{}'\"]|(?<=LL)-", "_", self.name)
 
     @property
     def phonemes(self) -> list[str]:
-        """The phonemes that it asks for, if it asks only which one is being sung."""
+        """The phonemes that it matches, if it asks only about the current phoneme."""
         found = [_OWN_PHONEME.fullmatch(pattern) for pattern in self.patterns]
         return [x[1] for x in found if x] if all(found) and not self.numeric else []
 
@@ -99,8 +101,19 @@ class Question:
             text = match[1]
             return note_number(text) if self.is_pitch else float(text.translate(_SIGNS))
         except ValueError:
-            cause = f"CQS {self.name} captures {text!r} from a label, which is no number"
+            cause = f"CQS {self.name} captures {text!r} from a label, which is not a number"
             raise BadFile(self.source, cause, "Narrow its pattern", self.line) from None
+
+
+def read_questions(
+    name: str | None, encoding: str | None
+) -> tuple[str, list[Question], list[Problem]]:
+    """Read the user's question file, if one is named. Return its text, questions and warnings."""
+    if not name:
+        return "", [], []
+    text = read_text(Path(name), encoding)
+    questions = parse_questions(text, Path(name))
+    return text, questions, list(question_warnings(Path(name), text, questions))
 
 
 def parse_questions(text: str, source: Path) -> list[Question]:
@@ -108,14 +121,15 @@ def parse_questions(text: str, source: Path) -> list[Question]:
     questions: list[Question] = []
     for number, line in content_lines(text):
         limits.check_count(source, len(questions) + 1, limits.QUESTIONS, "questions", number)
-        if not (match := _LINE.match(unquote(line))):
+        match = _LINE.match(unquote(line))
+        if not match:
             if not questions and number <= TITLE_LINES and not _QUESTION_LIKE.search(line):
                 continue
             remedy = 'Write it like `QS "name" {*-a+*,*-i+*}`, or start it with #'
             raise BadFile(source, f"{line[:40]!r} is not a question", remedy, number)
         name, numeric = match[2].strip("\"'"), match[1] == "CQS"
         patterns = [pattern.strip() for pattern in match[3].split(",")]
-        inner = patterns[0].strip("*").count("*") * numeric
+        inner = patterns[0].strip("*").count("*") if numeric else 0
         limits.check_count(source, inner, limits.INNER_WILDCARDS, "inner wildcards", number)
         regex = re.compile("|".join(_to_regex(pattern, numeric) for pattern in patterns))
         if numeric and (len(patterns) != 1 or regex.groups == 0):
@@ -145,50 +159,35 @@ def default_questions(phonemes: Iterable[str]) -> str:
 
 
 def answer_all(questions: Sequence[Question], contexts: Iterable[str]) -> NDArray[np.float32]:
-    """Return (labels, questions)."""
+    """Return the answers as an array of shape (labels, questions)."""
     return np.array([[q.answer(text) for q in questions] for text in contexts], dtype=np.float32)
 
 
-def _to_regex(pattern: str, numeric: bool) -> str:
-    special = _CAPTURES if numeric else {}
-    first, *rest = (
-        "".join(special.get(token, re.escape(token)) for token in _TOKEN.split(piece))
-        for piece in pattern.strip("*").split("*")
-    )
-    # For a yes or no, the first place that fits is as good as any, so none is tried twice.
-    step = ".*{}" if numeric else "(?>.*?{})"
-    body = "".join([first, *map(step.format, rest[:-1]), *(f".*{last}" for last in rest[-1:])])
-    # With no wildcard at all, a pattern may match anywhere.
-    start = r"\A" if "*" in pattern and not pattern.startswith("*") else ""
-    end = r"\Z" if "*" in pattern and not pattern.endswith("*") else ""
-    return f"{start}{body}{end}"
-
-
 def question_warnings(path: Path, text: str, questions: Sequence[Question]) -> Iterator[Problem]:
-    """Describe each kind of quirk once, at its first line."""
+    """Warn of lines that nnsvs would misread or crash on, once for each kind."""
     lines = text.split("\n")
 
     def first(pattern: str, cause: str, remedy: str) -> list[Problem]:
-        found = (n for n, line in enumerate(lines, start=1) if re.match(pattern, line))
-        return [Problem(path, cause, remedy, line)] if (line := next(found, None)) else []
+        found = [n for n, line in enumerate(lines, start=1) if re.match(pattern, line)]
+        return [Problem(path, cause, remedy, number) for number in found[:1]]
 
-    mended = "It is read as meant, and mended in an export"
+    fixed = "It is read as meant, and fixed in an export"
     if read_bytes(path).replace(b"\r\n", b"\n") != text.encode():
-        yield Problem(path, "has a BOM or is not UTF-8, on which nnsvs crashes", mended)
-    yield from first(
-        r"\s+$|\s+\S|C?QS\t", "has a tab or stray space, on which nnsvs crashes", mended
-    )
+        yield Problem(path, "has a BOM or is not UTF-8, on which nnsvs crashes", fixed)
+    cause = "has a tab or stray space, on which nnsvs crashes"
+    yield from first(r"\s+$|\s+\S|C?QS\t", cause, fixed)
     cause = "has a space beside a comma, so nnsvs never matches that pattern"
-    yield from first(r"\s*QS.*\{[^}]*(,\s|\s,)", cause, mended)
-    cause = "names a question LL-, which nnsvs answers otherwise when it sings than in training"
-    yield from first(r"\s*QS\s+\S*LL-", cause, mended)
+    yield from first(r"\s*QS.*\{[^}]*(,\s|\s,)", cause, fixed)
+    cause = "names a question LL-, which nnsvs answers differently in synthesis and in training"
+    yield from first(r"\s*QS\s+\S*LL-", cause, fixed)
     cause = "has a ? in a pattern, which is no wildcard"
     yield from first(r"\s*QS.*\{[^}]*\?", cause, "As in nnsvs, it matches only a question mark")
     cause = "asks for an interval, where -1 is both a semitone down and no note"
     yield from first(r"\s*CQS.*\[pm\]", cause, "As in nnsvs, the two are not told apart")
     cause = "has a C-VUV question, by whose name nnsvs can force voicing"
     yield from first(r"\s*QS\s+.?C-VUV_", cause, "Here it is an input like any other")
-    if flaw := pitch_order_problem(questions):
+    flaw = pitch_order_problem(questions)
+    if flaw:
         yield Problem(path, flaw.cause, "It trains, but cannot be exported", flaw.line)
     if not questions[0].is_rest:
         cause = "does not start with the question for a rest, as nnsvs assumes"
@@ -198,13 +197,18 @@ def question_warnings(path: Path, text: str, questions: Sequence[Question]) -> I
         "in_lf0_idx": [i for i, question in enumerate(questions) if question.is_own_pitch],
     }
     for number, line in enumerate(lines, start=1):
-        if (typed := _TYPED_INDEX.match(line)) and int(typed[2]) not in (true := found[typed[1]]):
-            cause = f"gives {typed[1]} as {typed[2]}, but the patterns say {true or 'none'}"
+        typed = _TYPED_INDEX.match(line)
+        if typed and int(typed[2]) not in found[typed[1]]:
+            columns = found[typed[1]] or "none"
+            cause = f"gives {typed[1]} as {typed[2]}, but the patterns say {columns}"
             yield Problem(path, cause, "The patterns are followed", number)
 
 
 def pitch_order_problem(questions: Sequence[Question]) -> Problem | None:
-    """nnsvs takes the first run of /D, /E and /F questions for pitches, and needs one after it."""
+    """Check that the pitch questions are the first CQS lines, and that another one follows.
+
+    nnsvs takes the first run of /D, /E and /F questions for the pitches.
+    """
     numeric = [question for question in questions if question.numeric]
     leading = [q.patterns[0].startswith(("/D", "/E", "/F")) for q in numeric]
     count = leading.index(False) if False in leading else len(numeric)
@@ -217,7 +221,8 @@ def pitch_order_problem(questions: Sequence[Question]) -> Problem | None:
 
 
 def check_for_nnsvs(questions: Sequence[Question]) -> None:
-    if flaw := pitch_order_problem(questions):
+    flaw = pitch_order_problem(questions)
+    if flaw:
         raise BadFile.of(flaw)
 
 
@@ -230,3 +235,18 @@ def unanswered_in_enunu(questions: Sequence[Question]) -> list[str]:
         return bool(fields) and not any(int(x[1:]) in _FILLED.get(x[0], ()) for x in fields)
 
     return [question.name for question in questions if all(map(is_empty, question.patterns))]
+
+
+def _to_regex(pattern: str, numeric: bool) -> str:
+    special = _CAPTURES if numeric else {}
+    first, *rest = (
+        "".join(special.get(token, re.escape(token)) for token in _TOKEN.split(piece))
+        for piece in pattern.strip("*").split("*")
+    )
+    # A QS only needs some match, so atomic groups are safe, and they prevent slow backtracking.
+    step = ".*{}" if numeric else "(?>.*?{})"
+    body = "".join([first, *map(step.format, rest[:-1]), *(f".*{last}" for last in rest[-1:])])
+    # With no wildcard at all, a pattern may match anywhere.
+    start = r"\A" if "*" in pattern and not pattern.startswith("*") else ""
+    end = r"\Z" if "*" in pattern and not pattern.endswith("*") else ""
+    return f"{start}{body}{end}"

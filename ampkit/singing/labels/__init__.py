@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ampkit import limits
 from ampkit.audio.world import FRAMES_PER_SECOND
-from ampkit.errors import BadFile
+from ampkit.errors import BadFile, Problem
 from ampkit.io import TITLE_LINES, content_lines, read_text, unquote
 from ampkit.singing.phonemes import REST
 
@@ -32,12 +32,14 @@ _COLUMNS = re.compile(
     r'(?P<start>"[\d.,]+"|[\d.]+|[\d,]++(?=;))(?P<mark>[,;]) *'
     r'(?P<end>"[\d.,]+"|[\d.]+|[\d,]++(?=;))(?P=mark)(?P<text>.*)'
 )
-_MOST_FLAWS = 50  # That are told of one file. Past this, it is of another kind altogether.
+_MOST_FLAWS = 50  # Errors reported for one file. With more, it is hardly a label file.
 _RESERVED = re.compile(r"[-+*,{}/\"]")
 
 
 @dataclass(frozen=True)
 class Label:
+    """One line of a label file: a time span, with a phoneme or a full context as its `text`."""
+
     start: int  # In units of 100 ns.
     end: int
     text: str
@@ -73,8 +75,11 @@ class Label:
         return self.end // TICKS_PER_FRAME
 
 
+Checked = tuple[list[Label], list[Problem]]  # Labels, and the warnings that came up on the way.
+
+
 def label_text(labels: Sequence[Label], end: int) -> str:
-    """Write the phonemes from time 0 to `end`, as a corpus has them."""
+    """Format the phonemes from time 0 to `end` as a label file."""
     rows = ((max(label.start, 0), min(label.end, end), label.phoneme) for label in labels)
     return "".join(f"{start} {stop} {phoneme}\n" for start, stop, phoneme in rows if start < stop)
 
@@ -112,15 +117,19 @@ def read_labels(path: Path, encoding: str | None = None) -> list[Label]:
 
 
 def read_rows(path: Path, encoding: str | None) -> list[Label]:
-    """Times are in units of 100 ns, or in seconds if they have a decimal point and are small."""
+    """Read a file's labels, leaving any gaps and overlaps between them.
+
+    Times are in units of 100 ns, or in seconds if they have a decimal point and are small.
+    """
     lines = list(itertools.islice(content_lines(read_text(path, encoding)), limits.LABELS + 1))
     limits.check_count(path, len(lines), limits.LABELS, "labels")
     # Under a label with a spectral selection, Audacity writes its frequencies after a backslash.
     rows = [(number, _fields(line)) for number, line in lines if not line.startswith("\\")]
-    if not (rows := _without_title([row for row in rows if row[1]])):
+    rows = _without_title([row for row in rows if row[1]])
+    if not rows:
         raise BadFile(path, "holds no labels", "Label the recording, or remove the file")
     times = [time for _, fields in rows for time in fields[:2]]
-    # Five digits of seconds would be hours: those are ticks that a script wrote as floats.
+    # A float with five digits before its point is in ticks, since in seconds it would be hours.
     in_seconds = any("." in time for time in times) and not any(map(_TICKS.match, times))
     labels, flaws = [], []
     for line, fields in rows:
@@ -138,6 +147,7 @@ def read_rows(path: Path, encoding: str | None) -> list[Label]:
 
 
 def join_labels(path: Path, rows: Sequence[Label]) -> list[Label]:
+    """Close small gaps and overlaps, and fill long gaps with rests. Raise for anything else."""
     labels, flaws = list(rows[:1]), []
     for label in rows[1:]:
         try:
@@ -151,16 +161,17 @@ def join_labels(path: Path, rows: Sequence[Label]) -> list[Label]:
 
 
 def _fields(line: str) -> list[str]:
-    """Split at blanks, or at a spreadsheet's marks. A time may have a decimal comma."""
+    """Split at whitespace, commas or semicolons. A time may have a decimal comma."""
     line = unquote(line)
-    if columns := _COLUMNS.fullmatch(line):
+    columns = _COLUMNS.fullmatch(line)
+    if columns:
         line = " ".join(columns.group("start", "end", "text"))
     fields = [unquote(_IN_QUOTES.sub(r"\1", field)) for field in line.strip(",;").split()]
     return [time.replace(",", ".") for time in fields[:2]] + fields[2:]
 
 
 def _without_title(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
-    """Drop the lines at the top that hold no time. One with a mistyped time is kept, to fail."""
+    """Drop title lines at the top. A line with a mistyped time is kept, so that it is reported."""
     for index, (_, fields) in enumerate(rows[:TITLE_LINES]):
         if _NUMBER.fullmatch(fields[0]) or any(map(_SURELY_A_TIME.fullmatch, fields[1:2])):
             return rows[index:]
@@ -172,7 +183,7 @@ def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
     try:
         # Audacity gives a blank region no text, and HTK's aligner adds a score.
         start, end = (float(time) * unit for time in fields[:2])
-        text, *scores = fields[2:] or [REST] * (unit != 1)
+        text, *scores = fields[2:] or ([REST] if unit == TICKS_PER_SECOND else [])
         numbers = [start, end, *map(float, scores)]
     except ValueError:
         numbers = [math.nan]
@@ -190,7 +201,7 @@ def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
 
 
 def _join(path: Path, previous: Label, label: Label) -> list[Label]:
-    """Return `previous` and `label` made to meet."""
+    """Return the two labels with no gap between them."""
     gap = label.start - previous.end
     if previous.is_full_context != label.is_full_context:
         cause = "mixes plain phonemes with full contexts"

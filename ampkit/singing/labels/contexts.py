@@ -98,29 +98,22 @@ def _note_sections(song: Sequence[SungNote]) -> list[dict[str, Fields]]:
         for fields in _in_bar(list(bar))
     ]
     runs = [list(run) for _, run in itertools.groupby(song, lambda sung: sung.note.pitch is None)]
-    sizes = [*map(_phrase_size, runs), (), ()]  # Phrases and rests take turns. Past the ends: ().
+    sizes = [*map(_phrase_size, runs), (), ()]  # Phrases and rests alternate. () pads the ends.
     syllables = sum(len(sung.syllables) for sung in song if sung.note.pitch is not None)
     per_bar = syllables // len({note.bar for note in notes})
     whole = (per_bar, per_bar, sum(map(bool, sizes)))
     sections: list[dict[str, Fields]] = []
     for r, run in enumerate(runs):
+        before, after = sizes[r - 1] or sizes[r - 2], sizes[r + 1] or sizes[r + 2]
+        phrases = {"/G:": before, "/H:": sizes[r], "/I:": after}
         for sung, in_phrase in zip(run, _in_phrase([s.note for s in run]), strict=True):
             i = len(sections)
             previous, following = _neighbour(song, i, -1), _neighbour(song, i, 1)
             slurs = (int(sung.slurred), int(following is not None and following.slurred))
             intervals = (_interval(sung, previous), _interval(sung, following))
             own = (*_note(sung), *in_bars[i], *in_phrase, *slurs, "n", *[None] * 28, *intervals)
-            sections.append(
-                {
-                    "/D:": _note(previous),
-                    "/E:": own,
-                    "/F:": _note(following),
-                    "/G:": sizes[r - 1] or sizes[r - 2],
-                    "/H:": sizes[r],
-                    "/I:": sizes[r + 1] or sizes[r + 2],
-                    "/J:": whole,
-                }
-            )
+            near = {"/D:": _note(previous), "/E:": own, "/F:": _note(following)}
+            sections.append({**near, **phrases, "/J:": whole})
     return sections
 
 
@@ -142,7 +135,7 @@ def _note(sung: SungNote | None) -> Fields:
 
 
 def _in_bar(notes: Sequence[Note]) -> list[Fields]:
-    """e10 to e17."""
+    """Fields e10 to e17: each note's position in its bar."""
     bar, fields = notes[0].bar, []
     for k, note in enumerate(notes):
         beat, per_quarter = note.beat - bar.start, 60 / note.tempo
@@ -152,7 +145,7 @@ def _in_bar(notes: Sequence[Note]) -> list[Fields]:
 
 
 def _in_phrase(notes: Sequence[Note]) -> list[Fields]:
-    """e18 to e25, which a rest lacks."""
+    """Fields e18 to e25: each note's position in its phrase. They are undefined for a rest."""
     if notes[0].pitch is None:
         return [(None,) * 8] * len(notes)
     seconds = [0.0, *itertools.accumulate(note.seconds for note in notes)]
@@ -166,7 +159,7 @@ def _in_phrase(notes: Sequence[Note]) -> list[Fields]:
 def _position(
     count: tuple[int, int], seconds: tuple[float, float], quarters: tuple[float, float]
 ) -> Fields:
-    """From (here, total) pairs: forward and backward in notes, 100 ms, 96ths and percent."""
+    """Turn (here, total) pairs into offsets from both ends, in notes, 100 ms, 96ths and percent."""
     percent = _whole(100 * quarters[0] / quarters[1])
     return (
         *(count[0] + 1, count[1] - count[0]),
@@ -189,4 +182,4 @@ def _interval(sung: SungNote, other: SungNote | None) -> str | None:
 
 
 def _whole(value: float) -> int:
-    return int(value + 1e-6)  # Rounds down, but not 2.9999999 to 2.
+    return int(value + 1e-6)  # Round down, allowing for floating-point error.

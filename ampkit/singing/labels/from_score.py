@@ -1,4 +1,4 @@
-"""From a score to the full-context labels that a voice is to sing, at their written times."""
+"""Making the full-context labels for a voice to sing, with the times that the score gives."""
 
 import itertools
 import re
@@ -10,6 +10,7 @@ from ampkit.errors import BadFile, Problem, UsageError
 from ampkit.singing.align import SungNote
 from ampkit.singing.labels import (
     TICKS_PER_SECOND,
+    Checked,
     Label,
     join_labels,
     note_name,
@@ -21,14 +22,14 @@ from ampkit.singing.phonemes import BREAKS, REST, SILENCES, split_syllables, vow
 from ampkit.singing.score.lyrics import lyric_phonemes
 from ampkit.singing.score.melody import Note
 
-_FRAMING_REST = 0.5  # Seconds. A voice has only ever sung between rests.
-_NEAR, _FAR = 2, 12  # Semitones outside a voice's range: no matter, and too far.
-_LISTED = 5
+_FRAMING_REST = 0.5  # Seconds of rest around a score, since every training phrase has rests too.
+_NEAR, _FAR = 2, 12  # Semitones outside the trained range before a warning, and before an error.
+_LISTED = 5  # Problems shown in one error.
 
 
 @dataclass(frozen=True)
 class Repertoire:
-    """What a voice has been trained to sing."""
+    """The phonemes and the range of MIDI notes that a voice was trained on."""
 
     phonemes: Collection[str]
     lowest: int
@@ -45,8 +46,8 @@ class Repertoire:
 
 def labels_from_score(
     notes: Sequence[Note], voice: Repertoire, semitones: int, path: Path
-) -> tuple[list[Label], list[Problem]]:
-    """Return labels, and warnings. A rest is added at an end that has none, outside the score."""
+) -> Checked:
+    """Return labels and warnings. A rest is added before and after a score that lacks them."""
     sung = [replace(x, pitch=x.pitch + semitones) for x in notes if x.pitch is not None]
     if not any(note.lyric for note in sung):
         cause = f"has no lyrics, from bar {sung[0].bar.number} on"
@@ -59,7 +60,8 @@ def labels_from_score(
     song: list[SungNote] = []
     vowel = None
     for note, phonemes in _with_rests(sung, notes[-1].end, voice):
-        if held := note.pitch is not None and BREAKS.issuperset(phonemes):
+        held = note.pitch is not None and BREAKS.issuperset(phonemes)
+        if held:
             if vowel is None:
                 cause = f"bar {note.bar.number} starts the song on a note with no vowel"
                 raise BadFile(path, cause, "Give that note a syllable", note.line)
@@ -80,7 +82,10 @@ def labels_from_score(
 def labels_from_file(
     path: Path, encoding: str | None, voice: Repertoire, semitones: int
 ) -> tuple[list[list[Label]], list[Problem]]:
-    """Return labels grouped by their times. If no group has two, those are sung times."""
+    """Return labels grouped by equal times, and warnings.
+
+    Score labels give all of a note's phonemes the same times. Sung labels make groups of one.
+    """
     rows = [transpose(row, semitones) for row in read_rows(path, encoding)]
     if all(row.pitch is None or row.phoneme in SILENCES for row in rows):
         remedy = "Use a score, or full-context labels that are made from one"
@@ -94,10 +99,9 @@ def labels_from_file(
     places = [(x.pitch, "this line", x.line) for x in rows if x.pitch and x.phoneme not in SILENCES]
     problems = _check_range(places, voice, semitones, path)
     # Sinsy writes `sil` where a voice may know only `pau`.
-    strange = re.compile(
-        rf"(?<=[@^+=-])({'|'.join(SILENCES.difference(voice.phonemes))})(?=[-^+=_])"
-    )
-    rows = [replace(row, text=strange.sub(voice.rest, row.text)) for row in rows]
+    unknown = "|".join(SILENCES.difference(voice.phonemes))
+    other_rests = re.compile(rf"(?<=[@^+=-])({unknown})(?=[-^+=_])")
+    rows = [replace(row, text=other_rests.sub(voice.rest, row.text)) for row in rows]
     groups = [list(group) for _, group in itertools.groupby(rows, lambda x: (x.start, x.end))]
     spans = join_labels(path, [group[0] for group in groups])
     pairs = zip(groups, spans, strict=True)
@@ -115,17 +119,19 @@ def _note_problems(note: Note, voice: Repertoire, path: Path) -> Iterator[Proble
         yield Problem(path, cause, remedy, note.line)
         return
     needed = words if phonemes is None else phonemes
-    if new := [name for name in needed if name not in voice.phonemes and name != voice.rest]:
+    new = [name for name in needed if name not in voice.phonemes and name != voice.rest]
+    if new:
         cause = f"{bar} needs `{new[0]}` for {note.lyric[:40]!r}, which this voice never sang"
         remedy = "Change the lyric, or give it other phonemes in a table"
         yield Problem(path, cause, remedy, note.line)
 
 
 def _phonemes(note: Note, voice: Repertoire) -> list[str] | None:
-    """Return a note's phonemes. A rest or a breath that is written as a lyric is the rest."""
+    """Return a note's phonemes. A lyric that names a rest or a breath gives the voice's rest."""
     # "rest" is a word, unless it is this voice's name for one.
     silent = {x for x in SILENCES if x.lower() != "rest"} | (BREAKS - {"cl"}) | {voice.rest}
-    if (words := note.lyric.split()) and silent.issuperset(words):
+    words = note.lyric.split()
+    if words and silent.issuperset(words):
         return [voice.rest]
     phonemes = lyric_phonemes(note.lyric, voice.phonemes)
     return phonemes and [name for name in phonemes if name not in SILENCES]
@@ -143,7 +149,8 @@ def _with_rests(
 
     done = min(0.0, sung[0].start - _FRAMING_REST)
     for note in sung:
-        if (phonemes := _phonemes(note, voice) or []) != [voice.rest]:
+        phonemes = _phonemes(note, voice) or []
+        if phonemes != [voice.rest]:
             if note.start > done + 1e-4:
                 yield rest(note, done, note.start)
             yield note, phonemes
@@ -163,7 +170,7 @@ def _take_coda(previous: SungNote, vowel: str) -> list[str]:
 def _check_range(
     notes: Sequence[tuple[int, str, int | None]], voice: Repertoire, semitones: int, path: Path
 ) -> list[Problem]:
-    """Judge each note's pitch, place and line by the one that is furthest out."""
+    """Warn or raise for the (pitch, place, line) that is furthest outside the voice's range."""
 
     def excess(pitch: int) -> int:
         return max(voice.lowest - pitch, pitch - voice.highest)
@@ -171,10 +178,9 @@ def _check_range(
     pitch, place, line = max(notes, key=lambda note: excess(note[0]))
     if excess(pitch) <= _NEAR:
         return []
-    cause = (
-        f"{place} has {note_name(pitch)}{' once transposed' * bool(semitones)}, and this voice "
-        f"was trained from {note_name(voice.lowest)} to {note_name(voice.highest)}"
-    )
+    name = f"{note_name(pitch)} once transposed" if semitones else note_name(pitch)
+    trained = f"from {note_name(voice.lowest)} to {note_name(voice.highest)}"
+    cause = f"{place} has {name}, and this voice was trained {trained}"
     ends = (min(notes, key=lambda note: note[0])[0], max(notes, key=lambda note: note[0])[0])
     shifts = sorted(range(-120, 121, 12), key=lambda shift: abs(shift + semitones))
     best = min(shifts, key=lambda shift: max(_NEAR, *(excess(end + shift) for end in ends)))
@@ -182,12 +188,13 @@ def _check_range(
     remedy = f"Set transpose={semitones + best}" if helps else "Correct that note"
     if excess(pitch) > _FAR:
         raise BadFile(path, cause, remedy, line)
-    return [
-        Problem(path, f"{cause}, so it may sound strained", remedy if helps else "It is sung", line)
-    ]
+    cause += ", so it may sound strained"
+    return [Problem(path, cause, remedy if helps else "It is sung", line)]
 
 
 def _raise_if_any(problems: Iterable[Problem]) -> None:
-    if lines := list(dict.fromkeys(map(str, problems))):
-        more = [f"And {len(lines) - _LISTED} more."] * (len(lines) > _LISTED)
-        raise UsageError("\n".join([*lines[:_LISTED], *more]))
+    lines = list(dict.fromkeys(map(str, problems)))
+    if len(lines) > _LISTED:
+        lines[_LISTED:] = [f"And {len(lines) - _LISTED} more."]
+    if lines:
+        raise UsageError("\n".join(lines))

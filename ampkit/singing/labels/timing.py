@@ -1,4 +1,7 @@
-"""Between written and sung times. A note's lag is its first phoneme's, and is in frames."""
+"""Converting between written and sung times.
+
+A note's lag is how many frames after its written time its first phoneme starts.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,36 +11,38 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from ampkit.audio.world import Array
 from ampkit.singing.labels import TICKS_PER_FRAME, TICKS_PER_SECOND, Label
 from ampkit.singing.phonemes import SILENCES, vowels_among
 
-Array = NDArray[np.float64]
 Notes = Sequence[Sequence[Label]]
 
-MOST_LAG = 60  # Past this, the singer is not early or late, but singing something else.
+MOST_LAG = 60  # Frames. A larger lag is taken for a misalignment, and is not trained on.
 _LENGTHS = re.compile(r"/E:.*?~(\w+)!\w+@(\d+)#(\w+)\+")  # e5, e7 and e8.
-_STEADY = 4  # Notes on each side, over which a recording's offset from its score is steady.
-_NATURAL_LAG = 6  # A smaller offset is the singer's own, and is learned.
-_MOST_TAKEN = 0.6  # Of a note, by the consonants of the next.
-_LEAST_HELD = 0.3  # Of a note, by its vowels.
+_STEADY = 4  # Notes on each side in the running median of a recording's offset from its score.
+_NATURAL_LAG = 6  # Frames. A smaller offset is the singer's style, so it stays in the targets.
+_MOST_TAKEN = 0.6  # The largest share of a note that the next note's consonants may take.
+_LEAST_HELD = 0.3  # The smallest share of a note that its vowels keep.
 
 
 def note_lags(notes: Notes) -> Array:
-    """Measure sung labels against their score. A lag that cannot be told is NaN."""
-    if exact := any(note[0].written is not None for note in notes):
+    """Return each note's lag behind its score, or NaN where it cannot be measured."""
+    exact = any(note[0].written is not None for note in notes)
+    if exact:
         written = np.array([note[0].written for note in notes], dtype=np.float64)
     else:
         written = np.cumsum([0.0, *(_written_ticks(note[0]) for note in notes[:-1])])
     vowels = vowels_among({label.phoneme for note in notes for label in note} - SILENCES)
     beats = [next((x.start for x in note if x.phoneme in vowels), np.nan) for note in notes]
     delays = (beats - written) / TICKS_PER_FRAME
-    if not (known := np.isfinite(delays)).any():
+    known = np.isfinite(delays)
+    if not known.any():
         return delays
     windows = sliding_window_view(np.pad(delays[known], _STEADY, "reflect"), 2 * _STEADY + 1)
     offsets = np.median(windows, axis=1)[np.maximum(known.cumsum() - 1, 0)]
     offsets[exact & (np.abs(offsets) < _NATURAL_LAG)] = 0
     lags = ([note[0].start for note in notes] - written) / TICKS_PER_FRAME - offsets
-    lags[0] = np.nan  # It starts when the recording does.
+    lags[0] = np.nan  # The first note always starts with the recording.
     return np.where(np.abs(lags) <= MOST_LAG, lags, np.nan)
 
 
@@ -46,8 +51,8 @@ def fit_times(
 ) -> list[Label]:
     """Give written labels sung times, as near to the wanted lags and durations as they can be.
 
-    Each note is placed from its own written time, so none passes a delay on for longer than it
-    must. Each phoneme gets a frame. All but the first note start within the frames of `span`.
+    Each note is placed from its own written time, so that delays do not accumulate. Each phoneme
+    gets at least one frame. All but the first note start within the frames of `span`.
     """
     written = np.array([*(note[0].start for note in notes), notes[-1][-1].end]) / TICKS_PER_FRAME
     lengths, counts = np.diff(written), np.cumsum([0, *map(len, notes)])
@@ -62,7 +67,8 @@ def fit_times(
         held = np.array([x.phoneme in vowels or x.phoneme in SILENCES for x in note])
         own = np.maximum(durations[counts[k] : counts[k + 1]], 1.0)
         held[-1] |= not held.any()
-        if onset := own[: held.argmax()].sum():
+        onset = own[: held.argmax()].sum()
+        if onset:
             # The vowel keeps to the beat, even if its consonants had to start late.
             vowel = np.clip(wanted[k] + onset, written[k] - _NATURAL_LAG, written[k] + _NATURAL_LAG)
             least = min(onset, written[k] - wanted[k]) / 2
@@ -75,7 +81,8 @@ def fit_times(
 
 def _divide(frames: int, wanted: Array, held: NDArray[np.bool_]) -> NDArray[np.int_]:
     """Return the edges of a note's phonemes. Consonants keep their lengths where they can."""
-    if consonants := wanted[~held].sum():
+    consonants = wanted[~held].sum()
+    if consonants:
         wanted[~held] *= min(1.0, (1 - _LEAST_HELD) * frames / consonants)
     wanted[held] *= (frames - wanted[~held].sum()) / wanted[held].sum()
     places = np.arange(len(wanted) + 1)
@@ -89,8 +96,12 @@ def _spaced(edges: Array, least: NDArray[np.int_]) -> NDArray[np.int_]:
 
 
 def _written_ticks(label: Label) -> float:
-    """A context has the length in 10 ms, rounded down. Tempo and 96ths are usually exact."""
-    if not (found := _LENGTHS.search(label.text)):
+    """Return a note's written length.
+
+    Field e7 is rounded down to 10 ms, so use the tempo and the 96ths if they agree with it.
+    """
+    found = _LENGTHS.search(label.text)
+    if not found:
         return label.end - label.start
     tempo, rough, parts = (float(x) if x.isdecimal() else np.nan for x in found.groups())
     exact = 100 * 60 * parts / (24 * tempo or np.nan)

@@ -16,7 +16,7 @@ SUFFIXES = (".musicxml", ".mxl", ".xml", ".ust")
 def read_score(
     path: Path, encoding: str | None, table: Table, part: str | None = None
 ) -> tuple[list[Note], list[Problem]]:
-    """Return one voice, with the lyrics that `table` has as phonemes, and what is odd about it."""
+    """Return one part's notes and any warnings. Lyrics that are in `table` become its phonemes."""
     if path.suffix.lower() not in SUFFIXES:
         raise BadFile(path, "is not a kind of score that can be read", "Export MusicXML or UST")
     if path.suffix.lower() != ".ust":

@@ -1,4 +1,4 @@
-"""From a note's lyric to phonemes: by a user's table, as kana, or as the phonemes themselves."""
+"""Converting a lyric to phonemes. It may be in a user's table, in kana, or phonemes already."""
 
 import re
 import unicodedata
@@ -62,7 +62,7 @@ _SILENT_MARKS = re.compile(r"[\s\-ー―‐~〜+*_、。,.!?'’・「」]")
 # UTAU's VCV lyrics name the last vowel first, and a voicebank's suffix may follow: "e み_D#4".
 _ALIAS = re.compile(r"(?:[-*aiueonN] +)?([ぁ-ゖァ-ー]+?)(?:[↑↓強弱\d]|[A-G][#b]?\d)*(?:_\S*)?")
 _HINT = re.compile(r".*\[(.+)\]")  # OpenUtau's "read[r eh d]".
-# A header, or a title: no phoneme's name is as long as one of its words.
+# A header or title is recognised by a word of five letters or more, which no phoneme has.
 _HEADING = re.compile(r"\S{5,}|\S+ (.* )?[^\W\d_]{5,}( .*)?")
 _PUNCTUATION = ' ,.!?;:"“”()-'
 
@@ -70,14 +70,16 @@ _PUNCTUATION = ' ,.!?;:"“”()-'
 def read_table(path: Path, encoding: str | None) -> dict[str, list[str]]:
     """Read lines of a lyric and its phonemes. As in ENUNU, the last line for a lyric counts."""
     table: dict[str, list[str]] = {}
+    remedy = "Write it like `la l a`"
     for number, line in content_lines(unicodedata.normalize("NFC", read_text(path, encoding))):
         lyric, *phonemes = _cells(line)
         if not table and _HEADING.fullmatch(" ".join([lyric, *phonemes])):
             continue
         if not phonemes:
-            raise BadFile(path, f"{lyric[:40]!r} has no phonemes", "Write it like `la l a`", number)
-        if odd := next((name for name in phonemes if re.search('[,;"=]', name)), None):
-            raise BadFile(path, f"{odd[:40]!r} is no phoneme", "Write it like `la l a`", number)
+            raise BadFile(path, f"{lyric[:40]!r} has no phonemes", remedy, number)
+        for name in phonemes:
+            if re.search('[,;"=]', name):
+                raise BadFile(path, f"{name[:40]!r} is not a phoneme", remedy, number)
         table[lyric] = phonemes
     if not table:
         raise BadFile(path, "holds no lyrics", "Write lines like `la l a`")
@@ -116,7 +118,7 @@ def kana_table() -> dict[str, list[str]]:
 
 
 def lyric_phonemes(lyric: str, known: Collection[str]) -> list[str] | None:
-    """Return a lyric's phonemes: none if it holds the last vowel, None if it cannot be read.
+    """Return a lyric's phonemes: [] if it holds the last vowel, or None if it cannot be read.
 
     `known` is the phoneme set in which a lyric such as "k a" may be written.
     """

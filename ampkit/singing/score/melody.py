@@ -1,20 +1,21 @@
 """A melody as it is written, whatever file it came from, and the units of pitch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 DEFAULT_TEMPO = 120.0
 TOO_LONG = "Check its tempo, or split it into songs"
-TEMPI = (1, 1000)  # The slowest and the fastest.
-
+TEMPI = (1, 1000)  # The slowest and the fastest tempo that is accepted.
 
 _A4_HZ, _A4_MIDI = 440.0, 69
 
 
 @dataclass(frozen=True)
 class Bar:
+    """One bar, as it is played. A repeated bar appears once for each pass."""
+
     number: int  # As printed.
     start: float  # In quarter notes from the start of the piece, with repeats played out.
     quarters: float
@@ -34,12 +35,15 @@ class Note:
     quarters: float
     tempo: float
     bar: Bar
-    chord: bool = False  # Then `pitch` is its top note.
-    line: int | None = None  # In a format whose users read it as text.
+    chord: bool = False  # For a chord, `pitch` is the top note.
+    line: int | None = None  # The line in a UST file, for messages.
 
     @property
     def end(self) -> float:
         return self.start + self.seconds
+
+    def extended(self, seconds: float, quarters: float) -> "Note":
+        return replace(self, seconds=self.seconds + seconds, quarters=self.quarters + quarters)
 
 
 def hz_to_midi(hz: NDArray[np.float64]) -> NDArray[np.float64]:

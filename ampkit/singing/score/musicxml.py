@@ -20,7 +20,7 @@ from ampkit.io import decode, read_bytes
 from ampkit.singing.score.melody import DEFAULT_TEMPO, TEMPI, TOO_LONG, Bar, Note
 from ampkit.singing.score.repeats import playing_order
 
-REMEDY = "Export it again from your score editor"
+_REMEDY = "Export it again from your score editor"
 _LONGEST_BEAT = 6  # Quarters: a dotted whole note.
 # The code page that a declaration means. Unicode is told by the bytes, since a file that has been
 # saved again keeps its old declaration.
@@ -33,7 +33,7 @@ _DECLARED = {
     rb"1250": "cp1250",
 }
 _DECLARATION = re.compile(r"<\?xml\s[^<>]*>")
-# What bears on the melody. The rest is engraving, on whose slurs music21 takes quadratic time.
+# The children that affect the melody. All others are dropped: slurs take music21 quadratic time.
 _KEPT = {
     "measure": {"note", "backup", "forward", "direction", "attributes", "sound", "barline"},
     "note": {"pitch", "unpitched", "rest", "chord", "grace", "cue", "duration", "tie", "voice"}
@@ -41,11 +41,61 @@ _KEPT = {
     "notations": {"tuplet", "tied"},
     "direction-type": {"words", "metronome", "segno", "coda"},
 }
-# music21 builds something for every beat, staff and sharp, and folds a pitch into MIDI's range.
+# Upper limits. music21 makes an object for each beat, staff and sharp, and wraps high pitches.
 _LARGEST = {"beats": 64, "beat-type": 256, "staves": 16, "staff": 16, "octave": 9, "fifths": 14}
 
 
-def read_tree(path: Path, encoding: str | None) -> Element:
+def read_musicxml(
+    path: Path, encoding: str | None = None, part: str | None = None
+) -> tuple[list[Note], list[Problem]]:
+    """Return the notes of `part`, or else of the first part with lyrics, and any warnings."""
+    root = _read_tree(path, encoding)
+    order, problems = playing_order(root, path)
+    _check_length(root, order, path)
+    parts = list(_music21_score(root, path).parts)
+    chosen, others = _choose(parts, part, path)
+    measures = [] if chosen is None else _measures(chosen)
+    order = [index for index in order if index < len(measures)]
+    if not order:
+        return [], []
+    bars = _bars(measures, order)
+    tempo_map, passes = _TempoMap(parts, order, bars, path), Counter(order)
+    unsung = [x.number for i, x in enumerate(measures) if len(_verses(x)) > max(passes[i], 1)]
+    if unsung:
+        cause = f"has more verses than repeats from bar {unsung[0]}"
+        problems.append(Problem(path, cause, "The further verses are left out"))
+    notes: list[Note] = []
+    crowded: dict[int, None] = {}
+    for bar, beat, lyric, element in _events(measures, order, bars):
+        quarters = float(element.quarterLength)
+        start = tempo_map.seconds(beat)
+        seconds = tempo_map.seconds(beat + quarters) - start
+        pitches = {p.midi for p in getattr(element, "pitches", ())}
+        pitch, chord = max(pitches, default=None), len(pitches) > 1
+        note = Note(pitch, lyric, start, seconds, beat, quarters, tempo_map.tempo(beat), bar, chord)
+        last = notes[-1] if notes else None
+        overlaps = last is not None and beat < last.beat + last.quarters - 1e-6
+        if pitch is not None and (chord or overlaps):
+            crowded[bar.number] = None
+        tied = element.tie is not None and element.tie.type != "start" and not lyric
+        if overlaps:
+            continue
+        # music21's own stripTies takes time quadratic in the length of the song.
+        if last and last.pitch == pitch and (tied or pitch is None):
+            notes[-1] = last.extended(seconds, quarters)
+        else:
+            notes.append(note)
+    overfull = sorted({note.bar.number for note in notes if _is_overfull(note.bar)})
+    if overfull:
+        cause = f"bar {', '.join(map(str, overfull))} is longer than its metre"
+        problems.append(Problem(path, cause, "All its notes are kept, so what follows is later"))
+    if crowded:
+        cause = f"bar {', '.join(map(str, crowded))} has more than one note at a time"
+        problems.append(Problem(path, cause, "Only the first voice's top note is used"))
+    return notes, problems + others
+
+
+def _read_tree(path: Path, encoding: str | None) -> Element:
     raw = read_bytes(path)
     raw = _unzip(raw, path) if path.suffix.lower() == ".mxl" else raw
     pages = [
@@ -55,13 +105,13 @@ def read_tree(path: Path, encoding: str | None) -> Element:
     ]
     root = _parse(decode(raw, path, encoding, pages or ["cp932"]), path)
     if root.tag != "score-partwise":
-        raise BadFile(path, f"cannot be read as MusicXML (it is a <{root.tag[:40]}>)", REMEDY)
+        raise BadFile(path, f"cannot be read as MusicXML (it is a <{root.tag[:40]}>)", _REMEDY)
     _prune(root)
     _check_sizes(root, path)
     return root
 
 
-def check_length(root: Element, order: Sequence[int], path: Path) -> None:
+def _check_length(root: Element, order: Sequence[int], path: Path) -> None:
     """Refuse a score that is too long even at its fastest tempo, before music21 takes seconds."""
     tempi = [_total(sound.get("tempo", "")) for sound in root.iter("sound")]
     tempi += [_LONGEST_BEAT * _total(mark.text or "") for mark in root.iter("per-minute")]
@@ -83,8 +133,8 @@ def _unzip(raw: bytes, path: Path) -> bytes:
         info = archive.getinfo(name)
         limits.check_bytes(path, info.file_size, limits.TEXT_BYTES, "unpacks to")
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise zipfile.BadZipFile("it is not deflated")  # Python unpacks others with no bound.
-        return archive.open(info).read(info.file_size + 1)  # Bounded, since the size may be a lie.
+            raise zipfile.BadZipFile("it is not deflated")  # Others unpack without a size limit.
+        return archive.open(info).read(info.file_size + 1)  # The stated size may be false.
 
     try:
         with zipfile.ZipFile(io.BytesIO(raw)) as archive:
@@ -93,8 +143,8 @@ def _unzip(raw: bytes, path: Path) -> bytes:
             return member(archive, next(filter(None, names), "the score"))
     except BadFile:
         raise
-    except Exception as error:  # zipfile lets many kinds out of a damaged archive.
-        raise BadFile(path, f"cannot be unpacked ({str(error)[:80]})", REMEDY) from error
+    except Exception as error:  # zipfile raises many exception types for a damaged archive.
+        raise BadFile(path, f"cannot be unpacked ({str(error)[:80]})", _REMEDY) from error
 
 
 def _parse(text: str, path: Path) -> Element:
@@ -116,17 +166,17 @@ def _parse(text: str, path: Path) -> Element:
 
     def refuse(*_: object) -> None:
         cause = "declares an XML entity or attribute, which could expand or read another file"
-        raise BadFile(path, cause, REMEDY, parser.CurrentLineNumber)
+        raise BadFile(path, cause, _REMEDY, parser.CurrentLineNumber)
 
     parser.StartElementHandler, parser.EndElementHandler = start, end
     parser.CharacterDataHandler, parser.buffer_text = builder.data, True
     parser.EntityDeclHandler = parser.AttlistDeclHandler = refuse
     try:
-        # The declaration is only allowed first of all, and the text no longer has its encoding.
+        # Drop the declaration: the text is already decoded, and expat rejects blanks before it.
         parser.Parse(_DECLARATION.sub("", text, count=1), True)
     except expat.ExpatError as error:
         cause = f"cannot be read as MusicXML ({expat.ErrorString(error.code)})"
-        raise BadFile(path, cause, REMEDY, error.lineno) from error
+        raise BadFile(path, cause, _REMEDY, error.lineno) from error
     return builder.close()
 
 
@@ -139,7 +189,8 @@ def _prune(root: Element) -> None:
         sounding = direction.find("sound[@tempo]") is not None
         for kind in direction.iter("direction-type"):
             kind[:] = [child for child in kind if not (sounding and child.tag == "metronome")]
-            kind.extend([Element("words")] * (len(kind) == 0))
+            if len(kind) == 0:
+                SubElement(kind, "words")
     for transpose in root.iter("transpose"):
         if transpose.find("diatonic") is None and transpose.findtext("chromatic") == "0":
             SubElement(transpose, "diatonic").text = "0"  # music21 needs both intervals.
@@ -155,66 +206,16 @@ def _check_sizes(root: Element, path: Path) -> None:
         for element in measure.iter():
             limit = limits.BAR_SYMBOLS if element is measure else limits.NOTE_DETAILS
             limits.check_count(path, len(element), limit, f"elements in one place, in {bar}")
-            if (largest := _LARGEST.get(element.tag)) and _total(element.text or "") > largest:
+            largest = _LARGEST.get(element.tag)
+            if largest and _total(element.text or "") > largest:
                 text = (element.text or "")[:20]
                 cause = f"{bar} has <{element.tag}>{text}, and the limit is {largest}"
                 raise BadFile(path, cause, "Correct that bar")
 
 
 def _total(text: str) -> float:
-    """A metre may be a sum, such as 3+2."""
+    """Add up the numbers in `text`, since a metre may be written as 3+2."""
     return sum(map(float, re.findall(r"\d+\.?\d*", text)))
-
-
-def read_musicxml(
-    path: Path, encoding: str | None = None, part: str | None = None
-) -> tuple[list[Note], list[Problem]]:
-    """Read `part`, or else the first that has lyrics, as one voice, and say what is odd."""
-    root = read_tree(path, encoding)
-    order, problems = playing_order(root, path)
-    check_length(root, order, path)
-    parts = list(_music21_score(root, path).parts)
-    chosen, others = _choose(parts, part, path)
-    measures = [] if chosen is None else _measures(chosen)
-    if not (order := [index for index in order if index < len(measures)]):
-        return [], []
-    bars = _bars(measures, order)
-    tempo_map, passes = _TempoMap(parts, order, bars, path), Counter(order)
-    if unsung := [x.number for i, x in enumerate(measures) if len(_verses(x)) > max(passes[i], 1)]:
-        cause = f"has more verses than repeats from bar {unsung[0]}"
-        problems.append(Problem(path, cause, "The further verses are left out"))
-    notes: list[Note] = []
-    crowded: dict[int, None] = {}
-    for bar, beat, lyric, element in _events(measures, order, bars):
-        quarters = float(element.quarterLength)
-        start, seconds = (
-            tempo_map.seconds(beat),
-            tempo_map.seconds(beat + quarters) - tempo_map.seconds(beat),
-        )
-        pitch = max((p.midi for p in getattr(element, "pitches", ())), default=None)
-        chord = len({p.midi for p in getattr(element, "pitches", ())}) > 1
-        note = Note(pitch, lyric, start, seconds, beat, quarters, tempo_map.tempo(beat), bar, chord)
-        last = notes[-1] if notes else None
-        overlaps = last is not None and beat < last.beat + last.quarters - 1e-6
-        if pitch is not None and (chord or overlaps):
-            crowded[bar.number] = None
-        tied = element.tie is not None and element.tie.type != "start" and not lyric
-        if overlaps:
-            continue
-        # music21's own stripTies takes time quadratic in the length of the song.
-        if last and last.pitch == pitch and (tied or pitch is None):
-            notes[-1] = replace(
-                last, seconds=last.seconds + seconds, quarters=last.quarters + quarters
-            )
-        else:
-            notes.append(note)
-    if overfull := sorted({note.bar.number for note in notes if _is_overfull(note.bar)}):
-        cause = f"bar {', '.join(map(str, overfull))} is longer than its metre"
-        problems.append(Problem(path, cause, "All its notes are kept, so what follows is later"))
-    if crowded:
-        cause = f"bar {', '.join(map(str, crowded))} has more than one note at a time"
-        problems.append(Problem(path, cause, "Only the first voice's top note is used"))
-    return notes, problems + others
 
 
 def _choose(parts: list[Any], wanted: str | None, path: Path) -> tuple[Any, list[Problem]]:
@@ -230,7 +231,7 @@ def _choose(parts: list[Any], wanted: str | None, path: Path) -> tuple[Any, list
         raise BadFile(path, f"has no part {wanted}", f"Choose from {', '.join(titles.values())}")
     sung = [n for n in names if any(note.lyrics for note in parts[n - 1].recurse().notes)]
     cause = f"has lyrics in parts {', '.join(titles[number] for number in sung)}"
-    problems = [Problem(path, cause, "The first is used")] * (len(sung) > 1)
+    problems = [Problem(path, cause, "The first is used")] if len(sung) > 1 else []
     return parts[sung[0] - 1] if sung else next(iter(parts), None), problems
 
 
@@ -240,13 +241,13 @@ def _is_overfull(bar: Bar) -> bool:
 
 
 def _music21_score(root: Element, path: Path) -> Any:
-    # It takes over a second to import, and is not needed with a warm cache.
+    # music21 takes over a second to import, and is not needed when the labels are cached.
     from music21.musicxml.xmlToM21 import MusicXMLImporter, PartParser
 
     class Importer(MusicXMLImporter):
         def xmlPartToPart(self, mxPart: Element, mxScorePart: Element) -> Any:
             parser = PartParser(mxPart, mxScorePart, self)
-            # A part that is known to be sorted looks at every bar for each one that is added.
+            # Keeping a part sorted while bars are added would take quadratic time.
             parser.stream.isSorted = parser.stream.autoSort = False
             parser.parse()
             return parser.stream if parser.appendToScoreAfterParse else None
@@ -261,8 +262,8 @@ def _music21_score(root: Element, path: Path) -> Any:
                 if part.atSoundingPitch is False:
                     part.toSoundingPitch(inPlace=True)
             return importer.stream
-    except Exception as error:  # music21 lets every kind of exception out of a damaged file.
-        raise BadFile(path, f"cannot be read as MusicXML ({str(error)[:100]})", REMEDY) from error
+    except Exception as error:  # music21 raises many exception types for a damaged file.
+        raise BadFile(path, f"cannot be read as MusicXML ({str(error)[:100]})", _REMEDY) from error
 
 
 def _measures(part: Any) -> list[Any]:
@@ -270,7 +271,7 @@ def _measures(part: Any) -> list[Any]:
 
 
 def _bars(measures: list[Any], order: list[int]) -> list[Bar]:
-    """A bar has the metre and the key of its place on the page, wherever it is played."""
+    """List the bars in playing order, each with the metre and key in force where it is written."""
     written, metre, fifths = [], "4/4", 0
     for measure, following in itertools.zip_longest(measures, measures[1:]):
         metre = measure.timeSignature.ratioString if measure.timeSignature else metre
@@ -296,16 +297,17 @@ def _events(
         for rank, voice in enumerate(list(measure.voices) or [measure]):
             for element in voice.notes if rank else voice.notesAndRests:
                 waiting = lyrics.get(id(element)) or waiting
-                if element.quarterLength > 0:  # A grace note leaves its syllable to the next.
+                if element.quarterLength > 0:  # A grace note's lyric goes to the next note.
                     events.append((bar, bar.start + float(element.offset), waiting, element))
                     waiting = ""
     return sorted(events, key=lambda event: (event[1], not event[2]))
 
 
 def _lyrics(measures: list[Any], verse: int) -> dict[int, str]:
-    """Return the syllables of one pass over the first of two bars, by each note's `id`.
+    """Return the lyrics of `verse` in the first of two bars, by each note's `id`.
 
-    A note that its verse passes over is held. Past that verse's end, all share the first's words.
+    A note that the verse skips gets no lyric, and so holds the last vowel. After the verse's last
+    syllable, the first verse's lyrics are used.
     """
     notes = [note for measure in measures for note in measure.recurse().notes]
     verses = _verses(measures[0])
@@ -323,7 +325,7 @@ def _verses(measure: Any) -> set[int]:
 
 
 class _TempoMap:
-    """Converts beats to seconds, by the tempi of all parts: editors write them in only one."""
+    """Converts beats to seconds. It reads all parts, since editors write the tempo in only one."""
 
     def __init__(self, parts: list[Any], order: list[int], bars: list[Bar], path: Path) -> None:
         changes: dict[int, dict[float, float]] = defaultdict(dict)  # By bar, and by beat in it.
@@ -335,7 +337,7 @@ class _TempoMap:
                         raise BadFile(path, cause, f"Give it one from {TEMPI[0]} to {TEMPI[1]}")
                     changes[index][float(mark.getOffsetInHierarchy(measure))] = float(tempo)
         tempo = DEFAULT_TEMPO
-        for index in range(max(order) + 1):  # A jump lands in the tempo that is written there.
+        for index in range(max(order) + 1):  # Give each bar its written tempo, for jumps into it.
             changes[index].setdefault(0.0, tempo)
             tempo = changes[index][max(changes[index])]
         tempi = {

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 from ampkit import limits
 from ampkit.errors import Problem
 
-# Each sign by its attribute in <sound>, and by its words without spaces or stops.
+# From each sign's attribute in <sound> to its printed words, without spaces or full stops.
 _SIGNS = {
     "dacapo": r"(dc|dacapo)(alfine|alcoda)?",
     "dalsegno": r"(ds|dalsegno)(alfine|alcoda)?|alsegno",
@@ -25,20 +25,20 @@ _SIGNS = {
 
 @dataclass
 class _Marks:
-    """Of one bar."""
+    """The repeat signs of one bar."""
 
-    opens: bool = False
-    times: int = 0  # That the passage is played, if this bar closes one.
+    opens: bool = False  # It starts a repeated passage.
+    times: int = 0  # If it ends a repeated passage, how often that is played.
     ending: frozenset[int] = frozenset()  # The passes that play it, if it is under a bracket.
-    signs: dict[str, str | None] = field(default_factory=dict)  # With the name that pairs them.
+    signs: dict[str, str | None] = field(default_factory=dict)  # Jumps and targets, with names.
 
 
 def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
-    """Return the bars' indices, and take the barlines out of the tree."""
+    """Return the bars' indices in playing order, and warnings. Remove the barlines from `root`."""
     parts = [part.findall("measure") for part in root.iterfind("part")]
     count = max(map(len, parts), default=0)
     limits.check_count(path, count, limits.BARS, "bars")
-    # Editors write most marks in one part alone.
+    # Editors write most marks in only one part, so use the part that has the most.
     marked = [_read_marks(measures, path) for measures in parts if len(measures) == count]
     bars = max(marked, key=_count_marks, default=[])
     starts, unpaired = _passages(bars)
@@ -49,9 +49,11 @@ def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
         limits.check_count(path, played, limits.NOTES, "notes in a part, with its repeats")
         for measure in measures:
             measure[:] = [element for element in measure if element.tag != "barline"]
-    problems = [Problem(path, "has repeat signs that do not pair up", "Those are ignored")]
-    problems *= unpaired or lost
-    if unplayed := set(range(count)) - set(order):
+    problems = []
+    if unpaired or lost:
+        problems.append(Problem(path, "has repeat signs that do not pair up", "Those are ignored"))
+    unplayed = set(range(count)) - set(order)
+    if unplayed:
         number = max(parts, key=len)[min(unplayed)].get("number", "")[:20]
         cause = f"has repeat signs that never lead to bar {number}"
         problems.append(Problem(path, cause, "It is left out. Check the endings and jumps"))
@@ -79,7 +81,7 @@ def _read_marks(measures: list[Element], path: Path) -> list[_Marks]:
                 closing = bars[index - (place == "left")]
                 closing.times = max(_passes(repeat.get("times") or "2", path))
         if bars[index].opens and (begun is None or 1 not in bracket):
-            bracket = frozenset()  # A last ending is only what comes after its passage.
+            bracket = frozenset()  # A new passage closes an ending that was left open.
         bars[index].ending, bars[index].signs = bracket, _signs(measure)
         stops = any(x.get("type") != "start" for x in measure.iterfind("barline/ending"))
         if stops or bars[index].times:
@@ -88,7 +90,7 @@ def _read_marks(measures: list[Element], path: Path) -> list[_Marks]:
 
 
 def _extend_bracket(bars: list[_Marks], following: int) -> None:
-    """An ending's bracket is often drawn over only the first of its bars."""
+    """Extend an ending up to its repeat sign, since its bracket often covers only its first bar."""
     first = following - 1
     if first < 0 or bars[first].ending or not bars[first].times:
         return
@@ -136,7 +138,8 @@ def _passages(bars: list[_Marks]) -> tuple[dict[int, int], bool]:
     """
     starts, opened, latest = {}, [], 0
     for index, (bar, following) in enumerate(zip(bars, [*bars[1:], _Marks()], strict=False)):
-        opened += [index] * bar.opens
+        if bar.opens:
+            opened.append(index)
         if bar.times or bar.ending:
             starts[index] = opened[-1] if opened else latest
             if not (bar.ending and following.ending) or following.opens:
@@ -145,11 +148,12 @@ def _passages(bars: list[_Marks]) -> tuple[dict[int, int], bool]:
 
 
 def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[int], bool]:
-    """Also tell whether a jump had nowhere to go. After a jump, only last passes are played."""
+    """Return the order, and whether a jump had no target. After a jump, nothing is repeated."""
     last: Counter[int] = Counter()  # By passage, the number of its last pass.
     final: Counter[int] = Counter()  # The same after a jump, which may have an ending of its own.
     for index, start in starts.items():
-        if (bar := bars[index]).times:
+        bar = bars[index]
+        if bar.times:
             last[start] = max(last[start], max(bar.ending, default=bar.times - 1) + 1)
         final[start] = max(final[start], last[start], *bar.ending)
     exits = set(_targets(bars, "tocoda", None) or _targets(bars, "coda", None)[:-1])
@@ -158,7 +162,8 @@ def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[
     taken: set[int] = set()
     index, steps, jumped, lost = 0, 0, False, False
     while index < len(bars):
-        limits.check_count(path, steps := steps + 1, limits.BARS, "bars, with its repeats")
+        steps += 1
+        limits.check_count(path, steps, limits.BARS, "bars, with its repeats")
         bar, start, following = bars[index], starts.get(index, -1), index + 1
         turn = final[start] if jumped else done[start] + 1
         if turn in bar.ending or not (bar.ending and last[start]):
@@ -174,9 +179,8 @@ def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[
                 following, jumped = later[0], False
             elif bar.signs.keys() & {"dacapo", "dalsegno"} and index not in taken:
                 taken.add(index)
-                targets = (
-                    [0] if "dacapo" in bar.signs else _targets(bars, "segno", bar.signs["dalsegno"])
-                )
+                segno = bar.signs.get("dalsegno")
+                targets = [0] if "dacapo" in bar.signs else _targets(bars, "segno", segno)
                 if earlier := [i for i in targets if i <= index]:
                     following, jumped = earlier[-1], True
                 lost |= not earlier

@@ -1,10 +1,7 @@
 """Reading UTAU's sequence files."""
 
-import configparser
 import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from ampkit import limits
@@ -15,13 +12,13 @@ from ampkit.singing.score.melody import DEFAULT_TEMPO, TEMPI, Bar, Note
 _TICKS_PER_QUARTER = 480
 _QUARTERS_PER_BAR = 4  # A UST has no bars, and its editors draw them in 4/4.
 _HEADER = re.compile(r"\[#(\w+)\]")
-_USED = re.compile(r"(Tempo|Length|Lyric|NoteNum)\s*=", re.IGNORECASE)
+_KEYS = {key.lower(): key for key in ("Tempo", "Length", "Lyric", "NoteNum")}  # Read in any case.
 _NOTE = re.compile(r"\d+|INSERT")
-# Nothing, R, or a breath; in VCV also after the last vowel, and with a pitch suffix.
+# A rest's lyric is empty, R or a breath. VCV banks may add the last vowel and a pitch suffix.
 _REST = re.compile(r"|r|([-aiueon] )?(R|br\d+|[息吸吐]\S*?)(_\S*|[A-G]#?\d)?|[aiueon] -")
 _LIMITS = {"Length": (0, 1e9), "NoteNum": (1, 127), "Tempo": TEMPI}
 
-Section = Mapping[str, str]
+Section = dict[str, str]
 
 
 def read_ust(path: Path, encoding: str | None = None) -> list[Note]:
@@ -31,7 +28,8 @@ def read_ust(path: Path, encoding: str | None = None) -> list[Note]:
         is_note = _NOTE.fullmatch(name)
         if section.get("Tempo") and (is_note or name == "SETTING"):
             tempo = _number(section, "Tempo", path, line)
-        if not (is_note and (length := _number(section, "Length", path, line))):
+        length = _number(section, "Length", path, line) if is_note else 0
+        if not length:
             continue
         lyric, pitch = unquote(section.get("Lyric") or ""), None
         limits.check_count(path, len(lyric), limits.LYRIC_CHARACTERS, "characters in a lyric", line)
@@ -39,10 +37,8 @@ def read_ust(path: Path, encoding: str | None = None) -> list[Note]:
             pitch = round(_number(section, "NoteNum", path, line))
         beat, quarters = ticks / _TICKS_PER_QUARTER, length / _TICKS_PER_QUARTER
         seconds, bars = quarters * 60 / tempo, int(beat // _QUARTERS_PER_BAR)
-        if pitch is None and notes and (last := notes[-1]).pitch is None:
-            notes[-1] = replace(
-                last, seconds=last.seconds + seconds, quarters=last.quarters + quarters
-            )
+        if pitch is None and notes and notes[-1].pitch is None:
+            notes[-1] = notes[-1].extended(seconds, quarters)
         else:
             bar = Bar(bars + 1, bars * _QUARTERS_PER_BAR, _QUARTERS_PER_BAR, "4/4", 0)
             times = (start, seconds, beat, quarters, tempo)
@@ -51,25 +47,22 @@ def read_ust(path: Path, encoding: str | None = None) -> list[Note]:
     return notes
 
 
-def _sections(path: Path, encoding: str | None) -> Iterator[tuple[int, str, Section]]:
-    """Yield each section's line, name and values."""
-    lines = []
-    sections = 0
-    for number, text in numbered_lines(read_text(path, encoding)):
-        if header := _HEADER.match(text := text.strip()):
-            limits.check_count(path, sections := sections + 1, limits.NOTES, "notes", number)
-            lines.append(f"[{number} {header[1].upper()}]")  # Names may repeat.
-        elif _USED.match(text):
-            lines.append(text)
-        elif text.startswith("=") and sections:
+def _sections(path: Path, encoding: str | None) -> list[tuple[int, str, Section]]:
+    """Return each section's line, name and values. Values before the first section are ignored."""
+    sections: list[tuple[int, str, Section]] = []
+    for number, line in numbered_lines(read_text(path, encoding)):
+        header = _HEADER.match(line.strip())
+        key, equals, value = map(str.strip, line.partition("="))
+        if header:
+            sections.append((number, header[1].upper(), {}))
+            limits.check_count(path, len(sections), limits.NOTES, "notes", number)
+        elif sections and equals and not key:
             raise BadFile(path, "has a value with no name", "Write it like Lyric=ら", number)
+        elif sections and equals and key.lower() in _KEYS:
+            sections[-1][2][_KEYS[key.lower()]] = value
     if not sections:
         raise BadFile(path, "has no section such as [#0000]", "Save it as a UST from your editor")
-    parser = configparser.ConfigParser(interpolation=None, strict=False, delimiters=("=",))
-    parser.read_file(["[top]", *lines])
-    for title in parser.sections():
-        if found := re.fullmatch(r"(\d+) (\w+)", title):
-            yield int(found[1]), found[2], parser[title]
+    return sections
 
 
 def _number(section: Section, key: str, path: Path, line: int) -> float:
