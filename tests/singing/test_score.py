@@ -114,6 +114,24 @@ def test_any_usual_encoding(tmp_path, encoding):
     assert melody(tmp_path, text, encoding)[0] == [(60, "きょ", 0, 2)]
 
 
+@pytest.mark.parametrize(
+    ("declared", "encoding", "lyric"),
+    [
+        ("ISO-8859-1", "cp1252", "I’m"),
+        ("windows-1250", "cp1250", "łąka"),
+        ("windows-1251", "cp1251", "ля"),
+        ("GB2312", "gb18030", "啦"),
+        ("Big5", "big5", "啦"),
+        ("EUC-KR", "cp949", "라"),
+        ("Shift_JIS", "cp932", "①あ～"),
+        ("windows-1251", "utf-8", "ля"),
+    ],
+)
+def test_a_declared_code_page(tmp_path, declared, encoding, lyric):
+    text = f'<?xml version="1.0" encoding="{declared}"?>' + musicxml([note("C4", 4, lyric)])
+    assert melody(tmp_path, text, encoding)[0] == [(60, lyric, 0, 2)]
+
+
 @pytest.mark.parametrize("name", ["x.mxl", "X.MXL"])
 def test_a_compressed_score(tmp_path, name):
     with zipfile.ZipFile(tmp_path / name, "w") as archive:
