@@ -13,11 +13,11 @@ from torch import Tensor
 from ampkit.data.stats import Scaler
 from ampkit.errors import UsageError, some_of
 from ampkit.singing.corpus.nnsvs_dump import Dump
-from ampkit.singing.corpus.source import SongSource
 from ampkit.singing.dataset import FeatureSpec
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import Question
+from ampkit.singing.prepare import SongSource
 
 log = logging.getLogger(__name__)
 

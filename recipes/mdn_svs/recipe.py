@@ -27,10 +27,9 @@ from ampkit.report.console import report_excluded, report_warnings
 from ampkit.report.tensorboard import TensorBoardLogger
 from ampkit.singing.config import SingingOptions
 from ampkit.singing.corpus.demo import example_score
-from ampkit.singing.corpus.source import SongSource, check_corpus, load_source, load_split
 from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, pack
 from ampkit.singing.features.outputs import Outputs
-from ampkit.singing.prepare import prepare
+from ampkit.singing.prepare import SongSource, check_corpus, load_source, load_split, prepare
 from ampkit.singing.synthesis import synthesise
 from ampkit.singing.transfer import PretrainedVoice
 

@@ -16,7 +16,7 @@ from ampkit.cli.resuming import typed
 from ampkit.recipes.mdn_svs.evaluation import Prediction, score
 from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 from ampkit.report.tensorboard import SOUND
-from ampkit.singing.corpus import source
+from ampkit.singing import prepare
 from ampkit.singing.corpus.demo import SAMPLE_RATE, write_song
 from tests.helpers import PRECISIONS, TINY, assert_same, events, last_checkpoint, logged, summary
 
@@ -29,8 +29,8 @@ def build_recipe(root, cache, *overrides):
 
 @pytest.mark.usefixtures("no_previews")
 def test_a_new_a_resumed_and_a_fine_tuned_run_each_read_the_corpus_once(train, monkeypatch):
-    reads, read_corpus = [], source.read_corpus
-    monkeypatch.setattr(source, "read_corpus", lambda x: reads.append(x) or read_corpus(x))
+    reads, read_corpus = [], prepare.read_corpus
+    monkeypatch.setattr(prepare, "read_corpus", lambda x: reads.append(x) or read_corpus(x))
     runs = [
         ["train.max_steps=1"],
         ["train.max_steps=2"],
