@@ -1,6 +1,5 @@
 """Preparing a run's data: loading and splitting its songs, and computing their statistics."""
 
-import functools
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -13,12 +12,11 @@ import numpy as np
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE, bands_at
 from ampkit.data.cache import cache_root, usable_cores
 from ampkit.data.dataset import SizedDataset
-from ampkit.data.identity import Recording, voice_traits
+from ampkit.data.identity import Recording
 from ampkit.data.split import HashSplit
 from ampkit.data.stats import CorpusReport, RunningMoments
 from ampkit.errors import UsageError
 from ampkit.singing.config import SingingRunConfig
-from ampkit.singing.corpus.acoustics import Acoustics
 from ampkit.singing.corpus.demo import demo_corpus
 from ampkit.singing.corpus.nnsvs_dump import Dump, find_dump
 from ampkit.singing.corpus.songs import Corpus, CorpusSettings, read_corpus
@@ -52,7 +50,7 @@ class RecordedSongs:
     def __init__(self, corpus: Corpus) -> None:
         self._songs, self.names = corpus.songs, list(corpus.songs)
         self.recordings = {
-            name: Recording(song.acoustics.digest, functools.partial(_traits, song.acoustics))
+            name: Recording(song.acoustics.digest, song.acoustics.traits)
             for name, song in corpus.songs.items()
         }
         self.valid = [name for name in corpus.valid if name in corpus.songs]
@@ -104,7 +102,8 @@ def prepare(
     rate = features.sample_rate or parent.get("sample_rate")
     source = load_source(config, rate, questions, table)
     split = split_songs(source, config, {})
-    own = {phoneme for name in split["train"] for phoneme in source.phonemes(name)}
+    train = split["train"]
+    own = {phoneme for name in train for phoneme in source.phonemes(name)}
     phonemes = sorted({*own, *parent.get("phonemes", ())})
     by_default = not questions
     if by_default:
@@ -113,9 +112,7 @@ def prepare(
     deltas = source.layout.windows > 1 if features.deltas is None else features.deltas
     windows = 3 if deltas else 1
     layout = Outputs(source.layout.bands, windows, features.relative_f0, features.codec or "world")
-    phrases = [
-        x for name in split["train"] for x in source.phrases(name, questions, LONGEST_PHRASE)
-    ]
+    phrases = [x for name in train for x in source.phrases(name, questions, LONGEST_PHRASE)]
     return source, {
         "sample_rate": source.sample_rate,
         "layout": asdict(layout),
@@ -216,10 +213,6 @@ def _warn_of_unknown_phonemes(source: SongSource, names: Sequence[str], spec: Fe
         elif not any(question.answer(f"x@x^x-{phoneme}+x=x") for question in flags):
             message = "No question asks about phoneme `%s`. Add one to features.questions."
             log.warning(message, phoneme)
-
-
-def _traits(acoustics: Acoustics) -> list[float]:
-    return voice_traits(acoustics.read(0, acoustics.frames).f0)
 
 
 def _acoustic_statistics(

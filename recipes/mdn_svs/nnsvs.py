@@ -36,6 +36,7 @@ from ampkit.singing.transfer import PretrainedVoice
 log = logging.getLogger(__name__)
 
 Files = dict[str, bytes | str]  # Contents, by name.
+Yaml = dict[str, Any]
 
 _FORMAT_VERSION = 1
 # The settings in config.yaml for which ampkit supports only one value.
@@ -68,8 +69,8 @@ def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
 
 
 def open_nnsvs_model(path: Path, settings: Mapping[str, Any]) -> "NnsvsModel | None":
-    """Open `path` if it is a .pth file, a packed voice or an experiment's folder of nnsvs."""
-    names = ("model/acoustic_model.pth", "acoustic_model.pth", "best_loss.pth")
+    """Open `path` if it is a .pth file, a packed voice or an nnsvs experiment's folder."""
+    names = (f"model/{_PACKED}", _PACKED, "best_loss.pth")
     inside = filter(Path.is_file, (path / name for name in names))
     weights = path if path.suffix.lower() == ".pth" else next(inside, None)
     if weights is None:
@@ -225,13 +226,7 @@ def _acoustic_files(voice: Voice, model: ModelConfig) -> Files:
     return _model_files(voice, "acoustic", streams, described, {keys[x]: state[x] for x in keys})
 
 
-def _model_files(
-    voice: Voice,
-    name: str,
-    streams: dict[str, Any],
-    network: dict[str, Any],
-    state: dict[str, torch.Tensor],
-) -> Files:
+def _model_files(voice: Voice, name: str, streams: Yaml, network: Yaml, state: State) -> Files:
     inputs, targets = voice.spec.inputs[name], voice.spec.outputs[name]
     sizes = {"in_dim": len(inputs.mean), "out_dim": len(targets.mean)}
     weights = io.BytesIO()
@@ -251,11 +246,11 @@ def _model_files(
     return files
 
 
-def _yaml(values: dict[str, Any]) -> str:
+def _yaml(values: Yaml) -> str:
     return yaml.safe_dump(values, sort_keys=False)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def _read_yaml(path: Path) -> Yaml:
     try:
         text = read_text(path, most_bytes=limits.YAML_BYTES)
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):

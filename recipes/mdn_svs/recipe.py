@@ -99,7 +99,7 @@ class SingingRecipe(Recipe):
         if config.model.relu != relu:
             raise UsageError(
                 f"model.relu={not relu}: the model in init_from has {'a' if relu else 'no'} ReLU "
-                "before its head, and would sing noise the other way. Leave it out."
+                "before its head, and would sing noise if that changed. Leave it out."
             )
         child = cls.from_corpus(config, pretrained.prepared)
         pretrained.check_source(child.source(), config.features.relative_f0)

@@ -8,6 +8,7 @@ import numpy as np
 from ampkit.audio.io import Levels, measure_levels, read_audio
 from ampkit.audio.world import Streams, WorldSettings, analyse
 from ampkit.data.cache import entry_path, load_array_entry, read_array, store_array_entry
+from ampkit.data.identity import voice_traits
 from ampkit.errors import BadFile, Problem
 
 _KIND = "world-3"
@@ -36,6 +37,10 @@ class Acoustics:
             lambda: extract(self.entry, self.audio, self.settings),
         )
         return Streams.unpack(table.take(rows, axis=0))
+
+    def traits(self) -> list[float]:
+        """Summarise the pitch, so that a resumed run can recognise a re-encoded recording."""
+        return voice_traits(self.read(0, self.frames).f0)
 
 
 def cache_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:

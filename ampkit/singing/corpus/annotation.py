@@ -52,17 +52,14 @@ def annotate(
     raise errors[0]
 
 
-def _discrepancies(
-    match: Match, notes: Sequence[Note], known: set[str], path: Path, score: Path
-) -> Iterator[Problem]:
-    """Yield warnings where the labels in `path`, whose phonemes are `known`, and `score` differ."""
+def _discrepancies(match: Match, known: set[str], path: Path) -> Iterator[Problem]:
+    """Warn where the labels in `path`, whose phonemes are `known`, differ from the score."""
     if np.abs(match.lags).max() > _NOTABLE_LAG:
         yield Problem(path, _describe_lag(match), "Matched to the notes anyway")
     differences = _differences(match, known)
     if differences:
         each = (Problem(path, text, "The labels are followed", n) for _, n, text in differences)
         yield Problem.joined(*each)
-    yield from _odd_lyrics([note for note in notes if note.pitch is not None], known, score)
 
 
 def _odd_lyrics(notes: Sequence[Note], known: set[str], score: Path) -> Iterator[Problem]:
@@ -191,7 +188,9 @@ def _from_score(
     if wrong > _MOST_WRONG_VOWELS:
         cause = f"{wrong:.0%} of its vowels are not those of the lyrics in {score.name}"
         raise BadFile(path, cause, "Check that both are of one song")
-    problems += _discrepancies(match, notes, {label.phoneme for label in labels}, path, score)
+    known = {label.phoneme for label in labels}
+    problems += _discrepancies(match, known, path)
+    problems += _odd_lyrics([note for note in notes if note.pitch is not None], known, score)
     return full_context_labels(match.notes), problems
 
 
