@@ -18,12 +18,12 @@ import librosa
 import numpy as np
 import soundfile
 
-from ampkit.config.sections import Synthesis
-from ampkit.engine.validation import evaluating
 from ampkit.inference import open_run
+from ampkit.engine.validation import evaluating
+from ampkit.singing.config import SingingOptions
 from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, read_labels
-from ampkit.singing.labels.from_score import Repertoire, arrange_score
+from ampkit.singing.labels.from_score import Repertoire, labels_from_score
 from ampkit.singing.score import read_score
 from ampkit.singing.score.melody import Note
 
@@ -51,12 +51,12 @@ def main() -> None:
         notes, real = read_score(song.score, None, prepared["table"])[0], read_labels(song.labels)
         with tempfile.TemporaryDirectory() as scratch, evaluating(recipe):
             wave, times, start = Path(scratch, "x.wav"), Path(scratch, "x.lab"), time.perf_counter()
-            recipe.synthesise(Synthesis(str(wave), score=str(song.score), labels=str(times)))
+            recipe.synthesise(SingingOptions(str(wave), score=str(song.score), labels=str(times)))
             speeds.append(notes[-1].end / (time.perf_counter() - start))
             cents += pitch_errors(wave, notes)
             sung = [(label.phoneme, float(label.start)) for label in read_labels(times)]
         errors["ampkit"] += boundary_errors(sung, real)
-        written = arrange_score(notes, voice, 0, song.score)[0]
+        written = labels_from_score(notes, voice, 0, song.score)[0]
         errors["baseline"] += boundary_errors(list(baseline(written, means, voice)), real)
     share = np.mean(np.abs(cents) <= _IN_TUNE)
     print(f"{len(speeds)} songs, {np.median(speeds):.1f} times as fast as real time at the median.")

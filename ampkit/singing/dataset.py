@@ -1,0 +1,169 @@
+"""Phrases, which are what singing models train on, as items and batches."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams
+from ampkit.data.dataset import Batch, Item
+from ampkit.data.stats import Scaler
+from ampkit.singing.corpus.checks import divide
+from ampkit.singing.corpus.songs import Song
+from ampkit.singing.features.frames import LabelFrames, label_inputs
+from ampkit.singing.features.outputs import Outputs
+from ampkit.singing.features.questions import Question, parse_questions
+from ampkit.singing.labels import TICKS_PER_FRAME, Label, by_note
+from ampkit.singing.labels.from_score import Repertoire
+from ampkit.singing.labels.timing import note_lags
+from ampkit.singing.phonemes import SILENCES
+
+TIMING_MODELS = ("timelag", "duration")
+
+_KEPT_BYTES = 2**27  # The size of the item cache: about 20 minutes of singing.
+
+
+class ScoreFrames(Protocol):
+    """The per-frame features of a score, from `LabelFrames` or from an nnsvs dump."""
+
+    def inputs(self, frames: range) -> NDArray[np.float32]: ...
+
+    def written_log_f0(self, frames: range) -> Array: ...
+
+    def phonemes(self, frames: range) -> NDArray[np.str_]: ...
+
+    def in_note(self, frames: range) -> NDArray[np.bool_]: ...
+
+
+class AcousticFrames(Protocol):
+    """The WORLD features of a recording, from the cache or from an nnsvs dump."""
+
+    def read(self, start: int, end: int) -> Streams: ...
+
+
+@dataclass(frozen=True)
+class Phrase:
+    """One training example: a range of a song's frames. Its features are computed on demand."""
+
+    song: str
+    audio: Path | None
+    labels: ScoreFrames
+    acoustics: AcousticFrames
+    frames: range
+    # For each timing model, a row per note or phoneme: the inputs, then the target in frames.
+    timing: Mapping[str, NDArray[np.float32]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.song}@{self.frames.start / FRAMES_PER_SECOND:.1f}s"
+
+    def streams(self) -> Streams:
+        return self.acoustics.read(self.frames.start, self.frames.stop)
+
+    def outputs(self, streams: Streams, layout: Outputs) -> Array:
+        written, in_note = self.labels.written_log_f0(self.frames), self.labels.in_note(self.frames)
+        return layout.encode(streams, written, in_note)
+
+
+class FeatureSpec:
+    """A voice's input and output columns and their scalers, from a run's prepared data.
+
+    `inputs` and `outputs` have a scaler for "acoustic" and for each of `timing_models`.
+    """
+
+    def __init__(self, prepared: Mapping[str, Any]) -> None:
+        self.prepared, self.timing_models = prepared, list(prepared["timing"])
+        models = {"acoustic": prepared, **prepared["timing"]}
+        self.inputs = {name: Scaler(**x["inputs"]) for name, x in models.items()}
+        self.outputs = {name: Scaler(**x["outputs"]) for name, x in models.items()}
+        self.layout = Outputs(**prepared["layout"])
+
+    @functools.cached_property
+    def questions(self) -> list[Question]:
+        return parse_questions(self.prepared["questions"], Path("features.questions"))
+
+    @property
+    def repertoire(self) -> Repertoire:
+        return Repertoire(self.prepared["phonemes"], *self.prepared["notes"])
+
+
+class PhraseItems:
+    """A dataset of normalised phrases.
+
+    Making an item takes about 5% of the time of a CPU step on it, so the first ones are cached.
+    """
+
+    def __init__(self, phrases: Sequence[Phrase], spec: FeatureSpec) -> None:
+        self.phrases, self._spec = phrases, spec
+        self._kept: dict[int, Item] = {}
+        self._room = _KEPT_BYTES
+
+    def __len__(self) -> int:
+        return len(self.phrases)
+
+    def __getitem__(self, index: int) -> Item:
+        if index in self._kept:
+            return self._kept[index]
+        item = self._make(self.phrases[index])
+        size = item["inputs"].nbytes + item["targets"].nbytes
+        if size <= self._room:
+            self._kept[index], self._room = item, self._room - size
+        return item
+
+    def _make(self, phrase: Phrase) -> Item:
+        spec = self._spec
+        inputs = spec.inputs["acoustic"].normalise(phrase.labels.inputs(phrase.frames))
+        outputs = phrase.outputs(phrase.streams(), spec.layout)
+        item = {"inputs": inputs, "targets": spec.outputs["acoustic"].normalise(outputs)}
+        for name in spec.timing_models:
+            rows = phrase.timing[name]
+            item[f"{name}_inputs"] = spec.inputs[name].normalise(rows[:, :-1])
+            item[f"{name}_targets"] = spec.outputs[name].normalise(rows[:, -1:])
+        tensors = {key: torch.from_numpy(x) for key, x in item.items()}
+        return {"id": phrase.name, **tensors, "phrase": phrase}
+
+
+def timing_rows(notes: Sequence[Sequence[Label]]) -> dict[str, NDArray[np.int_]]:
+    """Index the labels that each timing model reads: each note's first, or all of them."""
+    edges = np.cumsum([0, *map(len, notes)])
+    return {"timelag": edges[:-1], "duration": np.arange(edges[-1])}
+
+
+def song_phrases(song: Song, questions: Sequence[Question], most_frames: int) -> list[Phrase]:
+    """Cut a song into phrases of at most `most_frames`, each with its timing models' rows."""
+    labels, notes = LabelFrames(song.labels, questions), by_note(song.labels)
+    starts = np.array([label.start_frame for label in song.labels])
+    # A rest has no duration target, since it only fills the gap between notes.
+    lengths = [np.nan if x.phoneme in SILENCES else x.end - x.start for x in song.labels]
+    targets = {"timelag": note_lags(notes), "duration": np.array(lengths) / TICKS_PER_FRAME}
+    tables = {}
+    for name, chosen in timing_rows(notes).items():
+        known = np.isfinite(targets[name])
+        rows = np.column_stack([label_inputs(labels.answers[chosen], questions), targets[name]])
+        tables[name] = rows[known], starts[chosen][known]
+
+    def phrase(part: range) -> Phrase:
+        timing = {
+            name: rows[(part.start <= times) & (times < part.stop)].astype(np.float32)
+            for name, (rows, times) in tables.items()
+        }
+        return Phrase(song.files.name, song.files.audio, labels, song.acoustics, part, timing)
+
+    return [phrase(part) for whole in song.phrases for part in divide(whole, most_frames)]
+
+
+def pack(items: Sequence[Item]) -> Batch:
+    """Lay the items' rows end to end, so that no step computes on padding."""
+    lengths = [len(item["inputs"]) for item in items]
+    keys = [key for key, x in items[0].items() if torch.is_tensor(x)]
+    return {
+        **{key: torch.cat([item[key] for item in items]) for key in keys},
+        "lengths": torch.tensor(lengths),
+        "longest": max(lengths),
+        "phrases": [item["phrase"] for item in items],
+    }

@@ -1,0 +1,366 @@
+"""Exporting a packed voice for nnsvs, ENUNU and OpenUtau, and importing nnsvs's acoustic models."""
+
+import io
+import logging
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from ampkit import limits, outputs
+from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
+from ampkit.data.stats import Scaler
+from ampkit.engine.checkpoint import check_archive
+from ampkit.engine.recipe import Recipe
+from ampkit.errors import BadFile, some_of
+from ampkit.io import encode_array, is_litter, open_file, read_text
+from ampkit.recipes.mdn_svs import model as networks
+from ampkit.recipes.mdn_svs.config import ModelConfig, SingingConfig
+from ampkit.recipes.mdn_svs.model import nnsvs_keys
+from ampkit.recipes.mdn_svs.transfer import State
+from ampkit.recipes.mdn_svs.voice import Voice
+from ampkit.singing.features.outputs import Outputs
+from ampkit.singing.features.questions import check_for_nnsvs, parse_questions, unanswered_in_enunu
+from ampkit.singing.labels.timing import MOST_LAG
+from ampkit.singing.phonemes import SILENCES
+from ampkit.singing.score.lyrics import kana_table, read_table
+from ampkit.singing.transfer import PretrainedVoice
+
+log = logging.getLogger(__name__)
+
+Files = dict[str, bytes | str]  # Contents, by name.
+Yaml = dict[str, Any]
+
+_FORMAT_VERSION = 1
+# The settings in config.yaml for which ampkit supports only one value.
+_FIXED_SETTINGS = {
+    "frame_period": 1000 // FRAMES_PER_SECOND,
+    "log_f0_conditioning": True,
+    "feature_type": "world",
+}
+_MANIFEST, _TABLE, _QUESTIONS = "ampkit.yaml", "kana2phonemes.table", "qst.hed"
+_SHORTEST_PHRASE = FRAMES_PER_SECOND  # Editors often send phrases as short as this.
+# Our inputs are not scaled to [0, 1], so clipping them to that would ruin them.
+_UNCLIPPED = {"force_clip_input_features": False}
+
+_PACKED = "acoustic_model.pth"
+_ONLY = "Only Conv1dResnetMDN and Conv1dResnet with use_mdn can be read. Train a new model instead"
+# The possible output layouts, by their number of columns.
+_LAYOUTS = {sum(x.sizes): x for x in (Outputs(n, w) for n in range(1, 6) for w in (1, 3))}
+
+
+def export_nnsvs(voice: Voice, model: ModelConfig, out: Path) -> None:
+    """Write a packed voice into the folder `out`."""
+    voice.require_timing()
+    check_for_nnsvs(voice.spec.questions)
+    files = _packed_voice(voice, model, out.name)
+    outputs.claim_export(out, _MANIFEST, files)
+    _warn(voice, model)
+    for name, content in files.items():
+        outputs.write(out / name, content)
+    log.info("Wrote a packed voice to %s.", out)
+
+
+def open_nnsvs_model(path: Path, settings: Mapping[str, Any]) -> "NnsvsModel | None":
+    """Open `path` if it is a .pth file, a packed voice or an nnsvs experiment's folder."""
+    names = (f"model/{_PACKED}", _PACKED, "best_loss.pth")
+    inside = filter(Path.is_file, (path / name for name in names))
+    weights = path if path.suffix.lower() == ".pth" else next(inside, None)
+    if weights is None:
+        return None
+    unpickle = settings["init_unpickle"] is True
+    return NnsvsModel(weights, settings["data"]["encoding"], unpickle=unpickle)
+
+
+class NnsvsModel:
+    """An acoustic model that nnsvs trained, as a `PretrainedSource` for `init_from`."""
+
+    def __init__(self, path: Path, encoding: str | None, *, unpickle: bool) -> None:
+        self._path, self._encoding, self._packed = path, encoding, path.name == _PACKED
+        described = path.with_suffix(".yaml") if self._packed else path.with_name("model.yaml")
+        description = _read_yaml(described) if described.is_file() else {}
+        kind = _class_name(described, description)
+        self._state, relu = _rename(path, _read_state(path, unpickle=unpickle))
+        if kind and relu != (kind == "Conv1dResnetMDN"):
+            raise BadFile(path, f"is not the {kind} of {described.name}", "Pair the right files")
+        if not (kind or relu):
+            message = "%s has no %s beside it. If it is a ResF0Conv1dResnet, it will be misread."
+            log.warning(message, path, described.name)
+        self._model = _sizes(path, self._state, description) | {"relu": relu, "tie_voicing": False}
+        self._layout = _LAYOUTS[self._model.pop("outputs")]
+        self._features = _read_features(path.with_name("config.yaml")) if self._packed else {}
+
+    def inherited_config(self) -> dict[str, Any]:
+        features = {"deltas": self._layout.windows > 1}
+        features |= {"relative_f0": self._features["relative_f0"]} if self._packed else {}
+        return {"model": self._model, "features": features}
+
+    def init_from(self, config: SingingConfig) -> Recipe:
+        from ampkit.recipes.mdn_svs.recipe import SingingRecipe  # It imports this module.
+
+        features = vars(config.features) | self._features
+        codec = features["codec"] or "world"
+        layout = replace(self._layout, relative_f0=features["relative_f0"], codec=codec)
+        if self._packed:
+            pretrained = self._read_packed_voice(layout)
+        else:
+            pretrained = PretrainedVoice(self._state, {}, layout)
+            log.warning(
+                "%s has no scalers, so it is taken to be trained on this corpus, with %s mgc and "
+                "features.relative_f0=%s. A packed voice needs no such guess.",
+                *(self._path, layout.codec, str(layout.relative_f0).lower()),
+            )
+        return SingingRecipe.from_pretrained(pretrained, config, relu=self._model["relu"])
+
+    def _read_packed_voice(self, layout: Outputs) -> PretrainedVoice:
+        folder = self._path.parent
+        text = read_text(folder / _QUESTIONS, self._encoding)
+        questions = parse_questions(text, folder / _QUESTIONS)
+        check_for_nnsvs(questions)
+        columns = self._state["acoustic.first.weight_v"].shape[1]
+        shift = _read_vector(folder / "in_acoustic_scaler_min.npy", columns)
+        scale = _read_vector(folder / "in_acoustic_scaler_scale.npy", columns)
+        mean = _read_vector(folder / "out_acoustic_scaler_mean.npy", sum(layout.sizes))
+        std = _read_vector(folder / "out_acoustic_scaler_scale.npy", sum(layout.sizes))
+        near = [folder, folder.parent] if folder.name == "model" else [folder]
+        tables = [
+            x for place in near for x in sorted(place.glob("*.table")) if not is_litter(x.name)
+        ]
+        prepared = {
+            "sample_rate": self._features["sample_rate"],
+            "questions": text,
+            "table": read_table(tables[0], self._encoding) if tables else {},
+        }
+        inputs = {"acoustic": Scaler(-shift / scale, 1 / scale)}
+        outputs = {"acoustic": Scaler(mean, std)}
+        return PretrainedVoice(self._state, prepared, layout, questions, inputs, outputs)
+
+
+def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
+    spec, layout = voice.spec, voice.spec.layout
+    lags = [-MOST_LAG, MOST_LAG]
+    settings = {
+        "sample_rate": voice.spec.prepared["sample_rate"],
+        **_FIXED_SETTINGS,
+        "use_world_codec": layout.codec == "world",
+        "table_path": _TABLE,
+        "question_path": _QUESTIONS,
+        "timelag": {"allowed_range": lags, "allowed_range_rest": list(lags), **_UNCLIPPED},
+        "duration": dict(_UNCLIPPED),
+        "acoustic": {
+            "subphone_features": "coarse_coding",
+            "relative_f0": layout.relative_f0,
+            **_UNCLIPPED,
+        },
+    }
+    files: Files = {
+        _MANIFEST: _yaml({"format_version": _FORMAT_VERSION}),
+        "config.yaml": _yaml(settings),
+        _QUESTIONS: "".join(f"{question}\n" for question in spec.questions),
+        _TABLE: "".join(f"{x} {' '.join(y)}\n" for x, y in _table(voice).items()),
+        **_acoustic_files(voice, model),
+    }
+    for name, network in voice.timing.items():
+        described = {
+            "_target_": "nnsvs.model.MDNv2",
+            "hidden_dim": networks.TIMING_WIDTH,
+            "num_layers": networks.TIMING_LAYERS,
+            "dropout": networks.TIMING_DROPOUT,
+            "num_gaussians": networks.TIMING_COMPONENTS,
+        }
+        streams = {"stream_sizes": [1], "has_dynamic_features": [False], "num_windows": 1}
+        files |= _model_files(voice, name, streams, described, network.state_dict())
+    # OpenUtau reads this in the encoding that character.yaml names, and UTAU always as cp932.
+    files["character.txt"] = f"name={singer}\r\n".encode("cp932", "replace")
+    character = {"name": singer, "singer_type": "enunu", "text_file_encoding": "shift_jis"}
+    return files | {"character.yaml": _yaml(character)}
+
+
+def _warn(voice: Voice, model: ModelConfig) -> None:
+    names = unanswered_in_enunu(voice.spec.questions)
+    if names:
+        log.warning(
+            "ENUNU's labels lack the fields for %s, so the voice will sing worse there. Train "
+            "without those questions, or with the default ones.",
+            some_of(names),
+        )
+    dilation = 2 ** (model.blocks - 1)
+    if dilation > _SHORTEST_PHRASE:
+        message = "With model.blocks=%d, nnsvs fails on a phrase of under %.1f s."
+        log.warning(message, model.blocks, dilation / FRAMES_PER_SECOND)
+
+
+def _table(voice: Voice) -> dict[str, list[str]]:
+    """Return the lyric table. It must be complete, since ENUNU takes other lyrics for phonemes."""
+    known, rest = set(voice.spec.repertoire.phonemes), voice.spec.repertoire.rest
+    kana = {lyric: names for lyric, names in kana_table().items() if known.issuperset(names)}
+    rests = {name: [rest] for name in sorted({*SILENCES, "R", "息"} - known)}
+    return kana | rests | voice.spec.prepared["table"] | {"R": [rest]}
+
+
+def _acoustic_files(voice: Voice, model: ModelConfig) -> Files:
+    layout, state = voice.spec.layout, voice.acoustic.state_dict()
+    kind = {"_target_": "nnsvs.model.Conv1dResnet", "use_mdn": True}
+    described = {
+        **({"_target_": "nnsvs.model.Conv1dResnetMDN"} if model.relu else kind),
+        "hidden_dim": model.width,
+        "num_layers": model.blocks,
+        "num_gaussians": model.components,
+        "dim_wise": model.dim_wise,
+    }
+    deltas = layout.windows > 1
+    streams = {
+        "stream_sizes": layout.sizes,
+        "has_dynamic_features": [deltas, deltas, False, deltas],
+        "num_windows": layout.windows,
+        **_UNCLIPPED,  # nnsvs looks here, and not in config.yaml.
+    }
+    keys = nnsvs_keys(model.blocks, relu=model.relu)
+    return _model_files(voice, "acoustic", streams, described, {keys[x]: state[x] for x in keys})
+
+
+def _model_files(voice: Voice, name: str, streams: Yaml, network: Yaml, state: State) -> Files:
+    inputs, targets = voice.spec.inputs[name], voice.spec.outputs[name]
+    sizes = {"in_dim": len(inputs.mean), "out_dim": len(targets.mean)}
+    weights = io.BytesIO()
+    torch.save({"state_dict": {key: x.cpu() for key, x in state.items()}}, weights)
+    files: Files = {
+        f"{name}_model.yaml": _yaml(streams | {"netG": network | sizes}),
+        f"{name}_model.pth": weights.getvalue(),
+    }
+    vectors = {
+        "in": {"min": -inputs.mean / inputs.std, "scale": 1 / inputs.std},
+        "out": {"mean": targets.mean, "var": targets.std**2, "scale": targets.std},
+    }
+    dtype = np.float32 if name == "timelag" else np.float64  # nnsvs crashes on a float64 time lag.
+    for side, parts in vectors.items():
+        for part, vector in parts.items():
+            files[f"{side}_{name}_scaler_{part}.npy"] = encode_array(vector.astype(dtype))
+    return files
+
+
+def _yaml(values: Yaml) -> str:
+    return yaml.safe_dump(values, sort_keys=False)
+
+
+def _read_yaml(path: Path) -> Yaml:
+    try:
+        text = read_text(path, most_bytes=limits.YAML_BYTES)
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+            raise BadFile(path, "has a YAML alias, which could expand", "Write its value out")
+        values = yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError) as error:
+        line = getattr(getattr(error, "problem_mark", None), "line", -1) + 1
+        raise BadFile(path, "is not valid YAML", "Take it from nnsvs again", line) from error
+    if not isinstance(values, dict):
+        raise BadFile(path, "holds no settings", "Take it from nnsvs again")
+    return values
+
+
+def _class_name(path: Path, description: Mapping[str, Any]) -> str | None:
+    """Return the model's class name. It is never imported, since that could run arbitrary code."""
+    network = description.get("netG")
+    if not network:
+        return None
+    name = str(network.get("_target_")).rpartition(".")[2]
+    if network.get("embed_dim") and name == "Conv1dResnet":
+        raise BadFile(path, "describes a Conv1dResnet with embed_dim", _ONLY)
+    if name == "Conv1dResnet" and not network.get("use_mdn"):
+        raise BadFile(path, "describes a Conv1dResnet with no MDN", _ONLY)
+    if name not in ("Conv1dResnet", "Conv1dResnetMDN"):
+        raise BadFile(path, f"describes a {name}", _ONLY)
+    return name
+
+
+def _read_state(path: Path, *, unpickle: bool) -> State:
+    try:
+        with open_file(path, None) as file:
+            if zipfile.is_zipfile(file):  # Before torch 1.6 it was a bare pickle.
+                check_archive(file)
+            file.seek(0)
+            stored = torch.load(file, map_location="cpu", weights_only=not unpickle)
+    except BadFile:
+        raise
+    except pickle.UnpicklingError as error:
+        cause = "holds more than tensors, and unpickling it could run any code"
+        raise BadFile(path, cause, "If you trust it, set init_unpickle=true") from error
+    except Exception as error:  # torch raises many exception types for a damaged file.
+        cause = f"cannot be read ({str(error).partition('.')[0][:80]})"
+        raise BadFile(path, cause, "Check the path, or copy it again") from error
+    state = stored.get("state_dict", stored) if isinstance(stored, dict) else None
+    if not (isinstance(state, dict) and all(map(torch.is_tensor, state.values()))):
+        raise BadFile(path, "is not an nnsvs checkpoint", "Name its best_loss.pth or packed voice")
+    return state
+
+
+def _rename(path: Path, stored: State) -> tuple[State, bool]:
+    """Return the tensors under our keys, and whether the model has a ReLU before its head."""
+    modern = {
+        "parametrizations.weight.original0": "weight_g",
+        "parametrizations.weight.original1": "weight_v",
+    }
+    state = {
+        re.sub("|".join(modern), lambda match: modern[match[0]], key.removeprefix("module.")): x
+        for key, x in stored.items()
+    }
+    blocks = sum(key.endswith("shortcut.bias") for key in state)
+    for relu in (True, False):
+        keys = nnsvs_keys(blocks, relu=relu)
+        if set(keys.values()) == state.keys():
+            return {f"acoustic.{ours}": state[theirs] for ours, theirs in keys.items()}, relu
+    layers = ", ".join(list(dict.fromkeys(key.partition(".")[0] for key in state))[:6])
+    raise BadFile(path, f"is of another model class, with the layers {layers}", _ONLY)
+
+
+def _sizes(path: Path, state: State, description: Mapping[str, Any]) -> dict[str, Any]:
+    weights, means = (len(state[f"acoustic.head.{name}.bias"]) for name in ("log_pi", "mu"))
+    streams = description.get("stream_sizes")
+    fitting = [
+        size
+        for size, layout in _LAYOUTS.items()
+        if streams in (None, layout.sizes)
+        and means % size == 0
+        and weights in (means, means // size)
+    ]
+    if len(fitting) != 1:
+        cause = f"has the streams {streams}" if streams else "has outputs of an unknown kind"
+        remedy = (
+            f"It needs {MGC_SIZE} mgc, lf0, vuv and bap, all with both deltas or none, and its "
+            "model.yaml beside it"
+        )
+        raise BadFile(path, cause, remedy)
+    return {
+        "width": len(state["acoustic.first.bias"]),
+        "blocks": sum(key.endswith("shortcut.bias") for key in state),
+        "components": means // fitting[0],
+        "dim_wise": weights == means,
+        "outputs": fitting[0],
+    }
+
+
+def _read_features(path: Path) -> dict[str, Any]:
+    """Read a packed voice's config.yaml, with nnsvs's defaults for missing keys."""
+    values = _read_yaml(path)
+    for key, value in _FIXED_SETTINGS.items():
+        if values.get(key, value) != value:
+            raise BadFile(path, f"has {key}: {values[key]}", f"Only {key}: {value} can be read")
+    return {
+        "sample_rate": values.get("sample_rate", 48_000),
+        "codec": "world" if values.get("use_world_codec") else "sptk",
+        "relative_f0": bool((values.get("acoustic") or {}).get("relative_f0")),
+    }
+
+
+def _read_vector(path: Path, size: int) -> Any:
+    try:
+        return np.array(np.load(path, mmap_mode="r").reshape(size), dtype=np.float64)
+    except (OSError, ValueError, EOFError) as error:
+        cause = f"is not an array of {size} numbers" if path.exists() else "is missing"
+        raise BadFile(path, cause, "Pack the voice again with nnsvs") from error
