@@ -96,18 +96,30 @@ def read_text(
 
 
 def decode(
-    raw: bytes, path: Path, encoding: str | None, code_pages: Sequence[str] = _JAPANESE
+    raw: bytes,
+    path: Path,
+    encoding: str | None,
+    code_pages: Sequence[str] = _JAPANESE,
+    *,
+    guess: bool = True,
 ) -> str:
-    """Decode a user's file, detecting the encoding if none is given. Line ends become \\n."""
-    name = (
-        encoding
-        or chardet.detect(
+    """Decode a user's file, detecting the encoding if none is given. Line ends become \\n.
+
+    Without `guess`, any code page but the first is used only if the file declares it.
+    """
+    name = encoding
+    if not name:
+        found = chardet.detect(
             raw,
             include_encodings=[*_UNICODE, *code_pages],
             no_match_encoding=code_pages[0],
             max_bytes=len(raw) + 1,
-        )["encoding"]
-    )
+            prefer_superset=not guess,
+        )
+        name = found["encoding"]
+        declared = found["mime_type"] == "text/xml"
+        if name and not (guess or declared or name.lower().startswith("utf")):
+            name = code_pages[0]
     remedy = "Save it as UTF-8, or name its encoding with data.encoding"
     if name is None:
         raise BadFile(path, "is not text in a known encoding", remedy)

@@ -1,1 +1,1 @@
-"""Looking into a run after the fact: replay and audit. Private."""
+"""The work behind `ampkit-audit`, `ampkit-check` and `ampkit-replay`."""

@@ -1,1 +1,1 @@
-"""The commands. Private: only their names and documented keys are supported."""
+"""The commands. Each has a module of its own."""

@@ -3,7 +3,6 @@
 A key that is added after a release needs a default here too, so that stored runs still load.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -152,11 +151,6 @@ class Synthesis(SynthesisOptions):
 
     def files(self) -> list[Path]:
         return [Path(name) for name in (self.out, self.labels, self.figure) if name]
-
-    def refuse(self, keys: Iterable[str], what: str) -> None:
-        """Raise if any of `keys` is set."""
-        if key := next((key for key in keys if getattr(self, key)), None):
-            raise UsageError(f"{key} is not for {what}. Leave it out.")
 
 
 @dataclass(frozen=True)

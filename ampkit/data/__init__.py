@@ -1,1 +1,1 @@
-"""The feature cache and batching. Private."""
+"""Datasets, batching, the feature cache and the validation split."""

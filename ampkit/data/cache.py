@@ -1,6 +1,5 @@
 """The feature cache, named by content and settings, and the workers that fill it."""
 
-import functools
 import hashlib
 import json
 import logging
@@ -8,13 +7,12 @@ import multiprocessing
 import os
 import signal
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import platformdirs
@@ -27,30 +25,9 @@ from ampkit.io import encode_array, open_file, write_bytes, write_text
 log = logging.getLogger(__name__)
 
 _MARK = ".ampkit-cache"
-
-C = TypeVar("C")
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
 _MOST_WORKERS = 61  # Windows allows no more.
 
-
-def once_a_run(read: Callable[Concatenate[C, P], T]) -> Callable[Concatenate[C, P], T]:
-    """Keep the first result for as long as the first argument, a run's config, lives.
-
-    The other arguments may only help to find that same result.
-    """
-    results: dict[int, T] = {}
-
-    @functools.wraps(read)
-    def kept(config: C, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if id(config) not in results:
-            results[id(config)] = read(config, *args, **kwargs)
-            weakref.finalize(config, results.pop, id(config))
-        return results[id(config)]
-
-    return kept
+T = TypeVar("T")
 
 
 def cache_root(configured: str | None) -> Path:

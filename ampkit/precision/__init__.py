@@ -1,1 +1,1 @@
-"""Which precision a machine runs well, and how to enter it. Private."""
+"""Which precision a machine runs well, and how to enter it."""

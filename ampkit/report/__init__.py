@@ -1,1 +1,1 @@
-"""Console, figures and TensorBoard. Private, apart from `ampkit.TensorBoardLogger`."""
+"""Console, figures and TensorBoard."""

@@ -1,1 +1,1 @@
-"""Corpora, text and synthesis for speech recipes, independent of the model. Not public API."""
+"""Corpora, text and synthesis for speech recipes, independent of the model."""

@@ -1,1 +1,1 @@
-"""The Tacotron 2 recipe, from text to mel spectrograms. Not public API."""
+"""The Tacotron 2 recipe, from text to mel spectrograms."""

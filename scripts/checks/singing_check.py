@@ -18,8 +18,8 @@ import librosa
 import numpy as np
 import soundfile
 
-from ampkit.inference import open_run
 from ampkit.engine.validation import evaluating
+from ampkit.inference import open_run
 from ampkit.singing.config import SingingOptions
 from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, read_labels

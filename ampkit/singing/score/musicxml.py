@@ -22,16 +22,8 @@ from ampkit.singing.score.repeats import playing_order
 
 _REMEDY = "Export it again from your score editor"
 _LONGEST_BEAT = 6  # Quarters: a dotted whole note.
-# The code page that a declaration means. Unicode is told by the bytes, since a file that has been
-# saved again keeps its old declaration.
-_DECLARED = {
-    rb"1252|8859-1\b|latin-?1\b": "cp1252",
-    rb"gb": "gb18030",
-    rb"big5": "big5",
-    rb"euc-kr|949": "cp949",
-    rb"1251": "cp1251",
-    rb"1250": "cp1250",
-}
+# chardet follows a declaration that names one of these. A few lyrics are too little to guess from.
+_CODE_PAGES = ("cp932", "cp1252", "latin1", "cp1250", "cp1251", "gbk", "big5", "cp949", "euc-kr")
 _DECLARATION = re.compile(r"<\?xml\s[^<>]*>")
 # The children that affect the melody. All others are dropped: slurs take music21 quadratic time.
 _KEPT = {
@@ -98,12 +90,7 @@ def read_musicxml(
 def _read_tree(path: Path, encoding: str | None) -> Element:
     raw = read_bytes(path)
     raw = _unzip(raw, path) if path.suffix.lower() == ".mxl" else raw
-    pages = [
-        page
-        for names, page in _DECLARED.items()
-        if re.search(rb"""encoding=["'][\w-]*(%s)""" % names, raw[:200], re.IGNORECASE)
-    ]
-    root = _parse(decode(raw, path, encoding, pages or ["cp932"]), path)
+    root = _parse(decode(raw, path, encoding, _CODE_PAGES, guess=False), path)
     if root.tag != "score-partwise":
         raise BadFile(path, f"cannot be read as MusicXML (it is a <{root.tag[:40]}>)", _REMEDY)
     _prune(root)
