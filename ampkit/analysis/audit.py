@@ -23,12 +23,12 @@ from ampkit.precision.hardware import DTYPES, choose_precision
 from ampkit.torch_private import tree_leaves
 
 HALVES = ("fp16", "bf16")
-LEAST_HEADROOM = 2.0  # Doublings. Activations grow in training, and vary between batches.
+LEAST_HEADROOM = 2.0  # In powers of 2. Activations grow in training, and vary between batches.
 MOST_ERROR = 0.05
 _JUMP = 4.0  # A layer is to blame for an error that is this many times what reached it.
 
 
-_MOST_HEADROOM = 20  # Drawn. bf16's is over a hundred.
+_MOST_HEADROOM = 20  # The plot caps headroom here, since bf16's is over a hundred doublings.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Reading:
 class Audit:
     """Every layer of a model in fp16 and bf16, as audit.json stores it."""
 
-    scale: float  # fp16's.
+    scale: float  # The loss scale used for fp16.
     peaks: dict[str, float]  # By layer, in the order of the forward pass.
     readings: dict[str, dict[str, Reading]]  # By precision, then by layer.
     islands: dict[str, dict[str, str]]  # By precision: the layers to keep in fp32, and why.

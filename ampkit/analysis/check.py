@@ -17,7 +17,8 @@ from ampkit.singing.score.melody import hz_to_midi, midi_to_log_hz
 FORMAT_VERSION = 1
 
 
-_MOST_SYMBOLS = 90  # Of more, the commonest and the rarest are drawn.
+# The most symbols to plot. With more, only the commonest and the rarest are shown.
+_MOST_SYMBOLS = 90
 _USUAL, _RARE = "#3b6ea5", "#c0392b"
 
 

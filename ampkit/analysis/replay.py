@@ -39,7 +39,8 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
     state.set_schedules()
 
     def on_fault(diagnosis: Diagnosis) -> Diagnosis:
-        diagnosis = replace(diagnosis, clips=None)  # Finding them would need the corpus.
+        # Finding the clips at fault would need the corpus.
+        diagnosis = replace(diagnosis, clips=None)
         return replace(diagnosis, remedy=suggest_override(diagnosis, recipe))
 
     log.info("Now, in %s on %s:", precision.name, device)

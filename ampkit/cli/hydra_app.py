@@ -41,7 +41,8 @@ OmegaConf.register_new_resolver("corpus_or_demo", _corpus_or_demo, replace=True)
 
 def compose(overrides: Sequence[str]) -> Values:
     with _explained(), ExitStack() as stack:
-        if not GlobalHydra.instance().is_initialized():  # It is, inside a job.
+        # Inside a job, Hydra is already initialised.
+        if not GlobalHydra.instance().is_initialized():
             stack.enter_context(
                 hydra.initialize_config_module("ampkit.conf", version_base=_VERSION)
             )

@@ -98,7 +98,8 @@ def for_hydra(argument: str, *, sweep: bool, types: Mapping[str, Any] | None = N
                 raise UsageError(f"{key}={name} is not a choice. {suggest(name, choices(key))}")
     if key in GROUP_NAMES:
         raise UsageError(f"{key} follows from its group. Write {key.split('.')[0]}={value}.")
-    if types.get(key) is NoneType and not _NOT_TEXT.fullmatch(value):  # A default of None.
+    # A key whose default is None has no type, so its value is read as text.
+    if types.get(key) is NoneType and not _NOT_TEXT.fullmatch(value):
         types = {key: str}
     if types.get(key) == list[str]:
         lists = re.split(r"(?<=\]),(?=\[)", value) if sweep else [value]
@@ -129,7 +130,8 @@ class Request:
     """What a command line asks `ampkit-train` for: a recipe, and overrides in Hydra's grammar."""
 
     overrides: list[str]
-    recipe: str | None = None  # As typed, if its defaults come from its class.
+    # The recipe's name as the user typed it. Set only if its defaults come from its class.
+    recipe: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property

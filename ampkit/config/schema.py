@@ -191,7 +191,8 @@ def _convert_section(kind: Any, values: Any, key: str) -> Any:
             raise UsageError(f"{key}={values['name']} has no {prefix}{name}. Its keys are {keys}.")
         raise unknown_key(f"{prefix}{name}", [known for known, _ in leaf_types(kind, prefix)])
     for name in fields.keys() - values.keys():
-        if fields[name].default is fields[name].default_factory:  # Both are MISSING.
+        # The field has no default: these are the same object only when both are MISSING.
+        if fields[name].default is fields[name].default_factory:
             raise UsageError(f"{prefix}{name} has no value. Set it.")
     return kind(**{n: _convert(fields[n].type, v, prefix + n) for n, v in values.items()})
 
@@ -199,7 +200,7 @@ def _convert_section(kind: Any, values: Any, key: str) -> Any:
 def _convert_scalar(kind: type, value: Any, key: str) -> Any:
     if kind is float and type(value) is int:
         return float(value)
-    if kind is int and type(value) is float and value.is_integer():  # 1e5
+    if kind is int and type(value) is float and value.is_integer():  # 1e5 parses as a float.
         return int(value)
     if type(value) is not kind or (type(value) is float and not math.isfinite(value)):
         raise _wrong(key, value, _KINDS.get(kind, "a section"))

@@ -127,7 +127,7 @@ class SynthesisOptions:
     """The keys of `ampkit-synth` that every recipe has. A recipe extends this with its own."""
 
     out: PathText
-    encoding: Encoding | None = None  # Typed as `data.encoding`.
+    encoding: Encoding | None = None  # On the command line this key is `data.encoding`.
     seed: Annotated[int, Rule(lambda seed: 0 <= seed < 2**63, "from 0 to 2^63")] = 0
 
     def files(self) -> list[Path]:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # These define the model and its features, so no resume may change them.
 _FIXED = ("recipe", "size", "seed", "init_from", "optimizer.name", "model", "features")
-_PATHS = ("root", "cache", "audio", "sentences")  # Of `data`.
+_PATHS = ("root", "cache", "audio", "sentences")  # The keys of `data` that hold paths.
 # What a sweep may change when it is run again: how long its jobs train, and on what machine.
 _INCIDENTAL = (
     *("run", "device", "data.cache", "data.workers", "data.prepare_workers", "train.keep"),

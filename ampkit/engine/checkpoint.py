@@ -42,7 +42,8 @@ def _to_format_2(checkpoint: Checkpoint) -> Checkpoint:
     New counters and settings take their defaults, and each guard migrates its own state.
     """
     names = checkpoint["prepared"].get("held_out")
-    own = checkpoint["config"]["recipe"].startswith(OWN)  # Then `held_out` may mean anything.
+    # In a user's recipe, `held_out` may mean anything.
+    own = checkpoint["config"]["recipe"].startswith(OWN)
     corpus: Fingerprint = {} if own or not names else {name: ("", []) for name in names}
     optimizers = {n: x | {"parameter_names": None} for n, x in checkpoint["optimizers"].items()}
     return checkpoint | {"corpus": corpus, "optimizers": optimizers}
@@ -60,7 +61,7 @@ class CheckpointManager:
 
     def __init__(self, run_dir: RunDir) -> None:
         self.run_dir = run_dir
-        self.saved_step = 0  # That of the checkpoint from which a resume would start.
+        self.saved_step = 0  # The step from which a resume would start.
         self._last_is_damaged = False
 
     def load_newest(self) -> Checkpoint | None:

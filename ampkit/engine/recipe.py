@@ -226,7 +226,8 @@ def load_splits(recipe: Recipe) -> tuple[SizedDataset, SizedDataset]:
 
 def _construct(kind: type[R], config: Any, prepared: Mapping[str, Any]) -> R:
     recipe = kind(config, prepared)
-    recipe.config, recipe.prepared = config, prepared  # Its constructor may not pass them on.
+    # The recipe's constructor may not have passed these to `super().__init__`.
+    recipe.config, recipe.prepared = config, prepared
     if not any(True for _ in recipe.parameters()):
         raise UsageError(f"{kind.__name__} has no parameters. Make its layers in __init__.")
     if any(map(nn.parameter.is_lazy, recipe.parameters())):

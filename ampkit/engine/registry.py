@@ -33,9 +33,12 @@ class BuiltIn:
 
     purpose: str  # For `--help`.
     recipe: str
-    config: str | None = None  # Its typed settings. Without them, its class's `defaults` serve.
-    check: str | None = None  # From a config to a `CorpusReport`, for `ampkit-check`.
-    importer: str | None = None  # From `init_from` to another program's model, or to None.
+    # Its config dataclass. If None, the recipe class's `defaults` are used.
+    config: str | None = None
+    # The function with which `ampkit-check` makes a `CorpusReport` from a config.
+    check: str | None = None
+    # The function that loads another program's model from `init_from`, or returns None.
+    importer: str | None = None
     synthesis_help: str = ""
     export_help: str = ""
 

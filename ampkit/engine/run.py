@@ -96,7 +96,8 @@ def train(
             raise TrainingDiverged(f"{error}\n{advice}") from None
         except BaseException as error:
             if source_file(kind) and not (checkpoint or state.counters.applied):
-                # Its author will fix the bug, and a resume would keep the old defaults and data.
+                # The recipe's author will fix the bug, and a resume would keep the old defaults and
+                # data.
                 error.__notes__ = ["No step was applied, so the same command starts afresh."]
                 run_dir.abandon()
             else:
@@ -211,7 +212,7 @@ def _earlier_corpus(state: TrainingState, checkpoint: Checkpoint) -> Fingerprint
     log.info("Reading %s, to compare it with the new data.root.", stored.root)
     try:
         train, valid = load_splits(rebuild(type(state.recipe), config, checkpoint))
-    except UsageError:  # It has been emptied, as by a move.
+    except UsageError:  # The old data.root has been emptied, as by a move.
         return {}
     return fingerprint({**train.recordings, **valid.recordings}, {})
 
@@ -257,7 +258,8 @@ def _begin(
 ) -> None:
     """Make the first writes to the run's folder, now that every check has passed."""
     config, counters, run_dir = state.config, state.counters, checkpoints.run_dir
-    if not checkpoint:  # The first save shows that the disk takes one, before any training.
+    # Save before any training, to find out whether the disk can hold a checkpoint.
+    if not checkpoint:
         outputs.start_record(run_dir.path)
         checkpoints.save(state.checkpoint(), keep=None)
     run_dir.begin(plain_values(config), checkpoint and checkpoint["config"], counters.attempted)

@@ -124,7 +124,8 @@ class RunDir:
         """Refuse, before any work, if the run would replace a file of the user's."""
         samples = (path for pattern in sample_files for path in self.samples.glob(pattern))
         paths = [self._config, self._summary, self.best, *samples]
-        if not outputs.was_written(self.metrics):  # If it was, `begin` keeps the user's lines.
+        # A metrics file that ampkit wrote needs no claim: `begin` keeps lines the user added.
+        if not outputs.was_written(self.metrics):
             paths.append(self.metrics)
         unrecorded = self._unrecorded()
         outputs.claim(path for path in paths if path not in unrecorded)

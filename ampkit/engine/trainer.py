@@ -250,7 +250,9 @@ def train_step(
             counters.overflows[name] += 1
         if not result.applied:
             break
-        if turn != MAIN:  # After the main turn, the counters and the average have yet to follow.
+        # After the main turn, `mid_update` stays set until the counters and the weight average
+        # have advanced too.
+        if turn != MAIN:
             state.optimizers.mid_update = False
     result = _joined(results)
     counters.retried += result.retried

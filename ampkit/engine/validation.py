@@ -39,7 +39,7 @@ class Scores:
     values: dict[str, float]  # `loss`, each of its terms, and the recipe's own metrics.
     failure: str | None = None  # Why the loss, or the metric that picks best.pt, is not finite.
     left_out: list[str] = field(default_factory=list)  # The clips that fail on their own.
-    notice: str | None = None  # What the user is told of either.
+    notice: str | None = None  # The warning about `failure` or `left_out`.
 
 
 class Validator:

@@ -28,7 +28,8 @@ class SpikeDetector:
         self._peaks: dict[str, float] = {}
         self._long_peaks: dict[str, float] = {}
         self._applied = 0
-        self._recent: list[dict[str, float] | None] = []  # The sizes of spikes; else None.
+        # For each recent step, the sizes of its spike, or None if it had none.
+        self._recent: list[dict[str, float] | None] = []
 
     def check(self, result: PassResult) -> PassResult:
         """Return `result`, marked as failed if it is a spike."""

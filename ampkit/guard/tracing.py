@@ -62,7 +62,8 @@ class Origin:
     true_peak: float | None = None  # What fp32 gives, if that is finite.
     given: str | None = None  # If no operation made it: the tensor that it came in with.
     meant: bool = False  # Whether it is a mask's -inf, which is no fault.
-    rows: tuple[int, tuple[int, ...]] = (0, ())  # Of a given input: its length, and the bad rows.
+    # If a non-finite tensor was an input: its number of rows, and the indices of the bad ones.
+    rows: tuple[int, tuple[int, ...]] = (0, ())
 
 
 def trace(
@@ -109,7 +110,7 @@ class _Tracer(TorchDispatchMode):
         self._names |= {
             _address(x): f"buffer {n}" for n, x in model.named_buffers() if _holds_numbers(x)
         }
-        self.latest: Origin | None = None  # That of the last non-finite result.
+        self.latest: Origin | None = None  # The origin of the last non-finite result.
         self.last_place = Place("")
 
     @contextmanager

@@ -27,7 +27,8 @@ class PretrainedVoice:
     """A voice to fine-tune. Without questions or scalers, it is assumed to be from this corpus."""
 
     state: dict[str, Tensor]  # With the recipe's state-dict keys.
-    prepared: Mapping[str, Any]  # The `parent` that `prepare` inherits from.
+    # This voice's prepared data, which `singing.prepare.prepare` takes as its `parent` argument.
+    prepared: Mapping[str, Any]
     layout: Outputs
     questions: Sequence[Question] | None = None
     inputs: Mapping[str, Scaler] = field(default_factory=dict)  # By model, as in `FeatureSpec`.

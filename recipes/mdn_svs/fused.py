@@ -158,7 +158,8 @@ def _differentiate(
     else:
         logits.addcmul_(pull, offset.sub_(miss))
     torch.addcmul(pull, precision.mul_(r), z, out=mu)
-    # This gradient is at least -1, so the limit only stops a floored sigma from sinking further.
+    # The gradient for -log sigma, r (z² - 1), is at least -1, so the clamp acts only where sigma
+    # is floored. There `least` is 0, which stops sigma from sinking further.
     torch.mul(r, z, out=log_precision).mul_(z).sub_(r).clamp_min_(least)
     return torch.stack([nll.expand_as(y) / len(y) if joint else nll, miss.mul_(weighted_miss)])
 

@@ -103,7 +103,8 @@ class NnsvsModel:
         return {"model": self._model, "features": features}
 
     def init_from(self, config: SingingConfig) -> Recipe:
-        from ampkit.recipes.mdn_svs.recipe import SingingRecipe  # It imports this module.
+        # Imported here to avoid a circular import.
+        from ampkit.recipes.mdn_svs.recipe import SingingRecipe
 
         features = vars(config.features) | self._features
         codec = features["codec"] or "world"

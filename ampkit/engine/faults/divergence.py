@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 WINDOW = 25  # Applied steps, over which a level is measured.
 
 # The margin, by which a loss must pass its level to be high, is the largest of these.
-_NOISE = 6.0  # Times its median change from step to step, which is about a standard deviation.
-_PROGRESS = 0.2  # Of what it has fallen.
-_LEVEL, _EARLY_LEVEL = 0.3, 1.0  # Of the level's size; the second until the window is full.
+_NOISE = 6.0  # Times the loss's median change per step, which is about a standard deviation.
+_PROGRESS = 0.2  # Times the level's fall since the first full window.
+# Times the level's absolute value. `_EARLY_LEVEL` applies until the window is full.
+_LEVEL, _EARLY_LEVEL = 0.3, 1.0
 _GAN_LEVEL, _GAN_LEAST = 3.0, 10.0  # A GAN's loss rises whenever one side gains on the other.
 
 _JUMP_STEPS = 5
-_GROSS = 300.0  # Margins.
+_GROSS = 300.0  # A loss this many margins above its level is grossly high.
 # A term that makes up this share of a loss, and has fallen by this share, shows a healthy model.
 _SUBSTANTIAL, _BETTER = 0.1, 0.02
 
@@ -23,9 +24,10 @@ _SUBSTANTIAL, _BETTER = 0.1, 0.02
 class LossHistory:
     """The training loss since its level last changed for a reason other than the weights."""
 
-    swings: bool = False  # Whether it is a GAN's.
+    swings: bool = False  # Whether the loss is a GAN's, which swings widely.
     recent: list[float] = field(default_factory=list)  # The latest losses that were not high.
-    high: list[float] = field(default_factory=list)  # Each other loss takes the oldest one off.
+    # The recent high losses. Each loss that is not high removes the oldest of them.
+    high: list[float] = field(default_factory=list)
     start: float | None = None  # The level of the first full window.
 
     @property
@@ -56,7 +58,7 @@ class LossHistory:
         return self.is_high(loss, _GROSS)
 
     def total(self, terms: Mapping[str, float]) -> float:
-        """One side of a GAN may blow up while the other's loss falls as far, so sizes are added."""
+        """Sum the terms. A GAN's absolute values are summed, or one side could hide the other."""
         return sum(map(abs, terms.values())) if self.swings else sum(terms.values())
 
     def add(self, loss: float) -> "LossHistory":

@@ -26,7 +26,8 @@ from ampkit.guard.runner import Failure, with_terms
 log = logging.getLogger(__name__)
 
 _FAILURES_TO_QUARANTINE = 2
-_CONTROL_CLIPS = 3  # From outside the batch. If they all fail too, the model is at fault.
+# How many clips from outside the batch are tried. If all fail too, the model is at fault.
+_CONTROL_CLIPS = 3
 _SEEDS = 3
 _OVERRIDE_STEPS = 25  # After this many steps with no fault, the last override is out of date.
 

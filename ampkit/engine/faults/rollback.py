@@ -26,10 +26,11 @@ from ampkit.guard.step import StepResult
 from ampkit.precision.execution import plain_path
 from ampkit.tensors import map_tensors
 
-Step = Sequence[NamedBatch]  # Its micro-batches.
+Step = Sequence[NamedBatch]  # The micro-batches of one step.
 
-_RATE_CUTS = (0.5, 0.2, 0.1)  # For the first try, the second, and each one after.
-_RECOVERED_STEPS = 500  # Applied since a rollback, after which the tries are counted afresh.
+# Learning-rate factors for the first rollback, the second, and each one after.
+_RATE_CUTS = (0.5, 0.2, 0.1)
+_RECOVERED_STEPS = 500  # This many applied steps after a rollback, the count of tries is reset.
 # A copy is taken after each twentieth of the steps so far, within these bounds.
 _FEWEST_STEPS, _MOST_STEPS, _SHARE_OF_RUN = 10, 500, 20
 _CONFIRMING_STEPS = 10
@@ -90,7 +91,7 @@ class Rollback:
         self._disturbed = False  # Whether the loss has been high since the candidate was taken.
         self._latest: deque[Step] = deque(maxlen=2)  # The batches of the last applied steps.
         self._skipping = False
-        self._gross_steps = 0  # In a row.
+        self._gross_steps = 0  # Consecutive steps with a grossly high loss.
         # The level that a slow rise is measured from, the highest that it has reached, and when.
         self._lowest, self._top, self._top_at = math.inf, -math.inf, 0
 
@@ -202,7 +203,7 @@ class Rollback:
             return False
         if self._skipping or len(self._counters.losses.high) >= _DOUBTFUL_STEPS:
             return True
-        if self._state.peak_rate > self._sound.peak_rate:  # A resume has raised it.
+        if self._state.peak_rate > self._sound.peak_rate:  # A resume has raised the learning rate.
             return True
         norms, earlier = _matrix_norms(self._state.recipe), self._sound.matrix_norms
         return not all(x <= _GROWTH * y for x, y in zip(norms, earlier, strict=True))
@@ -250,18 +251,20 @@ class Rollback:
         while True:
             try:
                 return self._state.guards[micro_batches.turn].probe(micro_batches.closures())
-            except (RuntimeError, MemoryError) as error:  # fp32 needs more than the run's steps.
+            # This fp32 pass may need more memory than a half-precision step did.
+            except (RuntimeError, MemoryError) as error:
                 if not (is_out_of_memory(error) and micro_batches.divisible):
                     raise
             micro_batches = self._loader.halve(micro_batches)
 
     def _prefer_candidate(self) -> None:
-        """A blow-up has come before the candidate was confirmed, so try it against the older."""
+        """After a blow-up, make the unconfirmed candidate the sound state, unless it is worse."""
         if not (self._sound and self._candidate and self._latest):
             return
         with self._trying_weights(self._candidate):
             worse = self._are_weights_worse(self._latest, share=0.0)
-        if not worse:  # Its learning rate is not known to work, though.
+        # Take the candidate's weights but keep the older peak rate, which is known to work.
+        if not worse:
             self._sound = replace(self._candidate, peak_rate=self._sound.peak_rate)
         self._candidate = None
 
@@ -297,9 +300,10 @@ class Rollback:
         )
 
     def _restore(self, *, going_on: bool) -> SavedState:
-        """Go back to the sound copy. If the run is `going_on`, so does its count of steps."""
+        """Go back to the sound copy. Unless `going_on`, a resume starts from that step."""
         assert self._sound
-        state, parts = self._state, _copied(self._sound.parts)  # Optimizers keep what they load.
+        # Copy, since an optimizer keeps the tensors that it loads and updates them in place.
+        state, parts = self._state, _copied(self._sound.parts)
         for turn, guard in state.guards.items():
             stored = parts["guard"] if turn == MAIN else parts["turn_guards"][turn]
             stored["doctor"] = guard.state_dict()["doctor"]  # Promoted layers stay in fp32.
