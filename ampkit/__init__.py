@@ -8,29 +8,18 @@ from pathlib import Path as _Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ampkit.engine.recipe import Recipe
-    from ampkit.errors import TrainingDiverged, UsageError
-    from ampkit.guard.diagnosis import Cause, Diagnosis
-    from ampkit.guard.runner import Failure, PassResult
-    from ampkit.guard.step import StepGuard, StepResult
-    from ampkit.loss import Loss
-    from ampkit.numerics import fp32_island
-    from ampkit.report.tensorboard import TensorBoardLogger
-
-__all__ = [
-    "Cause",
-    "Diagnosis",
-    "Failure",
-    "Loss",
-    "PassResult",
-    "Recipe",
-    "StepGuard",
-    "StepResult",
-    "TensorBoardLogger",
-    "TrainingDiverged",
-    "UsageError",
-    "fp32_island",
-]
+    from ampkit.engine.recipe import Recipe as Recipe
+    from ampkit.errors import TrainingDiverged as TrainingDiverged
+    from ampkit.errors import UsageError as UsageError
+    from ampkit.guard.diagnosis import Cause as Cause
+    from ampkit.guard.diagnosis import Diagnosis as Diagnosis
+    from ampkit.guard.runner import Failure as Failure
+    from ampkit.guard.runner import PassResult as PassResult
+    from ampkit.guard.step import StepGuard as StepGuard
+    from ampkit.guard.step import StepResult as StepResult
+    from ampkit.loss import Loss as Loss
+    from ampkit.numerics import fp32_island as fp32_island
+    from ampkit.report.tensorboard import TensorBoardLogger as TensorBoardLogger
 
 # Each is imported on first use, so that `--help` and feature workers start without torch, and the
 # guard works where nothing but torch is installed.
@@ -48,6 +37,7 @@ _MODULES = {
     "UsageError": "errors",
     "fp32_island": "numerics",
 }
+__all__ = list(_MODULES)
 
 # In a checkout, conf/ and recipes/ sit beside the package instead of inside it.
 _package = _Path(__file__).resolve().parent

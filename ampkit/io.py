@@ -7,9 +7,8 @@ import re
 import stat
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import chardet
 import numpy as np
@@ -165,9 +164,8 @@ def unquote(text: str) -> str:
     return quoted[1].replace('""', '"') if quoted else text
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open a temporary file that is renamed to `path` once it is complete and synced to disk.
+def write_bytes(path: Path, raw: bytes | memoryview) -> None:
+    """Write atomically: to a temporary file, which is synced to disk and then renamed to `path`.
 
     This replaces whatever is there. Outside the cache, write through `ampkit.outputs`.
     """
@@ -176,7 +174,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                yield file
+                file.write(raw)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -197,11 +195,6 @@ def unwritable(path: Path, error: OSError) -> UsageError:
     )
 
 
-def write_bytes(path: Path, raw: bytes | memoryview) -> None:
-    with atomic_write(path) as file:
-        file.write(raw)
-
-
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
@@ -214,7 +207,7 @@ def encode_array(array: NDArray[Any]) -> bytes:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Delete what `atomic_write` left in `folder` when its process was killed."""
+    """Delete what `write_bytes` left in `folder` when its process was killed."""
     for path in folder.glob(".*.partial"):
         if re.fullmatch(r"\..+\.\d+\.partial", path.name):
             path.unlink()

@@ -13,13 +13,13 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
 from ampkit.errors import BadFile, UsageError, some_of
+from ampkit.flags import Flag
 from ampkit.formats import Format
 from ampkit.io import is_litter, unwritable, write_bytes
 
@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 RECORD = ".ampkit-files"
 
 _FORMAT = Format("record of files")
-_overwrite = ContextVar("overwrite", default=False)
+# `overwrite=true` turns this on. It allows replacing users' files, but never deleting them.
+overwriting = Flag("overwrite")
+may_overwrite = overwriting.is_on
 # A cache of the records: record path -> file name -> the digests written under that name.
 _known: dict[Path, dict[str, set[str]]] = {}
 
@@ -37,32 +39,13 @@ class WouldOverwrite(UsageError):
     """Raised when an output would replace a file that the user created or edited."""
 
 
-@contextmanager
-def overwriting(allowed: bool) -> Iterator[None]:
-    """Apply `overwrite=true` in the block. It allows replacing users' files, never deleting."""
-    token = _overwrite.set(allowed)
-    try:
-        yield
-    finally:
-        _overwrite.reset(token)
-
-
-def may_overwrite() -> bool:
-    return _overwrite.get()
-
-
 def claim(paths: Iterable[Path]) -> None:
     """Raise `WouldOverwrite` if any of `paths` is a user's file. Call this before starting work."""
     theirs = [] if may_overwrite() else [str(path) for path in paths if is_theirs(path)]
-    if len(theirs) == 1:
-        raise WouldOverwrite(
-            f"{theirs[0]}: would be replaced, but ampkit did not write it, or it has been edited "
-            "since. Move it, write somewhere else, or set overwrite=true."
-        )
     if theirs:
         raise WouldOverwrite(
-            f"{some_of(theirs)}: would be replaced, but ampkit did not write them, or they have "
-            "been edited since. Move them, write somewhere else, or set overwrite=true."
+            f"{some_of(theirs)}: would be replaced, but ampkit replaces only files that it wrote "
+            "and nobody has edited. Move yours, write somewhere else, or set overwrite=true."
         )
 
 

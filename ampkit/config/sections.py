@@ -119,9 +119,6 @@ class DebugConfig:
     fault_layer: str | None = None
 
 
-Semitones = Annotated[int, Rule(lambda n: abs(n) <= 48, "from -48 to 48 semitones")]
-
-
 @dataclass(frozen=True)
 class SynthesisOptions:
     """The keys of `ampkit-synth` that every recipe has. A recipe extends this with its own."""
@@ -145,7 +142,7 @@ class Synthesis(SynthesisOptions):
     score: PathText | None = None
     part: str | None = None
     table: PathText | None = None
-    transpose: Semitones = 0
+    transpose: Annotated[int, Rule(lambda n: abs(n) <= 48, "from -48 to 48 semitones")] = 0
     figure: PathText | None = None
     labels: PathText | None = None
 

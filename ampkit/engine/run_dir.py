@@ -7,7 +7,6 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,43 +42,19 @@ def to_json(values: Mapping[str, Any], indent: int | None = None) -> str:
     return json.dumps(strict(values), indent=indent) + "\n"
 
 
-@dataclass(frozen=True)
 class RunDir:
     """The paths in a run's folder, its lock, and its config.yaml and summary.json."""
 
-    path: Path
-
-    @property
-    def last(self) -> Path:
-        return self.path / "checkpoints" / "last.pt"
-
-    @property
-    def best(self) -> Path:
-        return self.last.with_name("best.pt")
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def samples(self) -> Path:
-        return self.path / "samples"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def _config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def _summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def incidents(self) -> Path:
-        return self.path / "incidents"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.last = path / "checkpoints" / "last.pt"
+        self.best = path / "checkpoints" / "best.pt"
+        self.incidents = path / "incidents"
+        self.metrics = path / "metrics.jsonl"
+        self.samples = path / "samples"
+        self.tensorboard = path / "tensorboard"
+        self._config = path / "config.yaml"
+        self._summary = path / "summary.json"
 
     def checkpoints(self) -> list[Path]:
         """Return the checkpoints that exist, last.pt first."""

@@ -62,10 +62,10 @@ class Diagnosis:
             return "closure"
         if cause.islands:
             return "islands"
-        if cause.safe_precision:
-            return "plain_path" if cause.fast_path_only else "precision"
         if cause.fast_path_only:
             return "plain_path"
+        if cause.safe_precision:
+            return "precision"
         if self.clips:
             return "clips"
         return "spike" if self.failure is Failure.SPIKE else "model"

@@ -19,19 +19,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ampkit import torch_private
 from ampkit.guard.runner import Closure, Failure, PassResult, StepRunner
 from ampkit.loss import Loss
 from ampkit.numerics.islands import widen
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import Precision
 from ampkit.tensors import map_tensors
-from ampkit.torch_private import (
-    TorchDispatchMode,
-    latest_node_number,
-    node_number,
-    running_autograd_node,
-    tree_leaves,
-)
+from ampkit.torch_private import TorchDispatchMode, tree_leaves
 
 # Stack frames in these places are passed over, to find the line of the user's code.
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
@@ -138,7 +133,7 @@ class _Tracer(TorchDispatchMode):
         if func.is_view:
             return func(*args, **(kwargs or {}))
         # Checkpointing runs a forward pass within the backward one, with gradients on.
-        node = None if torch.is_grad_enabled() else running_autograd_node()
+        node = None if torch.is_grad_enabled() else torch_private.running_autograd_node()
         place = self._here() if node is None else self._place_of(node)
         result, leaves = func(*args, **(kwargs or {})), tree_leaves((args, kwargs))
         inputs = [x for x in leaves if _holds_numbers(x)]
@@ -233,7 +228,7 @@ class _Tracer(TorchDispatchMode):
         source = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         self.last_place = self._stack[-1]._replace(source=source)
         # Autograd has made this operation's node already, if it has one.
-        number = latest_node_number()
+        number = torch_private.latest_node_number()
         if not self._nodes or self._nodes[-1] < number:
             self._nodes.append(number)
             self._places.append(self.last_place)
@@ -244,7 +239,7 @@ class _Tracer(TorchDispatchMode):
         if parameter is not None:  # The node accumulates that parameter's gradient.
             name = self._names.get(_address(parameter), "").removeprefix("parameter ")
             return Place(name.rpartition(".")[0])
-        index = bisect.bisect_left(self._nodes, node_number(node))
+        index = bisect.bisect_left(self._nodes, torch_private.node_number(node))
         return self._places[index] if index < len(self._places) else Place("")
 
 

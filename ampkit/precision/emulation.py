@@ -10,11 +10,12 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ampkit.flags import Flag
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPERATORS = (
@@ -25,22 +26,16 @@ _OPERATORS = (
 _ONEDNN_OPERATORS = ("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward")
 _HALF = (torch.float16, torch.bfloat16)
 
-_emulating = ContextVar("emulating", default=False)
+_emulating = Flag("emulating")
+is_emulating = _emulating.is_on
 
 
 @contextmanager
 def emulated_half() -> Iterator[None]:
     """Emulate inside this block, on this thread. On a CPU, backward runs on its caller's."""
     wrap_kernels()
-    token = _emulating.set(True)
-    try:
+    with _emulating():
         yield
-    finally:
-        _emulating.reset(token)
-
-
-def is_emulating() -> bool:
-    return _emulating.get()
 
 
 @functools.cache
@@ -62,7 +57,7 @@ def wrap_kernels() -> torch.library.Library:
 
 def _kernel(name: str, native: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
     half = args[0].dtype
-    if half not in _HALF or not _emulating.get() or _mixes_dtypes(name, args):
+    if half not in _HALF or not is_emulating() or _mixes_dtypes(name, args):
         return native.call_boxed(keyset, *args, **kwargs)
     wide = {key: _cast(value, half, torch.float32) for key, value in kwargs.items()}
     result = native.call_boxed(keyset, *(_cast(x, half, torch.float32) for x in args), **wide)

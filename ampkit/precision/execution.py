@@ -2,47 +2,24 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import ClassVar, Generic, ParamSpec, TypeVar
 
 import torch
 
+from ampkit.flags import Flag
 from ampkit.torch_private import is_recompile_limit, without_recompiling
-
-_plain = ContextVar("plain_path", default=False)
-
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_compiling = ContextVar("compiling", default=False)
-
-
-@contextmanager
-def plain_path(enabled: bool = True) -> Iterator[None]:
-    """Make forward passes use torch's stock operations, where hooks see every tensor."""
-    token = _plain.set(enabled)
-    try:
-        yield
-    finally:
-        _plain.reset(token)
-
-
-def on_plain_path() -> bool:
-    return _plain.get()
-
-
-@contextmanager
-def compiled_path(enabled: bool = True) -> Iterator[None]:
-    token = _compiling.set(enabled)
-    try:
-        yield
-    finally:
-        _compiling.reset(token)
+# Within `with plain_path():`, models use torch's stock operations, where hooks see every tensor.
+plain_path = Flag("plain_path")
+on_plain_path = plain_path.is_on
+# Within `with compiled_path():`, each `Fusable` function goes through torch.compile.
+compiled_path = Flag("compiled_path")
 
 
 class Fusable(Generic[P, T]):
@@ -55,7 +32,7 @@ class Fusable(Generic[P, T]):
 
     def choose(self) -> Callable[P, T]:
         """Call this in the forward pass: a GPU's backward pass has a thread of its own."""
-        return self._call_compiled if _compiling.get() else self.function
+        return self._call_compiled if compiled_path.is_on() else self.function
 
     @functools.cached_property
     def _compiled(self) -> Callable[P, T]:

@@ -285,7 +285,7 @@ def test_an_empty_file_may_be_replaced_and_a_dangling_link_may_not(tmp_path):
 
 
 def test_only_the_cache_and_previews_write_without_asking():
-    writers = {"atomic_write", "write_bytes", "write_text", "write_wav", "unlink", "rmtree"}
+    writers = {"write_bytes", "write_text", "write_wav", "unlink", "rmtree"}
     found = set()
     for path in (x for top in ("ampkit", "recipes") for x in (ROOT / top).rglob("*.py")):
         calls = (x.func for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.Call))
