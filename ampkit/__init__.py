@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ampkit.numerics import fp32_island as fp32_island
     from ampkit.report.tensorboard import TensorBoardLogger as TensorBoardLogger
 
-# Each is imported on first use, so that `--help` and feature workers start without torch, and the
-# guard works where nothing but torch is installed.
+# Each public name is imported on first use, so that `--help` and feature workers start without
+# torch, and the guard works where nothing but torch is installed.
 _MODULES = {
     "Cause": "guard.diagnosis",
     "Diagnosis": "guard.diagnosis",

@@ -59,7 +59,8 @@ class BadFile(UsageError):
     """Raised for a file that cannot be used. `problem` holds the place, cause and remedy."""
 
     def __init__(self, file: Path, cause: str, remedy: str, line: int | None = None) -> None:
-        # Passing the parts on lets the exception be pickled out of a worker process.
+        # Pass every argument to the base class, so that the exception can be pickled out of a
+        # worker.
         super().__init__(file, cause, remedy, line)
         self.problem = Problem(file, cause, remedy, line)
 

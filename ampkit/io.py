@@ -22,11 +22,12 @@ log = logging.getLogger(__name__)
 TITLE_LINES = 5  # Readers look for a title or a header in this many lines at the top of a file.
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16")
-# Encoding detection chooses among Unicode and a list of code pages, and falls back on the first.
-# Labels, lyric tables and USTs have too little text for a longer list: with cp1252 as another
-# candidate, two thirds of the Japanese ones are misread.
+# Encoding detection chooses among Unicode and a list of code pages, and falls back on the list's
+# first. Labels, lyric tables and USTs have too little text for a longer list: with cp1252 as
+# another candidate, two thirds of the Japanese files are misread.
 _JAPANESE = ("cp932",)
-# Transcripts are long enough for the full list, and need it: as cp932, cp1252's I’m reads I知.
+# Transcripts are long enough for the full list of code pages, and need it: decoded as cp932, the
+# cp1252 text "I’m" becomes "I知".
 ALL_CODE_PAGES = (
     *(f"cp{page}" for page in (1252, 932, 1250, 1251, 1253, 1254, 1255, 1256, 874, 949)),
     *("gb18030", "big5"),
@@ -45,7 +46,7 @@ def full_path(text: str) -> Path:
     """Expand ~ in a path that the user typed, and make it absolute."""
     if "\0" in text:
         raise UsageError(f"{text!r} is not a path. Take the NUL out of it.")
-    # Path.expanduser raises for a name such as ~draft, where draft is not a user.
+    # Use os.path, since Path.expanduser raises for a name such as ~draft if draft is not a user.
     return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111
 
 
@@ -151,7 +152,7 @@ def content_lines(text: str, keep: str = "") -> Iterator[tuple[int, str]]:
     spaces, so that an empty first or last column is preserved.
     """
     for number, line in numbered_lines(text):
-        # Joining two files leaves the second one's BOM at the start of a line.
+        # Strip a BOM from every line, since concatenating two files leaves one in the middle.
         text_line = line.lstrip("\ufeff")
         bare = text_line.strip()
         if bare and not bare.startswith(("#", "// ")):

@@ -16,7 +16,8 @@ LINE_CHARACTERS = 100_000
 LABEL_CHARACTERS = 2000  # An HTS full-context label has about 300.
 LABELS = 100_000
 QUESTIONS = 5000
-INNER_WILDCARDS = 2  # Per numeric (CQS) question. Each one multiplies the matching time.
+# The most inner wildcards in a numeric (CQS) question. Each multiplies the matching time.
+INNER_WILDCARDS = 2
 
 AUDIO_BYTES = 4000 * MB
 SECONDS = 3600  # The duration of a song, a score, or a clip of speech.
@@ -29,8 +30,8 @@ BAR_SYMBOLS = 2000
 NOTE_DETAILS = 200  # XML elements inside one note or mark.
 PARTS = 200
 LYRIC_CHARACTERS = 200
-NOTES = 20_000  # Per part, after expanding repeats.
-BARS = 5000  # Per part, after expanding repeats.
+NOTES = 20_000  # Notes in one part, after expanding repeats.
+BARS = 5000  # Bars in one part, after expanding repeats.
 REPEATS = 100  # How many times one passage may be played.
 
 

@@ -78,7 +78,8 @@ def is_theirs(path: Path) -> bool:
         return False
     if not path.is_file():
         return True
-    if path.stat().st_size == 0:  # Such as a temporary file, made to reserve the name.
+    # An empty file may be replaced: it is often a temporary file that reserves the name.
+    if path.stat().st_size == 0:
         return False
     return not (was_written(path) and _is_recorded(path, _digest(path)))
 
@@ -168,7 +169,8 @@ def _entries(path: Path) -> list[_Entry]:
 def _is_recorded(path: Path, digest: str | None) -> bool:
     entries = _entries(path)
     if not any(entry.holds(digest) for entry in entries):
-        for entry in entries:  # Another process may have written since it was last read.
+        # Read the records again, since another process may have added to them.
+        for entry in entries:
             _known[entry.record] = _read(entry.record)
     return any(entry.holds(digest) for entry in entries)
 

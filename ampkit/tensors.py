@@ -37,7 +37,8 @@ def _children(value: Any) -> dict[Any, Any]:
 
 def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
-        make = getattr(value, "_make", type(value))  # Named tuples, PackedSequence among them.
+        # Named tuples, such as PackedSequence, are built with `_make`.
+        make = getattr(value, "_make", type(value))
         return make(list(children.values()))
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return children

@@ -21,7 +21,7 @@ class Minimal(Recipe):
         self.head = MDNHead(width, 65, components=2)
 
     def dataset(self, split: str) -> list[dict[str, Any]]:
-        """The audio files under data.root, or else some tones. Every eighth one validates."""
+        """The audio files under data.root, or else some tones. Every eighth is for validation."""
         if root := self.config.data.root:
             paths = {os.path.relpath(x, root): x for x in librosa.util.find_files(root)}
             waves = {n: torch.from_numpy(librosa.load(x, sr=16_000)[0]) for n, x in paths.items()}

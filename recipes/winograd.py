@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from ampkit.precision.memory import scratch
 
-TILE_OUTPUTS = {3: 6, 5: 4, 7: 4}  # By number of taps.
+TILE_OUTPUTS = {3: 6, 5: 4, 7: 4}  # The outputs of one tile, for each number of taps.
 ZEROS = -1  # An index in `reads` that stands for a frame of zeros.
 # The evaluation points for each tile size are these, their negatives, 0 and infinity. Among sets
 # that include each point's reciprocal, these give nearly the smallest rounding error.
@@ -104,7 +104,8 @@ def _multiply(left: Tensor, right: Tensor, space: Tensor) -> Tensor:
 
 
 @functools.cache
-@torch.inference_mode(False)  # The first caller's mode must not stick to the cached tensors.
+# Leave inference mode, or the cached tensors could not be used in training.
+@torch.inference_mode(False)
 def _transforms(taps: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """Return the matrices that take a tile and a filter to the points, and products back."""
     size = TILE_OUTPUTS[taps] + taps - 1

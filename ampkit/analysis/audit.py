@@ -23,9 +23,10 @@ from ampkit.precision.hardware import DTYPES, choose_precision
 from ampkit.torch_private import tree_leaves
 
 HALVES = ("fp16", "bf16")
-LEAST_HEADROOM = 2.0  # In powers of 2. Activations grow in training, and vary between batches.
+# The least safe headroom, in powers of 2. Activations grow in training, and vary between batches.
+LEAST_HEADROOM = 2.0
 MOST_ERROR = 0.05
-_JUMP = 4.0  # A layer is to blame for an error that is this many times what reached it.
+_JUMP = 4.0  # A layer is blamed if its output's error is this many times the error that reached it.
 
 
 _MOST_HEADROOM = 20  # The plot caps headroom here, since bf16's is over a hundred doublings.
@@ -35,9 +36,9 @@ _MOST_HEADROOM = 20  # The plot caps headroom here, since bf16's is over a hundr
 class Reading:
     """One layer in one half precision."""
 
-    headroom: float  # The doublings between its largest output and the dtype's limit.
+    headroom: float  # log2 of the dtype's limit over the layer's largest output.
     underflow: float  # The share of its output's gradients that round to 0, at the loss scale.
-    error: float  # Of its output, relative to fp32's. inf if that is not finite.
+    error: float  # The output's error relative to fp32, or inf if the output is not finite.
     in_fp32: bool
 
 
@@ -46,7 +47,7 @@ class Audit:
     """Every layer of a model in fp16 and bf16, as audit.json stores it."""
 
     scale: float  # The loss scale used for fp16.
-    peaks: dict[str, float]  # By layer, in the order of the forward pass.
+    peaks: dict[str, float]  # Each layer's largest output, in the order of the forward pass.
     readings: dict[str, dict[str, Reading]]  # By precision, then by layer.
     islands: dict[str, dict[str, str]]  # By precision: the layers to keep in fp32, and why.
 
@@ -58,7 +59,7 @@ class _Record:
 
 
 def audit(recipe: Recipe, batch: Batch) -> Audit:
-    """Take one training step's passes over `batch` in each precision. The recipe is unchanged."""
+    """Run `batch` in each precision and measure every layer, leaving the recipe unchanged."""
 
     def loss() -> Loss:
         torch.manual_seed(0)
@@ -71,7 +72,7 @@ def audit(recipe: Recipe, batch: Batch) -> Audit:
         if result.failure:
             raise FloatingPointError(result.reason)
         largest = max(_peak(record.gradients) for record in exact.values())
-        # Where the scale would settle, if that is below where it starts.
+        # Use the largest loss scale at which the gradients fit fp16, up to the initial scale.
         fitting = 2.0 ** math.floor(math.log2(torch.finfo(torch.float16).max / (largest or 1.0)))
         scale = max(min(INITIAL, fitting), 1.0)
         readings, islands = {}, {}
@@ -123,7 +124,8 @@ def _peak(tensors: Sequence[Tensor]) -> float:
 
 def _read(exact: _Record, rounded: _Record, dtype: torch.dtype, scale: float) -> Reading:
     want, got, gradients = map(_joined, (exact.outputs, rounded.outputs, exact.gradients))
-    error, real = math.inf, want.isfinite()  # A mask's -inf is no error.
+    # Compare only finite values, so that a mask's -inf does not count as an error.
+    error, real = math.inf, want.isfinite()
     if got.shape == want.shape and got[real].isfinite().all():
         error = float(
             (got - want)[real].double().norm() / want[real].double().norm().clamp_min(1e-30)

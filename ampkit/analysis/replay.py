@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepResult:
-    """Take the step under `config`, which may differ from the run's, and say what becomes of it."""
+    """Rerun the incident's step under `config`, which may differ from the run's."""
     device, precision = set_up(config.device, config.precision, tf32=config.train.tf32)
     log.info("In the run, on %s:\n%s\n", incident["device"], incident["report"])
     if device.type != incident["device"]:
@@ -32,14 +32,14 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
         )
     recipe = rebuild(kind, config, incident)
     islands = [*config.guard.islands, *incident["promoted"]]
-    # The run's limits on skips may be 1, which this one step would reach.
+    # Set the skip limits to 2: with a limit of 1, skipping this step would count as divergence.
     lenient = replace(config.guard, islands=islands, max_skips_in_a_row=2, max_recent_skips=2)
     state = TrainingState(recipe.to(device), replace(config, guard=lenient), precision.name)
     state.counters.attempted, state.counters.applied = incident["step"], incident["applied"]
     state.set_schedules()
 
     def on_fault(diagnosis: Diagnosis) -> Diagnosis:
-        # Finding the clips at fault would need the corpus.
+        # Name no clips, since finding the ones at fault would need the corpus.
         diagnosis = replace(diagnosis, clips=None)
         return replace(diagnosis, remedy=suggest_override(diagnosis, recipe))
 

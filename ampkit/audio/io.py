@@ -17,16 +17,19 @@ from ampkit.errors import BadFile, Problem
 from ampkit.io import open_file, write_bytes
 
 SUFFIXES = (".wav", ".flac", ".aif", ".aiff", ".ogg", ".mp3")  # Lossless first.
-Span = tuple[float, float | None]  # In seconds. None is the end of the file.
+# Start and end in seconds. An end of None is the end of the file.
+Span = tuple[float, float | None]
 _BLOCK_SAMPLES = 2**22  # Samples read at once, over all channels.
 
 _FRAME_SECONDS = 0.05
 _FULL_SCALE = 0.999
 _FLAT_TOP = 0.98  # Clipping is sought above this share of the peak, in case the gain was lowered.
-# A flat top counts as clipped if the wave is lower by the share _STEEP, _CORNER samples before it.
+# A flat top counts as clipped if, _CORNER samples earlier, the wave is lower by the fraction
+# _STEEP.
 _CORNER, _STEEP = 3, 0.005
-_LEAST_CLIPPED = 10  # Samples. Normalising puts one or two at full scale.
-_QUIET = 0.006  # -44 dB.
+# Warn from this many clipped samples on. Peak normalisation alone puts one or two at full scale.
+_LEAST_CLIPPED = 10
+_QUIET = 0.006  # An RMS below this (-44 dB) counts as nearly silent.
 _SILENCE = 0.01  # A frame under this share of the loudest frame's level is silent.
 
 
@@ -43,12 +46,12 @@ class AudioInfo:
 class Levels:
     """A recording's loudness, clipping and silences."""
 
-    loudest: float  # The RMS of the loudest frame, less any offset.
+    loudest: float  # The RMS of the loudest frame, without any DC offset.
     clipped: int  # Samples at full scale, or at the start of a flat top.
-    clipped_at: float  # The time of the first one, in seconds.
+    clipped_at: float  # The time of the first clipped sample, in seconds.
     pause: float  # The longest silence between two sounds, in seconds.
     pause_at: float
-    edges: float  # The silence at both ends together.
+    edges: float  # The total silence at the start and the end, in seconds.
 
     def flaws(self, audio: Path) -> list[Problem]:
         """Return warnings if the recording is clipped or nearly silent."""
@@ -72,7 +75,7 @@ def probe(path: Path) -> AudioInfo:
 def read_blocks(
     path: Path, span: Span | None, *, multiple: int = 1
 ) -> Iterator[NDArray[np.float64]]:
-    """Yield (samples, channels) as they are stored, in blocks of a `multiple` of samples."""
+    """Yield (samples, channels) blocks at the file's rate, sized in units of `multiple`."""
     with _opened(path) as sound:
         rate, (begin, end) = sound.samplerate, span or (0.0, None)
         start = round(min(begin * rate, sound.frames))
@@ -97,7 +100,7 @@ def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArra
     native_rate = probe(path).sample_rate
     if native_rate == sample_rate:
         return samples
-    import librosa  # Takes seconds, and most corpora need no resampling.
+    import librosa  # Imported late: loading it takes seconds, and most corpora need no resampling.
 
     return librosa.resample(samples, orig_sr=native_rate, target_sr=sample_rate)
 
@@ -122,9 +125,11 @@ def measure_levels(path: Path, span: Span | None = None) -> Levels:
     for block in read_blocks(path, span, multiple=size):
         level = np.abs(block)
         peak = max(peak, float(level.max()))
-        suspect = level >= _FULL_SCALE  # A lossy codec overshoots where the audio was clipped.
+        # Any sample at full scale is suspect, flat or not: lossy codecs turn flat tops into
+        # overshoot.
+        suspect = level >= _FULL_SCALE
         flat = (block[:-2] == block[1:-1]) & (block[1:-1] == block[2:])
-        # Quantisation also flattens a quiet, smooth crest, but that has no sharp corner.
+        # Require a sharp corner, since quantisation also flattens a quiet, smooth crest.
         corner = level[1:-1] - np.roll(level, _CORNER, axis=0)[1:-1] > _STEEP * level[1:-1]
         suspect[1:-1] |= flat & corner
         rows, channels = np.nonzero(suspect & (level >= max(_top(peak), _QUIET)))

@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import librosa  # Cheap, since librosa imports its submodules lazily.
+import librosa  # This import is cheap, since librosa loads its submodules lazily.
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -27,7 +27,7 @@ PresetName = Literal[
 
 _PHASE_ITERATIONS = 48
 _UNMIXING_ITERATIONS = 30
-_LOUDEST = 10.0  # Far above any real log-mel. It keeps exp finite for an untrained model.
+_LOUDEST = 10.0  # A cap far above any real log-mel, which keeps exp finite for an untrained model.
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,12 @@ class MelPreset:
     top_hz: float
     fft: int = 1024
     hop: int = 256
-    htk: bool = False  # HTK's scale with unnormalised filters, instead of Slaney's.
-    centred: bool = False  # N samples give N // hop + 1 frames if so, and otherwise N // hop.
-    epsilon: float = 1e-9  # Inside the magnitude's square root.
+    # Whether to use HTK's mel scale with unnormalised filters, instead of Slaney's.
+    htk: bool = False
+    centred: bool = False  # N samples give N // hop + 1 frames if centred, and otherwise N // hop.
+    epsilon: float = 1e-9  # Added under the magnitude's square root.
     floor: float = 1e-5
-    peak: float | None = 0.95  # What the vocoder's training audio was normalised to.
+    peak: float | None = 0.95  # The peak level of the vocoder's training audio.
 
     @property
     def padding(self) -> int:

@@ -16,7 +16,8 @@ _FRAME_MS = 1000 / FRAMES_PER_SECOND
 _BLOCK_SECONDS = 20
 _MARGIN_SECONDS = 1
 _OVERLAP = 20  # Frames that a synthesised block shares with the next.
-# 10 dB under 16-bit noise. Digital silence would otherwise lie 50 dB from every other frame.
+# The floor is 10 dB under 16-bit noise. Without it, digital silence would lie 50 dB below every
+# other frame.
 _POWER_FLOOR = 1e-11
 
 Array = NDArray[np.float64]

@@ -29,7 +29,7 @@ Keys:
   device       auto (the default), cpu, cuda or cuda:N
   data.root    another corpus; the other data keys are those of ampkit-eval
 """
-_FRAMES = 2000  # Every layer's output is kept, so the batch is a small one.
+_FRAMES = 2000  # Use a small batch, since every layer's output is kept in memory.
 _FORMAT_VERSION = 1
 
 

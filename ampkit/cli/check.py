@@ -64,7 +64,7 @@ def _check(arguments: list[str]) -> None:
     log.info("%s", listing(survey))
     outputs.write(out.with_suffix(".json"), to_json(record(survey), indent=2))
     if not survey.seconds:
-        outputs.remove(out)  # An earlier corpus's figure would be taken for this one's.
+        outputs.remove(out)  # Remove any earlier figure, which would be mistaken for this corpus's.
         raise UsageError("Nothing here can be trained on. Fix what is listed above.")
     outputs.write(out, encode_figure(figure(survey)))
     log.info("Wrote %s, and the problems beside it as %s.", out, out.with_suffix(".json").name)

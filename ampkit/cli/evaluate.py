@@ -40,7 +40,7 @@ def _evaluate(arguments: list[str]) -> None:
     given = dict(split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out")) for x in arguments)
     out = json_path(full_path(given["out"])) if "out" in given else None
     outputs.claim([out] if out else [])
-    with redirect_stdout(sys.stderr):  # So that the JSON can be piped.
+    with redirect_stdout(sys.stderr):  # Keep stdout for the JSON, so that it can be piped.
         recipe = open_run(given)
 
         from ampkit.engine.validation import evaluate
@@ -48,6 +48,6 @@ def _evaluate(arguments: list[str]) -> None:
         scores = to_json(evaluate(recipe, "all" if "data.root" in given else "valid"), indent=2)
     try:
         print(scores, end="")
-    finally:  # A closed pipe must not cost the file.
+    finally:  # Write the file even if stdout is a closed pipe.
         if out:
             outputs.write(out, scores)

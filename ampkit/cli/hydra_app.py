@@ -76,8 +76,10 @@ def launch(job: Callable[[Values, list[str], int | None], float], arguments: Seq
             return job(_plain(config), list(context.overrides.task), number)
         except Exception as error:
             if number is not None and not isinstance(error, UsageError | TrainingDiverged):
-                raise  # A bug would only come again in the sweep's next job.
-            failures.append(error)  # Hydra would print its own lines before the message.
+                raise  # Stop the sweep on a bug, which the next job would only hit again.
+            # Raise the error later, outside Hydra, which would print its own lines before the
+            # message.
+            failures.append(error)
             return math.inf
 
     with _explained(), _as_hydras_program(arguments):
@@ -95,7 +97,7 @@ def _as_hydras_program(arguments: Sequence[str]) -> Iterator[None]:
         if "HYDRA_FULL_ERROR" not in os.environ:
             undo.callback(os.environ.pop, "HYDRA_FULL_ERROR")
         os.environ["HYDRA_FULL_ERROR"] = "1"
-        # Python 3.14's argparse rejects one of Hydra 1.3's help strings.
+        # Disable Python 3.14's argparse help check, which rejects one of Hydra 1.3's help strings.
         parser, check = argparse.ArgumentParser, "_check_help"
         if hasattr(parser, check):
             undo.callback(setattr, parser, check, getattr(parser, check))
@@ -124,7 +126,7 @@ def sweep(request: Request, train: Callable[[Values, list[str]], float]) -> None
     if "recipe" not in map(key_of, overrides):
         example = f"recipe={typed_recipes()[0]}"
         raise UsageError(f"A sweep needs a recipe, as in {example}. Its `run` holds the jobs.")
-    for one in expand(overrides):  # A mistake in the last job must not wait for the first.
+    for one in expand(overrides):  # Check every job's config before the first job starts.
         config = typed(request.complete(compose(one)))
     root = Path(config.run) if config.run else new_run_path(f"{config.recipe}-sweep")
     fixed = {key_of(text) for text in overrides if list(expand([text])) == [[text]]}
@@ -132,7 +134,7 @@ def sweep(request: Request, train: Callable[[Values, list[str]], float]) -> None
     mistaken: list[str] = []
 
     def job(values: Values, own: list[str], number: int | None) -> float:
-        # The values are in the folder's name, so a sweep over other values makes new jobs.
+        # Name the job's folder after the swept values, so that other values get new folders.
         varied = [text.lstrip("+") for text in own if key_of(text) not in fixed]
         name = re.sub(r"[^\w.]+", "-", "_".join([str(number), *varied]))[:120].strip("-.")
         log.info("\nJob %s: %s", number, " ".join(varied))

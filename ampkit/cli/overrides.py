@@ -115,12 +115,12 @@ def for_hydra(argument: str, *, sweep: bool, types: Mapping[str, Any] | None = N
         raise UsageError(
             f"{key}={value} gives several values.{digits} To try each, add --multirun."
         )
-    # With ++, Hydra takes a key that only the stored config of a resumed run has.
+    # Prefix ++, so that Hydra also accepts keys that exist only in a resumed run's stored config.
     return f"{key}={value}" if key in GROUPS else f"++{key}={value}"
 
 
 def _quote(text: str) -> str:
-    # OmegaConf expands ${...} even in quotes, unless it and the backslashes before are escaped.
+    # Escape ${ and any backslashes before it, since OmegaConf expands ${...} even in quotes.
     escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return QuotedString(escaped, Quote.single).with_quotes()
 
@@ -136,7 +136,7 @@ class Request:
 
     @property
     def _implied(self) -> list[str]:
-        """The class's defaults as overrides. They shape a new run, but change no resumed one."""
+        """The class's defaults as overrides. They apply to a new run, not to a resumed one."""
         given = set(map(key_of, self.overrides))
         return [f"++{key}={literal(x)}" for key, x in self.defaults.items() if key not in given]
 
@@ -146,12 +146,12 @@ class Request:
         return [*self._implied, *self.overrides]
 
     def keys_given(self, overrides: Sequence[str]) -> list[str]:
-        """Return the keys of those of a job's `overrides` that the user typed."""
+        """Return the keys in `overrides` that the user typed, and not the class's defaults."""
         implied = self._implied
         return [key_of(override) for override in overrides if override not in implied]
 
     def complete(self, values: Values) -> Values:
-        """Name a user's recipe, and check the settings that are its own."""
+        """For a user's recipe, add its name to `values` and check its own settings."""
         if not self.recipe:
             return values
         for key, default in self.defaults.items():

@@ -21,7 +21,8 @@ def run_command(
 ) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if hasattr(sys.stdout, "reconfigure"):
-        # On Windows a redirected stream is often cp1252, and a song's name must not end a run.
+        # Escape what stdout cannot encode, so that a song's name cannot end a run. On Windows, a
+        # redirected stream is often cp1252.
         sys.stdout.reconfigure(errors="backslashreplace")
     if {"-h", "--help"} & set(arguments):
         console.print(help_text.strip())
@@ -35,7 +36,7 @@ def run_command(
         return _fail(str(error), DIVERGED)
     except OSError as error:
         if error.filename is None and error.errno not in _DISK_ERRORS:
-            raise  # It is not about a file, so only its traceback can say what it is about.
+            raise  # The error names no file, so the user needs its traceback.
         remedy = ". Check the path, its permissions and free space."
         return _fail(f"Error: {_with_notes(error, remedy)}", MISTAKE)
     except KeyboardInterrupt as stop:
@@ -61,7 +62,7 @@ def json_path(out: Path) -> Path:
 
 
 def _wants_overwrite(arguments: Sequence[str]) -> bool:
-    """`overwrite` is no setting of a run: it is never stored, so no resume inherits it."""
+    """Read `overwrite` from the command line. It is never stored, so a resume needs it again."""
     value = given_value(arguments, "overwrite")
     if value is not None and value.lower() not in ("true", "false"):
         raise UsageError(f"overwrite must be true or false, not {value!r}.")

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _synthesise(arguments: list[str]) -> None:
-    # Which keys there are is known only once the run is open.
+    # Accept any key for now: the recipe's own keys are known only once the run is open.
     keys = [*RUN_KEYS, *(key_of(x).lstrip("-").replace("-", "_") for x in arguments)]
     given = dict(split_argument(argument, keys) for argument in arguments)
     if "out" not in given:
@@ -48,7 +48,8 @@ def _synthesise(arguments: list[str]) -> None:
 
     from ampkit.engine.validation import evaluating
 
-    # The built-in recipes claim the files that they write. For a user's, the command does.
+    # Built-in recipes check their outputs for overwrites themselves. For a user's recipe, this
+    # command does the check.
     named = request.files() if isinstance(request, SynthesisOptions) else [full_path(request.out)]
     with evaluating(recipe), outputs.delegating(named if source_file(type(recipe)) else []):
         recipe.synthesise(request)
@@ -72,7 +73,7 @@ def _key(field: str) -> str:
 
 
 def _parse(text: str, kind: Any) -> Any:
-    """What does not parse stays text, which the schema then refuses with the key's name."""
+    """Convert `text` to `kind`, or leave it as text for the schema to reject."""
     if kind is int and re.fullmatch(r"[-+]?\d{1,30}", text):
         return int(text)
     if kind is float and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text):

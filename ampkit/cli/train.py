@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(arguments: list[str]) -> None:
     sweeping = bool(_SWEEP_FLAGS & set(arguments))
     arguments = [argument for argument in arguments if argument not in _SWEEP_FLAGS]
-    # Hydra's flags that only print something take the rest of the line.
+    # Pass --cfg or --info, and all arguments after it, to Hydra unchanged.
     shown = next((i for i, x in enumerate(arguments) if x in _SHOW_FLAGS), len(arguments))
     own, flags = arguments[:shown], arguments[shown:]
     if given_value(own, "debug") == "faults" and not given_value(own, "recipe"):
@@ -97,7 +97,7 @@ def _train(arguments: list[str]) -> None:
         sweep(request, job)
     elif flags or any(key_of(x).startswith("hydra") for x in overrides):
         launch(lambda values, given, _: job(values, given), [*overrides, *flags])
-    else:  # Hydra's launcher would only compose the config several times more.
+    else:  # Skip Hydra's launcher, which would only compose the config several more times.
         job(compose(overrides), overrides)
 
 
@@ -111,7 +111,8 @@ def _job(request: Request, sweeping: bool, values: Values, overrides: list[str])
     if not (run_dir and run_dir.checkpoints()):
         if values["init_from"]:
             values, parent = _with_inherited_settings(values, overrides, request)
-        config = _new_config(values, run_dir)  # Before a folder is made or torch is imported.
+        # Check the config before making a folder or importing torch.
+        config = _new_config(values, run_dir)
     from ampkit.engine.checkpoint import CheckpointManager
     from ampkit.engine.distributed import joined
     from ampkit.engine.faults.remedies import explaining_out_of_memory

@@ -39,10 +39,10 @@ Positive = Annotated[float, Rule(lambda x: x > 0, "above 0")]
 NotNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
 Fraction = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 Encoding = Annotated[str, Rule(_is_encoding, "a text encoding, such as utf-8 or cp932")]
-# Made absolute, so that a run can be resumed and scored from any working directory.
+# Paths are made absolute, so that a run can be resumed and scored from any working directory.
 PathText = Annotated[str, Rule(bool, "a path", lambda text: str(full_path(text)))]
 
-# What other trainers call our keys.
+# Other trainers' names for settings, mapped to ours for "Did you mean" hints.
 _ELSEWHERE = {
     **dict.fromkeys(("epochs", "max_epochs", "nepochs"), "train.max_steps"),
     **dict.fromkeys(("out", "output", "out_dir", "output_path", "resume"), "run"),
@@ -129,7 +129,7 @@ def strip_quotes(text: str) -> str:
 
 
 def unknown_key(key: str, known: list[str]) -> UsageError:
-    # A key is often right but for its section, as in `lr` or `trainer.max_steps`.
+    # Users often get the name right and the section wrong, as in `lr` or `trainer.max_steps`.
     namesakes = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
     alias = _ELSEWHERE.get(key.split(".")[-1], "")
     near = namesakes or ([alias] if alias in known else get_close_matches(key, known, n=1))
@@ -191,7 +191,7 @@ def _convert_section(kind: Any, values: Any, key: str) -> Any:
             raise UsageError(f"{key}={values['name']} has no {prefix}{name}. Its keys are {keys}.")
         raise unknown_key(f"{prefix}{name}", [known for known, _ in leaf_types(kind, prefix)])
     for name in fields.keys() - values.keys():
-        # The field has no default: these are the same object only when both are MISSING.
+        # True only for a field with no default, where both attributes are MISSING.
         if fields[name].default is fields[name].default_factory:
             raise UsageError(f"{prefix}{name} has no value. Set it.")
     return kind(**{n: _convert(fields[n].type, v, prefix + n) for n, v in values.items()})

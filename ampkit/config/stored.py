@@ -38,7 +38,8 @@ def resumed_config(
     _follow_a_move(values, run)
     if "data.cache" not in overridden:
         vet_cache(values, run)
-    for key in sorted(overridden):  # A group sorts before the keys in it.
+    # Sort, so that a config group is applied before overrides of its keys.
+    for key in sorted(overridden):
         value = functools.reduce(dict.__getitem__, key.split("."), composed)
         if key in ("optimizer", "scheduler"):
             if value["name"] == stored[key]["name"]:
@@ -50,7 +51,8 @@ def resumed_config(
     config = build(schema, values)
     before, after = dict(flatten(stored)), dict(flatten(plain_values(config)))
     new = [key for key in after if key not in before and key.startswith(("model.", "loss."))]
-    if new and isinstance(config, OwnConfig):  # No schema has checked these.
+    # A user's recipe has no schema to reject unknown keys.
+    if new and isinstance(config, OwnConfig):
         raise unknown_key(new[0], list(before))
     changed = [key for key in after if key != "run" and before.get(key, after[key]) != after[key]]
     for key in changed:
@@ -85,12 +87,12 @@ def check_same_job(stored: Values, job: RunConfig, overridden: Collection[str], 
 
 
 def _is_among(key: str, names: Collection[str]) -> bool:
-    """`names` may hold whole sections."""
+    """Tell whether `names` holds `key` or its whole section."""
     return key in names or key.split(".")[0] in names
 
 
 def vet_cache(values: Values, run: Path) -> None:
-    """Drop a stored `data.cache` that is no known cache: a stranger's file must not choose one."""
+    """Drop an unknown stored `data.cache`: an untrusted file must not choose where to write."""
     cache = values["data"]["cache"]
     if cache is not None and not (
         is_marked(full_path(cache)) or full_path(cache).is_relative_to(run)
@@ -100,7 +102,7 @@ def vet_cache(values: Values, run: Path) -> None:
 
 
 def _follow_a_move(values: Values, run: Path) -> None:
-    """Replace what the run's last machine had and this one lacks. Each change is then logged."""
+    """Replace a stored device or data path that does not exist on this machine."""
     from ampkit.precision.hardware import devices
 
     if values["device"] not in devices():
@@ -108,6 +110,7 @@ def _follow_a_move(values: Values, run: Path) -> None:
     for key in _PATHS if values["run"] else ():
         path = values["data"].get(key)
         if path and not Path(path).exists():
-            with suppress(ValueError):  # On Windows, no relative path leads to another drive.
+            # relpath raises on Windows if the two paths are on different drives.
+            with suppress(ValueError):
                 beside = (run / os.path.relpath(path, values["run"])).resolve()
                 values["data"][key] = str(beside) if beside.exists() else path

@@ -25,7 +25,7 @@ from ampkit.io import encode_array, open_file, write_bytes, write_text
 log = logging.getLogger(__name__)
 
 _MARK = ".ampkit-cache"
-_MOST_WORKERS = 61  # Windows allows no more.
+_MOST_WORKERS = 61  # The limit of a process pool on Windows.
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def cache_root(configured: str | None) -> Path:
 
 
 def mark_cache(root: Path) -> None:
-    """Note that the user has chosen this folder. One that is read-only goes unmarked."""
+    """Mark a folder as a cache that the user chose, unless it is read-only."""
     with suppress(UsageError):
         if not is_marked(root):
             write_text(root / _MARK, "ampkit keeps features here. They can be deleted.\n")
@@ -89,7 +89,7 @@ def store_array_entry(path: Path, array: NDArray[Any], record: Mapping[str, Any]
 def read_array(
     path: Path, source: Path, locate: Callable[[Path], Path], compute: Callable[[], object]
 ) -> NDArray[Any]:
-    """Map an entry's array. If the cache was cleared since the run began, `compute` it again.
+    """Memory-map an entry's array. If the cache was cleared mid-run, `compute` it again.
 
     `locate` takes the cache's root, and names the entry for `source` as that file is now.
     """
@@ -120,7 +120,7 @@ def run_jobs(jobs: Mapping[str, Callable[[], T]], workers: int) -> Iterator[tupl
         yield from ((name, job()) for name, job in jobs.items())
         return
     others = set(multiprocessing.active_children())
-    # Windows and macOS must spawn, and forking a process that runs torch's threads is unsafe.
+    # Always spawn: Windows and macOS need it, and forking is unsafe once torch has started threads.
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, initializer=_start_worker) as pool:
         waiting = {pool.submit(job): name for name, job in jobs.items()}
@@ -135,7 +135,8 @@ def run_jobs(jobs: Mapping[str, Callable[[], T]], workers: int) -> Iterator[tupl
                 "Finished work is kept: repeat the command with data.prepare_workers=1."
             ) from error
         finally:
-            if waiting:  # Interrupted: do not sit out jobs that take minutes.
+            # After an interruption, end the workers, since their jobs may take minutes.
+            if waiting:
                 for process in set(multiprocessing.active_children()) - others:
                     process.terminate()
 

@@ -44,7 +44,7 @@ class SizedDataset:
     items: Items
     ids: Sequence[str]
     lengths: Sequence[int]  # In frames.
-    recordings: Mapping[str, Recording]  # By name. A recording may be cut into several items.
+    recordings: Mapping[str, Recording]  # Keyed by name. A recording may be cut into several items.
     excluded: int = 0  # The number of unusable recordings in the whole corpus.
     padded: bool = True  # True if collation pads items to the longest; False if it concatenates.
     bucketed: bool = False  # True if collation also rounds the padded length up with `bucket`.

@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 # Maps each recording's name to (digest, traits). Only a sample of the recordings have traits.
 Fingerprint = dict[str, tuple[str, list[float]]]
 
-# Hex digits kept of a digest. A corpus of a million recordings has a collision 1 in 40 million.
+# The hex digits kept of a digest. Among a million recordings, the chance of any collision is 1 in
+# 40 million.
 _DIGITS = 16
 _MIN_SIGNAL_SIZE = 8  # A float array this large counts as audio or features, and not as a label.
 _SAMPLE_SIZE = 16  # The number of recordings whose traits are measured.
 # Two corpora count as versions of one if they share this fraction of the smaller one.
 _MIN_OVERLAP = 0.25
-_TOLERANCE = 0.04  # Relative, for traits: under a semitone, or a few frames of a short clip.
+# The relative tolerance for traits: under a semitone, or a few frames of a short clip.
+_TOLERANCE = 0.04
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ def item_digest(item: Mapping[str, Any]) -> str:
 
     The digest is empty if the item holds no signal, as when `collate` loads the audio by the id.
     """
-    import torch  # Not at the top: feature workers import this file, and start without torch.
+    # Imported late, since feature workers import this file and must start without torch.
+    import torch
 
     digest, has_signal = hashlib.sha256(), False
     pending = [value for key, value in item.items() if key != "id"]

@@ -92,7 +92,8 @@ def load_batches(
         multiprocessing_context="spawn" if workers else None,
         worker_init_fn=outlast_signals,
         pin_memory=device.type == "cuda",
-        generator=torch.Generator(),  # Otherwise the loader would advance the global RNG.
+        # A private generator keeps the loader from advancing the global RNG.
+        generator=torch.Generator(),
     )
     for named in watched(loader) if workers else loader:
         yield map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), named)
@@ -140,7 +141,7 @@ def watched(loader: Iterable[T]) -> Iterator[T]:
     batch, the read would otherwise block forever.
     """
     if not hasattr(signal, "SIGCHLD") or threading.current_thread() is not threading.main_thread():
-        yield from loader  # torch installs no handler here.
+        yield from loader  # torch installs no SIGCHLD handler in this case.
         return
     usual, others = signal.getsignal(signal.SIGCHLD), set(multiprocessing.active_children())
     batches, waiting = iter(loader), False
@@ -166,7 +167,8 @@ def watched(loader: Iterable[T]) -> Iterator[T]:
             yield batch
     except Exception:
         waiting = False
-        for worker in workers:  # The others may be blocked on a lock that the dead worker held.
+        # Kill all workers, since the survivors may be blocked on a lock that the dead one held.
+        for worker in workers:
             worker.kill()
         raise
     finally:

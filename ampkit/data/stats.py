@@ -22,11 +22,13 @@ class CorpusReport:
     """What `ampkit-check` found in a corpus."""
 
     unit: str  # What a recording is called, such as "song".
-    excluded: Mapping[str, Problem]  # By recording.
-    warnings: Sequence[Problem] = ()  # About recordings that are still used.
-    seconds: Mapping[str, float] = field(default_factory=dict)  # Of each usable recording.
-    pitches: Mapping[str, Sequence[float]] = field(default_factory=dict)  # In Hz, by source.
-    symbols: Mapping[str, int] = field(default_factory=dict)  # How often each is used.
+    excluded: Mapping[str, Problem]  # Why each excluded recording is unusable.
+    warnings: Sequence[Problem] = ()  # Problems of the recordings that are still used.
+    # The duration of each usable recording.
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    # F0 values in Hz, by source, such as a speaker.
+    pitches: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    symbols: Mapping[str, int] = field(default_factory=dict)  # Each symbol's count.
 
 
 class RunningMoments:

@@ -37,12 +37,12 @@ _CONTENT = {
 
 
 def _to_format_2(checkpoint: Checkpoint) -> Checkpoint:
-    """Format 1 knew its corpus only by the names in the split, and named no parameters.
+    """Migrate from format 1, which had no corpus fingerprint and no parameter names.
 
     New counters and settings take their defaults, and each guard migrates its own state.
     """
     names = checkpoint["prepared"].get("held_out")
-    # In a user's recipe, `held_out` may mean anything.
+    # Ignore `held_out` for a user's recipe, where that key may mean anything.
     own = checkpoint["config"]["recipe"].startswith(OWN)
     corpus: Fingerprint = {} if own or not names else {name: ("", []) for name in names}
     optimizers = {n: x | {"parameter_names": None} for n, x in checkpoint["optimizers"].items()}
@@ -109,7 +109,8 @@ class CheckpointManager:
         if keep is None:
             return
         copy = self.run_dir.numbered(self.saved_step)
-        self._prune(keep if copy.exists() else max(keep - 1, 0))  # First, to make room.
+        # Prune before writing, to free disk space.
+        self._prune(keep if copy.exists() else max(keep - 1, 0))
         try:
             if keep:
                 outputs.write(copy, raw)
@@ -138,7 +139,8 @@ class CheckpointManager:
                         return
                     earlier.append(checkpoint)
         if earlier:
-            with suppress(UsageError):  # The message about the divergence matters more.
+            # Ignore a failed save, so that it cannot hide the divergence error.
+            with suppress(UsageError):
                 self.save(max(earlier, key=lambda x: x["steps_attempted"]), keep=None)
                 message = "last.pt held the weights that diverged, and is now that of step %d."
                 log.warning(message, self.saved_step)
@@ -153,7 +155,7 @@ class CheckpointManager:
             log.warning(message, error, self.saved_step)
 
     def _free_last(self) -> None:
-        """A run cannot do without last.pt, so a file of the user's there is moved aside."""
+        """Move a user's own file at last.pt aside, since the run needs that name."""
         last, best = self.run_dir.last, self.run_dir.best
         if not outputs.is_theirs(last) or outputs.may_overwrite():
             return
@@ -166,9 +168,10 @@ class CheckpointManager:
     def _prune(self, keep: int) -> None:
         """Delete all of ampkit's own numbered checkpoints but the newest `keep`."""
         paths = filter(outputs.was_written, self.run_dir.numbered_checkpoints())
-        # By age, not by step: the user may have gone back to an earlier checkpoint.
+        # Sort by file age, not by step: the user may have gone back to an earlier checkpoint.
         for path in sorted(paths, key=lambda x: (x.stat().st_mtime_ns, x), reverse=True)[keep:]:
-            with suppress(PermissionError):  # Windows refuses while it is open. It goes next time.
+            # Windows cannot delete an open file. The next prune tries again.
+            with suppress(PermissionError):
                 outputs.remove(path)
 
 
@@ -199,7 +202,7 @@ def check_plain(prepared: Any) -> None:
         if not isinstance(prepared, dict):
             raise TypeError(f"it is a {type(prepared).__name__}")
         torch.load(io.BytesIO(serialise(prepared)), weights_only=True)
-    except Exception as error:  # Pickling raises many kinds.
+    except Exception as error:  # Pickling raises many exception types.
         raise UsageError(
             "What `prepare` returns cannot be stored. Return a dict of tensors, numbers, text, "
             "lists and dicts. Paths need str(), and numpy's arrays and numbers need .tolist()."
@@ -227,7 +230,7 @@ def read_stored(path: Path, format: Format, content: Mapping[str, Any]) -> dict[
         except pickle.UnpicklingError as error:
             cause = f"is not an ampkit {kind}: it holds objects, and loading them could run code"
             raise BadFile(path, cause, "Name one that ampkit-train wrote") from error
-        except Exception as error:  # The zip reader and the unpickler raise many kinds.
+        except Exception as error:  # The zip reader and the unpickler raise many exception types.
             reason = error if isinstance(error, zipfile.BadZipFile) else type(error).__name__
             cause = f"is damaged, or is not an ampkit {kind} ({reason})"
             raise Damaged(path, cause, "Name another .pt file of the run") from error

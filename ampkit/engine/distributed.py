@@ -28,7 +28,7 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    local: int = 0  # Among those on this machine.
+    local: int = 0  # The rank among the processes on this machine.
 
     @property
     def is_main(self) -> bool:
@@ -49,7 +49,7 @@ class Ranks:
         return box[0]
 
     def gradient_group(self, device: torch.device) -> "distributed.ProcessGroup | None":
-        """Take this rank's GPU, and join the others for averaging gradients."""
+        """Select this rank's GPU, and return the process group for averaging gradients."""
         if self.size == 1:
             return None
         if device.type == "cuda":
@@ -83,8 +83,8 @@ def joined(size: int) -> Iterator[Ranks]:
     ranks = Ranks(distributed.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
     try:
         yield ranks
-        # If a rank exited early, torchrun might stop rank 0 while it saves. A gather would not do:
-        # gloo's thread frees its tensors later, which aborts a Python that is exiting by then.
+        # Wait for all ranks: if one exited early, torchrun might stop rank 0 while it saves. Use a
+        # barrier, since gloo frees a gather's tensors later, which aborts an exiting Python.
         distributed.barrier()
     except RuntimeError as error:
         if isinstance(error, RankFailed):
@@ -93,7 +93,7 @@ def joined(size: int) -> Iterator[Ranks]:
             message = f"Rank {ranks.rank} stops, since another has. {_LOST}"
             raise UsageError.in_place_of(error, message) from None
         raise
-    # This is skipped after an error, or the others would exit first and torchrun would cut the
-    # message off.
+    # The process group is not destroyed after an error: the other ranks would then exit first, and
+    # torchrun would cut off this rank's message.
     distributed.destroy_process_group()
-    gc.collect()  # The guard holds a group, whose threads end only when it is freed.
+    gc.collect()  # Free the guard's process group, whose threads run until it is collected.

@@ -51,7 +51,8 @@ class MicroBatches:
 
     def _run(self, named: NamedBatch, seed: int) -> Loss:
         torch.manual_seed(seed if self.turn == MAIN else derive_seed(seed, self.turn))
-        return checked(self.loss(dict(named.batch)))  # A copy, since a loss may change its batch.
+        # Pass a copy of the batch, since the loss function may change it.
+        return checked(self.loss(dict(named.batch)))
 
 
 def joined_terms(turns: dict[str, dict[str, float]]) -> dict[str, float]:
@@ -78,7 +79,7 @@ class TrainLoader:
         self._config, self._ranks = config, ranks
         self._excluded: frozenset[str] = frozenset()
         self._steps: _Steps | None = None
-        self._failures = 0  # Of the workers.
+        self._failures = 0  # How often the loader's workers have failed.
 
     def next_step(self, counters: TrainCounters) -> list[NamedBatch]:
         """Return the next step's batches, and move `counters` past them."""
@@ -102,7 +103,8 @@ class TrainLoader:
                 raise
             cause = summarise(error)
         self.close()
-        # If the dataset is at fault and not a worker, this raises its error with a true traceback.
+        # Load the step in this process. If the dataset is at fault and not a worker, this raises
+        # the dataset's error with its own traceback.
         step = next(self._loaded(position, workers=0))
         self._failures += 1
         remedy = "The workers are restarted" if self._workers() else "Loading goes on without them"
@@ -110,7 +112,7 @@ class TrainLoader:
         return step
 
     def close(self) -> None:
-        """End the workers. The next draw starts others."""
+        """End the workers. The next call to `draw` starts new ones."""
         if self._steps:
             self._steps.close()
         self._steps = None
@@ -151,5 +153,5 @@ class TrainLoader:
             return 0
         if self._config.data.workers is not None:
             return self._config.data.workers
-        # On a CPU, the step itself uses every core.
+        # Use no workers on a CPU, where the training step needs every core.
         return 0 if self._device.type == "cpu" else min(_GPU_LOADER_WORKERS, usable_cores() - 1)

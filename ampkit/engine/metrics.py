@@ -40,7 +40,7 @@ class MetricsLogger:
         self.board = Dashboard(
             run_dir.tensorboard, settings, config.train.monitor, purge_step=step + 1 if step else 0
         )
-        # What the steps since the last point of the curves have given.
+        # The values of each metric since the curves were last written.
         self._window: dict[str, list[SupportsFloat]] = defaultdict(list)
         self._frames, self._seconds = 0, 0.0
 
@@ -54,7 +54,8 @@ class MetricsLogger:
                 values |= {f"grad_norm_{name}": x for name, x in result.grad_norms.items()}
             values |= result.outputs.get("curves", {})
             for name, value in values.items():
-                self._window[name].append(value)  # Reading a tensor now would be a host sync.
+                # Keep tensors as they are: converting to float now would force a host sync.
+                self._window[name].append(value)
         self.log_notices()
         if result.diagnosis:
             fate = "Rescued in fp32" if result.applied else "Skipped"
@@ -93,7 +94,7 @@ class MetricsLogger:
 
     def close(self) -> None:
         self.log_notices()
-        self._append("")  # This writes anything that a full disk has held back.
+        self._append("")  # An empty append writes any lines that a full disk held back.
         self.board.close()
 
     def _write(self, values: Mapping[str, float]) -> None:
@@ -150,7 +151,7 @@ def write_summary(
     }
     try:
         run_dir.write_summary(summary)
-    except UsageError as error:  # The outcome, which is printed next, matters more.
+    except UsageError as error:  # Only warn, so that the run's outcome is still printed.
         log.warning("%s", error)
     return summary
 

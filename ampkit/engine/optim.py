@@ -17,7 +17,7 @@ _RECOVERY_START, _RECOVERY_STEPS = 1e-3, 50
 
 
 class ObjectiveOptimizers(dict[str, torch.optim.Optimizer]):
-    """One optimizer for each of a recipe's objectives. "main" has what no other one claims.
+    """One optimizer for each of a recipe's objectives. "main" has all remaining parameters.
 
     Frozen parameters are included, since a recipe may release them later.
     """
@@ -28,7 +28,8 @@ class ObjectiveOptimizers(dict[str, torch.optim.Optimizer]):
         rest = [parameter for parameter in recipe.parameters() if parameter not in claimed]
         super().__init__({n: _make_optimizer(x, config) for n, x in {MAIN: rest, **groups}.items()})
         self._recipe = recipe
-        # Set when an update begins. Until it is cleared, the weights belong to no step.
+        # True from the start of an optimizer update to the end of its step, when the weights must
+        # not be saved.
         self.mid_update = False
         for optimizer in self.values():
             optimizer.register_step_pre_hook(self._before_update)
@@ -52,7 +53,8 @@ class ObjectiveOptimizers(dict[str, torch.optim.Optimizer]):
             stored, names = state[objective], self._names(optimizer)
             stored_names = stored["parameter_names"]
             if stored_names is None:
-                # Format 1 numbers only the parameters that the constructor leaves trainable.
+                # Checkpoint format 1 has no names. Its indices count only the parameters that are
+                # trainable after construction.
                 stored_names = [x for x in names if self._recipe.get_parameter(x).requires_grad]
             by_name = {stored_names[number]: x for number, x in stored["state"].items()}
             moments = {number: by_name[x] for number, x in enumerate(names) if x in by_name}
@@ -65,7 +67,8 @@ class ObjectiveOptimizers(dict[str, torch.optim.Optimizer]):
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self.mid_update = True
-        # Adam and weight decay refuse the gradient of an `nn.Embedding(sparse=True)`.
+        # Make gradients dense, since Adam and weight decay reject those of
+        # `nn.Embedding(sparse=True)`.
         for parameter in optimizer.param_groups[0]["params"]:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
@@ -124,7 +127,7 @@ class WeightAverage:
 
     def __init__(self, model: nn.Module, decay: float | None) -> None:
         self._decay = decay
-        # The parameters themselves, since a forward pass may give one new `.data`.
+        # Hold the parameters and not their `.data`, which a forward pass may replace.
         self._live = {name: x for name, x in model.named_parameters() if decay and _can_learn(x)}
         self._mean = {name: tensor.detach().clone() for name, tensor in self._live.items()}
 
@@ -150,7 +153,8 @@ class WeightAverage:
         return self._mean or None
 
     def load_state_dict(self, state: dict[str, Tensor] | None) -> None:
-        if state:  # Otherwise a resume has just turned the average on, and it starts here.
+        # With no stored average, as when a resume turns it on, start from the current weights.
+        if state:
             _copy(self._mean, state)
 
 

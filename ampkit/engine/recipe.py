@@ -33,7 +33,7 @@ class Recipe(nn.Module, ABC):
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """Defaults by dotted key. Those under `model` and `loss` are new settings, of its own."""
+    """Defaults by dotted key. Keys under `model` and `loss` declare the recipe's own settings."""
 
     metric_names: ClassVar[tuple[str, ...]] = ()
     """The keys of `metrics`, which `train.monitor` may name besides `loss`. Lower is better."""
@@ -112,7 +112,7 @@ class Recipe(nn.Module, ABC):
         """Move any schedule of the recipe's own to `applied` steps."""
 
     def synthesise(self, request: Any) -> None:
-        """Write what `ampkit-synth` is asked for. This runs as `metrics` does."""
+        """Write what `ampkit-synth` is asked for, in fp32 and eval mode, without gradients."""
         raise UsageError(f"{type(self).__name__} has no synthesise method. Add one to its class.")
 
     def synthesis_example(self, samples: Path) -> dict[str, Path]:
@@ -120,10 +120,10 @@ class Recipe(nn.Module, ABC):
         return {}
 
     def export(self, format: str, out: Path) -> None:
-        """Write one of `export_formats` into the folder `out`. This runs as `metrics` does."""
+        """Write one of `export_formats` into the folder `out`, in fp32 and eval mode."""
 
     def inherited_config(self) -> dict[str, Any]:
-        """Return the sections of settings that a run inherits if this is its `init_from`."""
+        """Return the config sections that a new run copies when it fine-tunes this model."""
         return {"model": self.config.model}
 
     def init_from(self, config: Any) -> Self:
@@ -163,7 +163,8 @@ def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Re
     """Return the model with the weights that users get: averaged, if the run kept an average."""
     device, _ = set_up(config.device, "fp32", tf32=config.train.tf32)
     recipe, average = rebuild(kind, config, checkpoint), checkpoint["ema"] or {}
-    # By parameter: in a state dict, a tied weight's second name would overwrite its first.
+    # Copy parameter by parameter. With `load_state_dict`, a tied weight's second name would
+    # overwrite the average with the raw weight.
     with blaming_stored_file(kind):
         for name, parameter in recipe.named_parameters():
             if name in average:
@@ -189,14 +190,15 @@ def blaming_stored_file(kind: type[Recipe]) -> Iterator[None]:
 def last_step(applied: int) -> int:
     """Return the step to give `set_step` when using weights that have had `applied` steps.
 
-    The next step may have a setting that they were never trained with, such as a new r.
+    The next step may have a setting that they were never trained with, such as a new
+    reduction factor.
     """
     return max(applied - 1, 0)
 
 
 def make_islands(recipe: Recipe, names: Sequence[str]) -> None:
     """Keep the layers that `guard.islands` names in fp32."""
-    # A ModuleList is never called, so an island around it would do nothing.
+    # Leave out containers: they are never called, so an island around one would do nothing.
     containers = (nn.ModuleList, nn.ModuleDict)
     modules = {n: m for n, m in recipe.named_modules() if n and not isinstance(m, containers)}
     for name in names:
@@ -208,7 +210,7 @@ def make_islands(recipe: Recipe, names: Sequence[str]) -> None:
 def load_split(recipe: Recipe, split: str) -> SizedDataset:
     """Return the recipe's dataset for "train", "valid" or "all", without `data.exclude`."""
     data = recipe.config.data
-    # Items that are made of random numbers are then the same on every rank, and in every command.
+    # Seed first, so that randomly generated items are the same on every rank and in every command.
     torch.manual_seed(derive_seed(recipe.config.seed, "dataset", split))
     clips = SizedDataset.of(recipe.dataset(split), data.exclude)
     if not clips and data.root and not Path(data.root).exists():
@@ -226,7 +228,7 @@ def load_splits(recipe: Recipe) -> tuple[SizedDataset, SizedDataset]:
 
 def _construct(kind: type[R], config: Any, prepared: Mapping[str, Any]) -> R:
     recipe = kind(config, prepared)
-    # The recipe's constructor may not have passed these to `super().__init__`.
+    # Set these again, in case the recipe's constructor did not pass them to `super().__init__`.
     recipe.config, recipe.prepared = config, prepared
     if not any(True for _ in recipe.parameters()):
         raise UsageError(f"{kind.__name__} has no parameters. Make its layers in __init__.")

@@ -31,9 +31,9 @@ OWN_SECTIONS = ("model", "loss")  # A recipe's `defaults` may add new settings t
 class BuiltIn:
     """A recipe that ships with ampkit. Its parts are named as `module:name` under recipes/."""
 
-    purpose: str  # For `--help`.
+    purpose: str  # A one-line description for `--help`.
     recipe: str
-    # Its config dataclass. If None, the recipe class's `defaults` are used.
+    # The recipe's config dataclass. If None, the recipe class's `defaults` are used.
     config: str | None = None
     # The function with which `ampkit-check` makes a `CorpusReport` from a config.
     check: str | None = None
@@ -174,7 +174,7 @@ def _split(given: str) -> tuple[Path, str]:
 
 
 def _import(path: Path) -> ModuleType:
-    """Import a file under its own name, so that it can import its neighbours, and workers it."""
+    """Import a file by its own name, so that sibling imports and worker processes work."""
     name, folder = path.stem, str(path.parent)
     if sys.path[0] != folder:
         sys.path.insert(0, folder)

@@ -82,7 +82,8 @@ def train(
     log.info("To resume this run: %s", faults.commands.resume())
     with closing(MetricsLogger(run_dir, state)) as metrics:
         validator = Validator(state, valid, checkpoints, metrics)
-        validator.score_best()  # A resume may have changed the clips, the loss or the metric.
+        # Score best.pt again, since a resume may have changed the clips, the loss or the metric.
+        validator.score_best()
         trainer = Trainer(state, loader, faults, ranks, Reporting(checkpoints, validator, metrics))
 
         def report(status: str, cause: str | None) -> dict[str, Any]:
@@ -96,8 +97,8 @@ def train(
             raise TrainingDiverged(f"{error}\n{advice}") from None
         except BaseException as error:
             if source_file(kind) and not (checkpoint or state.counters.applied):
-                # The recipe's author will fix the bug, and a resume would keep the old defaults and
-                # data.
+                # A user's recipe failed before its first step. Discard the run, or the next attempt
+                # would resume with the old defaults and prepared data.
                 error.__notes__ = ["No step was applied, so the same command starts afresh."]
                 run_dir.abandon()
             else:
@@ -149,7 +150,10 @@ def _check_monitor(kind: type[Recipe], monitor: str) -> None:
 
 
 def _with_stretched_schedule(config: RunConfig) -> RunConfig:
-    """It is never shortened: a run that is stopped early and resumed must follow the same curve."""
+    """Stretch the learning-rate schedule to `train.max_steps`, if it is shorter.
+
+    It is never shortened: a run that is stopped early and resumed must follow the same curve.
+    """
     schedule, steps = config.scheduler, config.train.max_steps
     if steps <= schedule.steps:
         return config
@@ -192,7 +196,7 @@ def _identify_corpus(
     if not (checkpoint and checking):
         return
     if source_file(kind) and root == checkpoint["config"]["data"]["root"]:
-        # Its items may have other lengths because its author has changed how they are made.
+        # Ignore the traits (item lengths): the recipe's author may have changed how items are made.
         old = {name: (digest, []) for name, (digest, _) in old.items()}
     why = difference(old, state.corpus)
     if why:
@@ -212,7 +216,7 @@ def _earlier_corpus(state: TrainingState, checkpoint: Checkpoint) -> Fingerprint
     log.info("Reading %s, to compare it with the new data.root.", stored.root)
     try:
         train, valid = load_splits(rebuild(type(state.recipe), config, checkpoint))
-    except UsageError:  # The old data.root has been emptied, as by a move.
+    except UsageError:  # The old data.root is no longer readable, as when its files were moved.
         return {}
     return fingerprint({**train.recordings, **valid.recordings}, {})
 
@@ -233,12 +237,14 @@ def _rehearse(state: TrainingState, loader: TrainLoader) -> None:
     config, clips = state.config, loader.clips
     longest_first = sorted(range(len(clips)), key=clips.lengths.__getitem__, reverse=True)
     plan = list(by_budget(longest_first, clips, config.data.batch_frames))
-    # Most memory grows with a batch's frames, but attention's with the square of a clip's length.
+    # Try both the batch with the most frames and the one with the longest clips, since attention's
+    # memory grows with the square of a clip's length.
     fullest = max(plan, key=lambda indices: clips.frames(indices)[1])
-    # Adam allocates its two moments in its first step, so stand in for them until then.
+    # Before the first step, reserve the memory that Adam's two moments will take.
     copies = 0 if state.counters.applied else 2
     moments = [torch.empty_like(x) for x in state.recipe.parameters() for _ in range(copies)]
-    # From the second micro-batch on, the gradients take memory during the forward pass too.
+    # Run up to two micro-batches: from the second on, gradients take memory in the forward pass
+    # too.
     count = min(config.train.accumulate, 2)
     for indices in [plan[0]] if fullest is plan[0] else [plan[0], fullest]:
         message = "Trying a large batch first: %d clips of up to %d frames."

@@ -32,7 +32,7 @@ def new_run_path(name: str) -> Path:
 
 
 def to_json(values: Mapping[str, Any], indent: int | None = None) -> str:
-    """JSON has no NaN or inf, so they are written as null."""
+    """Return `values` as JSON, with null for NaN and inf."""
 
     def strict(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -83,7 +83,7 @@ class RunDir:
             raise unwritable(self.path, error) from error
         try:
             self._check_nothing_would_be_lost()
-            # A killed process leaves half-written files, which are large.
+            # Delete the large, half-written files that a killed process may have left.
             for folder in (self.last.parent, self.incidents):
                 remove_partial_files(folder)
             yield
@@ -99,7 +99,8 @@ class RunDir:
         """Refuse, before any work, if the run would replace a file of the user's."""
         samples = (path for pattern in sample_files for path in self.samples.glob(pattern))
         paths = [self._config, self._summary, self.best, *samples]
-        # A metrics file that ampkit wrote needs no claim: `begin` keeps lines the user added.
+        # Skip the overwrite check for a metrics file that ampkit wrote, since `begin` keeps any
+        # lines that the user added.
         if not outputs.was_written(self.metrics):
             paths.append(self.metrics)
         unrecorded = self._unrecorded()
@@ -135,7 +136,7 @@ class RunDir:
     def _unrecorded(self) -> list[Path]:
         """Return a run's own files, known by their names, if the folder has no record of them.
 
-        The first release kept none, and a copy of a run may have left its hidden files behind.
+        The first release kept no record, and a copy of a run may have left its hidden files behind.
         """
         if (self.path / outputs.RECORD).exists() or not self.checkpoints():
             return []
@@ -170,7 +171,7 @@ def _is_stale(line: bytes, step: int) -> bool:
     """Tell whether a line of metrics is from after `step`, or was cut short by a kill."""
     opening = b'{"step": '
     if not opening.startswith(line[: len(opening)]):
-        return False  # The user's own.
+        return False  # Keep a line that the user added.
     try:
         return not line.endswith(b"\n") or json.loads(line)["step"] > step
     except (ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C, SIGTERM and their kin into a request to stop after the current step."""
+"""Turning Ctrl-C, SIGTERM and similar signals into a request to stop after the current step."""
 
 import signal
 import threading
@@ -7,21 +7,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 _ALWAYS = ("SIGINT", "SIGTERM")
-# These come from a closed terminal, from schedulers and from Ctrl-Break. They are caught only if
-# they would end the process, so that `nohup` and the handlers of a user's own keep working.
+# These signals come from a closed terminal, job schedulers and Ctrl-Break. They are caught only if
+# they would end the process, so that `nohup` and a user's own handlers keep working.
 _IF_FATAL = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
 
 
 @dataclass
 class StopRequest:
-    signal: str | None = None  # The name of the first one that came.
+    """Records that a signal has asked training to stop after the current step."""
+
+    signal: str | None = None  # The name of the first signal received.
 
 
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
     """Yield a request that the first signal fills in. A second Ctrl-C cuts the step short."""
     request, usual = StopRequest(), {}
-    # Python delivers signals to the main thread alone.
+    # Only the main thread may install signal handlers.
     on_main = threading.current_thread() is threading.main_thread()
     for number in signal.Signals if on_main else ():
         fatal = number.name in _IF_FATAL and signal.getsignal(number) is signal.SIG_DFL
@@ -33,7 +35,9 @@ def stop_requests() -> Iterator[StopRequest]:
 
     def handle(number: int, _: object) -> None:
         request.signal = request.signal or signal.Signals(number).name
-        if number == signal.SIGINT:  # SIGTERM comes twice: from Slurm, and again from torchrun.
+        # Let a second Ctrl-C interrupt at once. SIGTERM keeps this handler, since it often arrives
+        # twice: from Slurm, and again from torchrun.
+        if number == signal.SIGINT:
             restore(signal.SIGINT)
 
     for number in usual:

@@ -22,7 +22,7 @@ from ampkit.precision.execution import plain_path
 
 log = logging.getLogger(__name__)
 
-# The counters that say where in the run a step is. `TrainingState.rewind` takes them back.
+# The counters that give the run's position. `TrainingState.rewind` restores them.
 _POSITION = ("attempted", "applied", "retried", "position", "frames")
 
 
@@ -41,28 +41,31 @@ class TrainCounters:
     attempted: int = 0
     applied: int = 0
     retried: int = 0
-    overflows: dict[str, int] = field(default_factory=dict)  # Of gradients, by objective.
-    position: int = 0  # Items drawn so far, over all epochs.
+    # The number of gradient overflows for each objective.
+    overflows: dict[str, int] = field(default_factory=dict)
+    position: int = 0  # The number of training items loaded so far, over all epochs.
     frames: int = 0
-    batched_frames: int = 0  # On this rank, with their padding.
+    batched_frames: int = 0  # The frames in this rank's batches, including padding.
     padding_frames: int = 0
-    load_seconds: float = 0.0  # Spent waiting for batches.
-    step_seconds: float = 0.0  # Spent in steps, that wait included.
-    seconds: float = 0.0  # The whole run's, with validation and saving.
+    load_seconds: float = 0.0  # Time spent waiting for batches.
+    step_seconds: float = 0.0  # Time spent in steps, including `load_seconds`.
+    seconds: float = 0.0  # The run's total time, including validation and saving.
     valid: dict[str, float] = field(default_factory=dict)  # The latest validation's scores.
-    valid_left_out: list[str] = field(default_factory=list)  # The clips that failed in it.
+    # The clips that failed in the latest validation.
+    valid_left_out: list[str] = field(default_factory=list)
     valid_step: int | None = None
     best: float | None = None
     best_step: int | None = None
-    strikes: dict[str, int] = field(default_factory=dict)  # Failures in fp32, by clip.
+    strikes: dict[str, int] = field(default_factory=dict)  # How often each clip has failed in fp32.
     quarantined: list[str] = field(default_factory=list)
-    quarantined_digests: dict[str, str] = field(default_factory=dict)  # Of their content.
+    # A content hash of each quarantined clip.
+    quarantined_digests: dict[str, str] = field(default_factory=dict)
     losses: LossHistory = field(default_factory=LossHistory)
     rollbacks: int = 0
     tries: int = 0  # Rollbacks since the run last recovered.
-    rolled_back_at: int = 0  # The steps that had been applied at the latest rollback.
+    rolled_back_at: int = 0  # The value of `applied` at the latest rollback.
     sound_rate: float | None = None  # The latest peak learning rate that is known to work.
-    rate_factor: float = 1.0  # By which rollbacks have lowered the learning rate.
+    rate_factor: float = 1.0  # The factor by which rollbacks have lowered the learning rate.
 
     @property
     def skipped(self) -> int:
@@ -106,7 +109,8 @@ class TrainingState:
             inject_overflow(recipe, config.debug.fault_layer, lambda: self.counters.applied)
         self.optimizers = ObjectiveOptimizers(recipe, config.optimizer)
         self.average = WeightAverage(recipe, config.train.ema_decay)
-        self.losses = {**recipe.turns(), MAIN: recipe.loss}  # In the order of their turns.
+        # Each turn's loss function, in the order in which the turns run.
+        self.losses = {**recipe.turns(), MAIN: recipe.loss}
         self.guards = {turn: self._make_guard(turn, precision, group) for turn in self.losses}
         # Each part is registered once, under its key in the checkpoint.
         self.parts: dict[str, Stateful] = {
@@ -197,7 +201,7 @@ class TrainingState:
             self.recipe.set_step(self.counters.applied)
 
     def _follow_new_rate(self, stored: float) -> None:
-        """A rate that the user gives on a resume takes the place of a rollback's lower one."""
+        """Cancel the rollbacks' learning-rate cut if a resume sets a new rate."""
         counters = self.counters
         if counters.applied and counters.sound_rate is None:
             counters.sound_rate = stored

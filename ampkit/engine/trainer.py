@@ -63,7 +63,7 @@ class Trainer:
         self._started_at = self._saved_at = time.monotonic()
         self._earlier_seconds = state.counters.seconds
         self._skipping = self._save_wanted = self._validation_due = False
-        self._no_save_before = 0  # The step until which a save has been put off.
+        self._no_save_before = 0  # Saves are postponed until this step.
 
     @property
     def has_trained(self) -> bool:
@@ -100,7 +100,7 @@ class Trainer:
                 self._rollback.after_error()
                 self._state.rewind()
                 checkpoints.save(self._state.checkpoint(), self._limits.keep)
-        except Exception as error:  # It must not hide the error that ended the run.
+        except Exception as error:  # A failed save must not hide the error that ended the run.
             log.warning("The last step could not be saved: %s", summarise(error))
         return (
             f"The checkpoint of step {checkpoints.saved_step} is whole, and a resume starts there."
@@ -108,7 +108,8 @@ class Trainer:
 
     def _loop(self, stop: StopRequest, bar: Bar) -> str | None:
         while True:
-            # A signal may reach any one rank. Rank 0's clock decides the limits and the saves.
+            # Agree across ranks: any one may get a signal, and rank 0's clock decides limits and
+            # saves.
             due = self._validation_due or self._save_due
             votes = self._ranks.gather((stop.signal, self._at_limit(), due))
             signal = next((name for name, _, _ in votes if name), None)
@@ -153,11 +154,13 @@ class Trainer:
                 on_fault = partial(self._faults.on_fault, micro_batches)
                 return take_turn(self._state, micro_batches, on_fault)
             except (RuntimeError, MemoryError) as error:
-                undone = UNDONE in getattr(error, "__notes__", ())  # Not if the update had begun.
+                # A step is not undone, and cannot be repeated, once the optimizer update has begun.
+                undone = UNDONE in getattr(error, "__notes__", ())
                 can_split = micro_batches.divisible and self._ranks.size == 1
                 if not (is_out_of_memory(error) and undone and can_split):
                     raise
-            # Outside the except block, whose traceback holds on to the failed pass's tensors.
+            # Split the batch outside the except block, whose traceback keeps the failed pass's
+            # tensors alive.
             log.warning(
                 "A step ran out of memory, so its batch is split. That costs time, which %s saves.",
                 smaller_batches(self._state.config),
@@ -166,7 +169,8 @@ class Trainer:
 
     def _after_rollback(self) -> None:
         """Save at once, so that a resume has the lower rate too."""
-        self._faults.suggested_override = None  # It was found with weights that are gone.
+        # Drop the suggested override, which was found with the discarded weights.
+        self._faults.suggested_override = None
         self._skipping, self._save_wanted, self._no_save_before = False, True, 0
         if self._reporting:
             self._reporting.metrics.log_notices()
@@ -186,7 +190,8 @@ class Trainer:
             self._saved_at, self._save_wanted = time.monotonic(), False
         if not self._reporting:
             return
-        if not self._skipping:  # Also before a validation, which may be slow, hang or be killed.
+        # Save before a validation too, since it may be slow, hang or be killed.
+        if not self._skipping:
             self._try_to_save(self._reporting, numbered=saving)
         if validating:
             self._reporting.validator.run(final=False)
@@ -197,7 +202,7 @@ class Trainer:
         if not self._reporting:
             return
         self._reporting.metrics.flush()
-        if not self._skipping:  # First, since a machine that has sent SIGTERM will not wait long.
+        if not self._skipping:  # Save before validating, since a kill may soon follow SIGTERM.
             self._try_to_save(self._reporting, numbered=True)
         self._reporting.validator.run(final=True)
         if self._skipping and not math.isfinite(self._counters.valid["loss"]):

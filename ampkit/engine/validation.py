@@ -59,12 +59,14 @@ class Validator:
 
     def run(self, *, final: bool) -> None:
         state, counters, step = self._state, self._counters, self._counters.attempted
-        # A fused MDN head computes its sigmas only in eval mode, so the guard watches them here.
+        # Check for collapsed MDN sigmas during validation, since a fused head outputs them only in
+        # eval mode.
         monitoring = state.guards[MAIN].monitoring()
         with state.average.in_model(), state.as_after(counters.applied), monitoring as notices:
             scores = validate(state.recipe, self._clips, self._config)
             counters.valid, counters.valid_left_out = scores.values, scores.left_out
-            if counters.valid_step != step:  # A resume that took no step has logged it before.
+            # Do not log a step twice, as after a resume that took no step.
+            if counters.valid_step != step:
                 self._metrics.log_validation(scores.values, scores.notice)
             counters.valid_step = step
             if final or time.monotonic() >= self._next_preview:
@@ -74,7 +76,7 @@ class Validator:
         self._keep_if_best(scores)
 
     def score_best(self, left_out: Sequence[str] = ()) -> None:
-        """Score best.pt afresh, without the clips `left_out`, so that the next score compares."""
+        """Rescore best.pt without the clips `left_out`, so that new scores are comparable."""
         counters, path = self._counters, self._checkpoints.run_dir.best
         counters.best = counters.best_step = None
         if not path.exists():
@@ -113,7 +115,7 @@ class Validator:
         index = max(range(len(clips)), key=lambda i: (clips.ids[i] not in failed, clips.lengths[i]))
         try:
             (batch,) = batches_of(recipe, clips.select([index]), clips.lengths[index])
-            # A recipe writes as it likes, so it is given a folder where nothing can be lost.
+            # Give the recipe a temporary folder, so that it cannot overwrite the user's files.
             with evaluating(recipe), tempfile.TemporaryDirectory() as scratch:
                 try:
                     board, step = self._metrics.board, self._counters.attempted
@@ -151,7 +153,8 @@ def evaluating(recipe: Recipe) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes:  # train() would undo a recipe's own eval() calls.
+        # Restore each module's own mode. `train()` would undo a recipe's `eval()` calls.
+        for module, training in modes:
             module.training = training
 
 
@@ -162,14 +165,14 @@ def batches_of(recipe: Recipe, clips: SizedDataset, frames: int) -> Iterator[Bat
 
 
 def validate(recipe: Recipe, clips: SizedDataset, config: RunConfig) -> Scores:
-    """Score `clips`. One whose numbers fail is named and left out, and a bug is raised."""
+    """Score `clips`, leaving out any that fail numerically. Other errors are raised."""
     scores = _score(recipe, clips, config)
     if not scores.failure:
         return scores
     alone = [_score(recipe, clips.select([index]), config).failure for index in range(len(clips))]
     failed = {name: why for name, why in zip(clips.ids, alone, strict=True) if why}
     if not failed or len(failed) > len(clips) / 2:
-        # The model is at fault, and the few clips that pass would make it look sound.
+        # Give no score: the model is at fault, and the few clips that pass would make it look good.
         count = f"{len(failed)} of the {len(clips)} clips fail on their own"
         notice = f"Validation has no score: {scores.failure}. {count}."
         log.warning("%s", notice)
@@ -195,7 +198,8 @@ def _score(recipe: Recipe, clips: SizedDataset, config: RunConfig) -> Scores:
             raise
         return Scores(values, summarise(error))
     finally:
-        before.restore_model()  # A layer may update its statistics even in eval mode.
+        # Restore the buffers, since a layer may update its statistics even in eval mode.
+        before.restore_model()
     watched = (name for name in (*terms, monitor) if name in values)
     bad = next((name for name in watched if not math.isfinite(values[name])), None)
     return Scores(values, bad and f"{bad} is {values[bad]}")
@@ -208,7 +212,8 @@ def _mean_terms(recipe: Recipe, batches: "_Batches") -> dict[str, float]:
         count = int(loss.frames)
         frames += count
         for name, term in loss.terms.items():
-            sums[name] += float(term) * count if count else 0.0  # A mean over nothing is NaN.
+            # Ignore a batch with no frames, whose mean is NaN.
+            sums[name] += float(term) * count if count else 0.0
     return {name: total / frames if frames else math.nan for name, total in sums.items()}
 
 

@@ -25,18 +25,19 @@ _CALM_STEPS = 200  # This many steps without a fault end a series.
 
 @dataclass(frozen=True)
 class Cause:
-    """What running a failed step again has shown. It is plain data, and travels between ranks."""
+    """What running a failed step again has shown. It is plain data, to send between ranks."""
 
     what: str
-    module: str | None = None  # "" is outside every submodule, and None is not known.
+    # The module at fault: "" if outside every submodule, or None if unknown.
+    module: str | None = None
     source: str = ""  # The operation's file:line.
-    backward: bool = False  # Whether the value arose in the backward pass.
-    terms: tuple[str, ...] = ()  # The loss terms that it reached.
-    clips: tuple[str, ...] = ()  # The ids of the batch's rows that came in non-finite.
-    islands: tuple[str, ...] = ()  # Modules that fix it if they stay in fp32.
+    backward: bool = False  # Whether the NaN or inf arose in the backward pass.
+    terms: tuple[str, ...] = ()  # The loss terms that the fault reached.
+    clips: tuple[str, ...] = ()  # The ids of the clips whose inputs were already non-finite.
+    islands: tuple[str, ...] = ()  # The modules that fix the fault if they run in fp32.
     safe_precision: str | None = None  # Another precision, in which the step succeeds.
     fast_path_only: bool = False  # Whether stock torch operations succeed where fused ones fail.
-    repeatable: bool = True  # Whether it failed in the same way when it was run again.
+    repeatable: bool = True  # Whether the step failed in the same way when it was run again.
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,11 @@ class Diagnosis:
     headline: str
     applied: bool  # Whether fp32 rescued the step.
     failure: Failure
-    precision: str  # The widest in which it is known to fail.
-    loss_scale: float  # That of the failing pass.
-    ranks: tuple[int, ...]  # Those on which it failed.
+    precision: str  # The highest precision in which the step is known to fail.
+    loss_scale: float  # The loss scale of the failing pass.
+    ranks: tuple[int, ...]  # The ranks on which the step failed.
     cause: Cause | None = None  # None for most faults of a long series, which are not traced.
-    clips: tuple[str, ...] | None = None  # Those at fault. None if they have not been looked for.
+    clips: tuple[str, ...] | None = None  # The clips at fault, or None if no search was made.
     replay: str | None = None  # A command that runs the step again.
     remedy: str | None = None
 
@@ -111,10 +112,11 @@ class DiagnosisSchedule:
     """Chooses the faults to trace, since tracing one costs several steps."""
 
     def __init__(self) -> None:
-        self._faults = {"rescued": 0, "skipped": 0}  # In the present series.
+        self._faults = {"rescued": 0, "skipped": 0}  # Fault counts in the current series.
         self._last_step = 0
-        self._streak = 0  # Of rescues in a row.
-        # Whether the last rescue found layers to promote. Until they are, each rescue is traced.
+        self._streak = 0  # The number of rescues in a row.
+        # Whether the last rescue found layers to promote to fp32. Every rescue is traced until they
+        # are promoted.
         self.promotion_pending = False
 
     def is_due(self, step: int, *, applied: bool) -> bool:
@@ -130,7 +132,7 @@ class DiagnosisSchedule:
         return count <= _FIRST_FAULTS or (math.log2(count) / 3).is_integer()
 
     def after_promotion(self) -> None:
-        """Any later rescue has another cause, so it starts a new series."""
+        """Reset the rescue counts, since any later rescue has another cause."""
         self._faults["rescued"], self._streak, self.promotion_pending = 0, 0, False
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,7 +173,7 @@ def _find_cause(
 ) -> Cause:
     if failed.failure is Failure.SPIKE:
         return _describe_spike(runner, failed, precision)
-    # A failure of the forward pass needs no backward pass to show.
+    # If the forward pass failed, skip the backward pass, which a scale of None does.
     traced_scale = None if failed.failure is Failure.FORWARD else scale
     result, origin, place = trace(runner, precision, traced_scale)
     if result.bug and (precision.name == "fp32" or runner.probe(FP32, None).bug):
@@ -204,7 +206,7 @@ def _find_cause(
 
 
 def _describe_spike(runner: StepRunner, spike: PassResult, precision: Precision) -> Cause:
-    """No operation has failed, so point to the largest term and the largest gradient."""
+    """Describe a spike by its largest loss term and its largest gradient."""
     runner.probe(precision, 1.0)
     name, peak = _largest_gradient(runner)
     what = f"All is finite, but {spike.reason}. The largest gradient is {name}'s, at {peak:.3g}."
@@ -243,5 +245,5 @@ def _overflows_alone(runner: StepRunner, precision: Precision, scale: float, ter
     closures = with_terms(runner.closures, lambda name: name == term)
     try:
         return bool(runner.probe(precision, scale, closures).overflowed)
-    except NoGradient:  # The term is for another optimizer's parameters.
+    except NoGradient:  # This term trains only another optimizer's parameters.
         return False

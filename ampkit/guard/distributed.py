@@ -62,9 +62,11 @@ def make_reducer(
             if module.static_graph:
                 raise ValueError("StepGuard averages the gradients itself. Drop static_graph.")
             group = group or module.process_group
-            # This is what no_sync does, but for good: the forward pass may be outside the closure.
+            # Turn off DDP's syncing as `no_sync` does, but permanently, since the forward pass may
+            # be outside the closure.
             module.require_backward_grad_sync = module.require_forward_param_sync = False
-            settings = vars(module)  # torch 2.13 renamed the setting.
+            # Look under both names, since torch 2.13 renamed `broadcast_buffers`.
+            settings = vars(module)
             if not settings.get("forward_sync_buffers", settings.get("broadcast_buffers")):
                 unshared.update(module.modules())
     if group is None or group.size() == 1:
@@ -97,7 +99,7 @@ class _AllReducer(GradientReducer):
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
-        # NCCL sends objects through the current GPU, which a user may not have set.
+        # Set the current GPU, which NCCL uses to send objects and the user may not have set.
         with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
             distributed.all_gather_object(values, value, self._group)
         return values
@@ -106,7 +108,8 @@ class _AllReducer(GradientReducer):
         self.gather(_Vote(None, [], summarise(error), is_out_of_memory(error)))
 
     def reduce(self, runner: StepRunner, result: PassResult) -> PassResult:
-        if result.reason == NO_FRAMES:  # Its mean over no frames may have left NaN behind.
+        # Undo an empty batch's pass, since its mean over no frames may have left NaN behind.
+        if result.reason == NO_FRAMES:
             runner.undo()
         sparse = [None if x.grad is None else x.grad.is_sparse for x in runner.parameters]
         votes = self.gather(_Vote(replace(result, outputs={}), sparse))
@@ -138,7 +141,7 @@ class _AllReducer(GradientReducer):
     @torch.no_grad()
     def share_buffers(self) -> None:
         modules = (module for module in self._model.modules() if module not in self._unshared)
-        # Through .data, or autograd would refuse a graph that was built outside the closure.
+        # Write through .data, or autograd would reject a graph that was built outside the closure.
         buffers = (
             buffer.data
             for module in modules
@@ -149,7 +152,8 @@ class _AllReducer(GradientReducer):
 
     def _average_gradients(self, runner: StepRunner, votes: list[_Vote], share: float) -> None:
         for parameter, *sparse in zip(runner.parameters, *(x.sparse for x in votes), strict=True):
-            if parameter.grad is None and set(sparse) != {None}:  # Only other ranks have used it.
+            # Contribute zeros for a parameter that only other ranks have used.
+            if parameter.grad is None and set(sparse) != {None}:
                 zeros = torch.zeros_like(parameter)
                 parameter.grad = zeros.to_sparse(1) if any(sparse) else zeros
         gradients = [x.grad for x in runner.parameters if x.grad is not None]

@@ -10,20 +10,21 @@ _BUGS = (
     *(AttributeError, ImportError, LookupError, NameError, NotImplementedError, OSError),
     *(RecursionError, StopIteration, TypeError, UnicodeError),
 )
-# "Infinite" and its kin also describe loops, samplers and nouns, so they count only beside these.
+# "Finite", "infinite" and "singular" also describe loops, samplers and grammar, so in an error
+# message they count only next to one of these nouns.
 _QUANTITY = (
     r"(value|number|element|entr(y|ie)|loss(e)?|grad(ient)?|norm|tensor|array|matri(x|ce)|input"
     r"|output|weight|logit|(log.?)?likelihood|probabilit(y|ie)|variance|scale|score|result)s?"
 )
 _NUMERICAL_WORDS = re.compile(
-    r"(?<![\w/\\.])(nans?|infs?)(?![\w/\\]|\.\w)"  # But not in a file's name.
+    r"(?<![\w/\\.])(nans?|infs?)(?![\w/\\]|\.\w)"  # "nan" or "inf", except in a file name.
     r"|\b(non.?|not (all )?|be )finite\b|\binfinity\b"
     rf"|\b((in)?finite|singular) (\w+ )?{_QUANTITY}\b(?! (loop|recursion))"
     rf"|(\b|_){_QUANTITY}\b[^.]{{0,30}}\b(is|are|was|were|became|went) (infinite|singular)\b"
     r"|positive.(semi.?)?definite|without overflow"
-    r"|satisfy the constraint|within the support"  # torch.distributions
-    r"|should be between 0 and 1|var has negative entry"  # Stock losses.
-    r"|std >= 0|p_in >= 0|invalid Poisson rate",  # Samplers.
+    r"|satisfy the constraint|within the support"  # From torch.distributions.
+    r"|should be between 0 and 1|var has negative entry"  # From torch's loss functions.
+    r"|std >= 0|p_in >= 0|invalid Poisson rate",  # From torch's random samplers.
     re.IGNORECASE,
 )
 _NUMERICAL_CLASS = re.compile(r"NaN|Nan[A-Z]|Non[Ff]inite")
@@ -71,12 +72,15 @@ def _follows_finiteness_test(error: Exception) -> bool:
     if raising.opname != "RAISE_VARARGS":
         return False
     names: set[str] = set()
-    # Walk back to the branch that led here, and then through its condition.
+    # Walk the bytecode back to the branch that led to the raise, then through its condition.
     for op in itertools.dropwhile(lambda op: "_IF_" not in op.opname, reversed(earlier)):
         ends_statement = op.opname.startswith(("STORE", "RAISE", "RETURN", "POP_TOP"))
-        if ends_statement and op.argval not in names:  # Not the `ok` of `ok = x.isfinite()`.
+        # Stop at the previous statement, unless it assigns a name that the condition uses, as in
+        # `ok = x.isfinite()`.
+        if ends_statement and op.argval not in names:
             break
         if isinstance(op.argval, str):
             names.add(op.argval)
-        names.update(getattr(op.argval, "co_names", ()))  # A generator expression's.
+        # Include the names inside a generator expression.
+        names.update(getattr(op.argval, "co_names", ()))
     return bool(names & _FINITENESS_TESTS)

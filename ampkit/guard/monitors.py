@@ -17,13 +17,15 @@ from ampkit.numerics.mdn import Mixture
 from ampkit.precision.hardware import Precision, runs_bf16
 from ampkit.torch_private import foreach_norm
 
-_EARLY_CHECKS, _CHECK_EVERY = (10, 40), 250  # In applied steps.
+# Check after 10 and 40 applied steps, and then every 250.
+_EARLY_CHECKS, _CHECK_EVERY = (10, 40), 250
 _OVERFLOWS_AT_FLOOR = 10
-_MOSTLY_ZERO = 0.9  # Rectifiers and embeddings leave many gradients at 0, but not this many.
+# Suspect underflow above this share of zero gradients. ReLUs and embeddings give fewer.
+_MOSTLY_ZERO = 0.9
 _LOST = 0.25  # The share of a parameter's gradients that must underflow for it to be named.
 _ZERO_STEPS = 10
-_SAME_LOSS = 0.01  # Relative.
-_COLLAPSED = 0.5  # The share of a mixture's weight that must be at the sigma floor.
+_SAME_LOSS = 0.01  # The relative tolerance within which two losses count as equal.
+_COLLAPSED = 0.5  # Warn if this share of a mixture's weight is on components at the sigma floor.
 
 
 class HealthMonitor:
@@ -33,7 +35,8 @@ class HealthMonitor:
         self._model, self._optimizers, self._precision = model, optimizers, precision
         self._safer = "precision=bf16" if runs_bf16(optimizers.device) else "precision=fp32"
         self._applied = self._at_floor = 0
-        self._zeros: Counter[str] = Counter()  # Steps in a row with a norm of 0, by objective.
+        # For each objective, the steps in a row with a gradient norm of 0.
+        self._zeros: Counter[str] = Counter()
         self._given: set[str] = set()
         self._pending: list[str] = []
         self._groups: dict[str, tuple[list[float], bool]] = {}
@@ -68,7 +71,8 @@ class HealthMonitor:
         due = self._is_due()
         self._applied += 1
         for name, parameters in runner.objectives.items():
-            # One batch may rightly give no gradient, as when a hinge loss is satisfied.
+            # Count zero gradients over several steps: one batch may rightly give none, as when a
+            # hinge loss is satisfied.
             zero = not result.grad_norms[name] and any(x.grad is not None for x in parameters)
             zeros = self._zeros[name] = self._zeros[name] + 1 if zero else 0
             wanted = (due or zeros == _ZERO_STEPS) and f"underflow {name}" not in self._given
@@ -108,7 +112,7 @@ class HealthMonitor:
         # If the fp32 pass does not fit in memory, give up the check and keep the step.
         with runner.preserving_state(), suppress(RuntimeError, MemoryError):
             exact = runner.probe(FP32, 1.0)
-            # A different loss means that the closure has fetched another batch.
+            # Compare only if the losses match. Otherwise the closure has fetched another batch.
             if not exact.failure and math.isclose(exact.loss, result.loss, rel_tol=_SAME_LOSS):
                 needed = {x: x.grad != 0 for x in zeros if x.grad is not None}
                 lost = {
@@ -138,7 +142,7 @@ class HealthMonitor:
         for label, group in self._optimizers.groups().items():
             parameters = [x for x in group["params"] if x.requires_grad]
             if not parameters:
-                continue  # Frozen on purpose.
+                continue  # The whole group is frozen on purpose.
             gradients = [x.grad for x in parameters if x.grad is not None]
             sizes = torch.stack(foreach_norm([x.detach() for x in parameters])).tolist()
             unreached = not any(x.is_sparse or x.any() for x in gradients)
@@ -174,6 +178,7 @@ def _looks_lost(parameters: Sequence[Tensor]) -> bool:
     if not gradients:
         return False
     counts = torch.stack([gradient.count_nonzero() for gradient in gradients]).tolist()
-    # A bias before a normalization rightly has no gradient, so only matrices count one by one.
+    # Only an all-zero weight matrix is suspect: a bias before a normalization rightly has no
+    # gradient.
     dead = any(x.dim() > 1 and not count for x, count in zip(gradients, counts, strict=True))
     return dead or sum(counts) < (1 - _MOSTLY_ZERO) * sum(x.numel() for x in gradients)

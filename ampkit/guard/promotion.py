@@ -13,7 +13,8 @@ from ampkit.numerics import fp32_island
 from ampkit.precision.hardware import Precision
 
 RESCUES_TO_PROMOTE = 3
-_MOST_ISLANDS = 24  # For one fault. Past that, the large values run through the whole model.
+# Give up after this many islands for one fault: the large values then run through the whole model.
+_MOST_ISLANDS = 24
 
 
 def find_islands(runner: StepRunner, precision: Precision) -> list[str]:
@@ -33,7 +34,7 @@ def find_islands(runner: StepRunner, precision: Precision) -> list[str]:
             result, origin, place = trace(runner, precision, None)
         if result.failure is None:
             break
-        # An operation between two layers takes its dtype from the one before. Try that layer
+        # An operation between two layers takes its dtype from the earlier layer. Try that layer
         # first, since it is a smaller island than the module around both.
         place = origin.place if origin else place
         options = (*place.earlier, place.module, *_parents(place.module))
@@ -96,7 +97,8 @@ def _can_help(model: nn.Module, name: str, chosen: Sequence[str]) -> bool:
         return False
     module = model.get_submodule(name)
     whole = sum(1 for _ in module.parameters()) == sum(1 for _ in model.parameters())
-    # A ModuleList is never called, and an island around every layer would make the run fp32.
+    # Reject a ModuleList, which is never called, and a wrapper of the whole model, which would make
+    # the run fp32.
     wrapper = whole and any(module.children())
     return not (wrapper or isinstance(module, nn.ModuleList | nn.ModuleDict))
 

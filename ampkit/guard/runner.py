@@ -25,7 +25,7 @@ Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each objective,
 
 FP32 = Precision("fp32", "a retry")
 NO_FRAMES = "the batch has no frames"
-_MOST_NAMES = 3  # Of non-finite buffers, in a message.
+_MOST_NAMES = 3  # The most non-finite buffers that a message names.
 
 
 class Failure(enum.Enum):
@@ -33,7 +33,8 @@ class Failure(enum.Enum):
 
     FORWARD = enum.auto()  # The loss or a buffer is not finite, or the closure raised.
     BACKWARD = enum.auto()  # Only the gradients are not finite, so the loss scale may be the cause.
-    SPIKE = enum.auto()  # All is finite, but the loss or a gradient norm is far above its past.
+    # All is finite, but the loss or a gradient norm is far above its recent peak.
+    SPIKE = enum.auto()
 
 
 class NoGradient(RuntimeError):
@@ -52,9 +53,10 @@ class PassResult:
     outputs: dict[str, Any] = field(default_factory=dict)
     frames: int = 0
     raised: bool = False
-    bug: bool = False  # It raised an exception that is not about numbers.
+    bug: bool = False  # Whether the pass raised an exception that is not numerical.
     non_finite: tuple[str, ...] = ()  # The buffers and parameters that the pass made non-finite.
-    empty: tuple[int, ...] = ()  # The micro-batches whose count of frames was a tensor of 0.
+    # The indices of the micro-batches whose frame count was a tensor equal to 0.
+    empty: tuple[int, ...] = ()
     ranks: tuple[int, ...] = (0,)  # The ranks that failed, if any did.
 
     @property
@@ -105,8 +107,9 @@ class StepRunner:
         result = self._forward_backward(self.closures, precision, scale, catch_bugs)
         if not (result.failure and result.empty):
             return result
-        # A mean over no frames is NaN. A count in a tensor is read only at the step's one host
-        # sync, by which time that NaN is in the gradients, so the other micro-batches run again.
+        # Run again without the empty micro-batches. Their mean over no frames is NaN, and it
+        # reached the gradients because a frame count in a tensor is read only at the step's one
+        # host sync.
         self.closures = [x for index, x in enumerate(self.closures) if index not in result.empty]
         self.rewind()
         return self.run(precision, scale, catch_bugs=catch_bugs)
@@ -119,12 +122,12 @@ class StepRunner:
         return self._forward_backward(closures or self.closures, precision, scale, catch_bugs=True)
 
     def rewind(self) -> None:
-        """Go back to the start of the step, so that the next pass draws the same numbers."""
+        """Go back to the start of the step, so that the next pass has the same random state."""
         self._start.restore_model()
         self._start.restore_random_state()
 
     def undo(self) -> None:
-        """Drop the step. The random state moves on, or a closure might draw the batch again."""
+        """Undo the step, but not the random state, or a closure might resample the same batch."""
         self._start.restore_model()
         for parameter in self.parameters:
             parameter.grad = None
@@ -156,7 +159,7 @@ class StepRunner:
         means, dtype = _WeightedMeans(self.parameters), DTYPES[precision.name]
         half, in_backward = precision.name != "fp32", False
         try:
-            # The caller may be inside an autocast block, which must not reach the backward pass.
+            # Turn off any autocast block of the caller's, which must not cover the backward pass.
             with autocast_off(), emulated_half() if precision.emulated else nullcontext():
                 for index, closure in enumerate(closures):
                     in_backward = False
@@ -174,7 +177,9 @@ class StepRunner:
             failure = Failure.BACKWARD if finite_loss else Failure.FORWARD
             return PassResult(failure, summarise(error), raised=True, bug=not is_numerical(error))
         finally:
-            torch.clear_autocast_cache()  # An enclosing block would keep serving the old weights.
+            # Clear the cached casts, or an enclosing autocast block would keep using the old
+            # weights.
+            torch.clear_autocast_cache()
         gradients = _gradients(self.parameters)
         if scale and means.loss is not None and not gradients:
             raise NoGradient("The loss depends on none of the optimizer's parameters.")
@@ -206,11 +211,13 @@ class _WeightedMeans:
         if isinstance(frames, Tensor):
             frames = self.counts[index] = frames.detach().float().reshape(())
         elif frames == 0:
-            return None  # A mean over no frames is NaN, so it is left out.
+            return None  # Skip an empty micro-batch, whose mean over no frames is NaN.
         terms = {name: widen(term).reshape(()) for name, term in loss.terms.items()}
         total = functools.reduce(torch.add, terms.values())
         self.frames = self.frames + frames
-        share = frames / (self.frames + 1e-30)  # A count in a tensor may be 0 without our knowing.
+        # The epsilon avoids 0 / 0, since a frame count in a tensor cannot be checked without a
+        # sync.
+        share = frames / (self.frames + 1e-30)
         gradients = [] if self.loss is None else _gradients(self._parameters)
         if gradients:
             foreach_mul_(gradients, 1 - share)

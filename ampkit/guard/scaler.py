@@ -9,7 +9,7 @@ from typing import Any
 INITIAL = 2.0**16
 # Below 1, scaling only makes gradients underflow, and in the end 1 / scale overflows.
 _FLOOR = 1.0
-# From here the floor is 24 halvings away, which is within the default limit on skips in a row.
+# The cap is 24 halvings above the floor, which is within the default limit on skips in a row.
 CAP = 2.0**24
 
 

@@ -9,13 +9,14 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from ampkit.torch_private import foreach_mul, foreach_norm, is_persistent, own_buffers
 
-# Some forward passes write to a parameter, as VQ does to its codebook. The large weights of these
-# layers are most of a model's bytes and are left to the optimizer, so they are not copied.
+# Parameters are copied too, since some forward passes write to one, as VQ does to its codebook. The
+# large weights of these layer types are not: they are most of a model's bytes, and only the
+# optimizer changes them.
 _STOCK_LAYERS = (
     *(nn.Linear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, ParametrizationList),
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
-_LARGE = 2**16  # Elements.
+_LARGE = 2**16  # A weight with more elements than this counts as large.
 
 
 class _SavedBuffer:
@@ -28,7 +29,7 @@ class _SavedBuffer:
 
     def restore(self) -> None:
         tensor, value = self._tensor, self.value
-        # An unchanged one is left alone: it may be expanded or an inference tensor, and read-only.
+        # Write only to a changed buffer: an expanded or inference tensor is read-only.
         if tensor is not None and value is not None and not torch.equal(tensor, value):
             (tensor if tensor.shape == value.shape else tensor.resize_as_(value)).copy_(value)
         if self._attribute in own_buffers(self._owner):
@@ -48,7 +49,8 @@ class Snapshot:
         }
         self._parameters = _parameters(models)
         live = [parameter.detach() for parameter in self._parameters]
-        self._values = foreach_mul(live, 1) if live else ()  # This copies them in a few kernels.
+        # Multiplying by 1 copies all the parameters in a few kernels.
+        self._values = foreach_mul(live, 1) if live else ()
         self._cpu_random = torch.get_rng_state()
         self._device_random = (
             None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
@@ -57,7 +59,8 @@ class Snapshot:
     @torch.no_grad()
     def restore_model(self) -> None:
         for parameter, saved in zip(self._parameters, self._values, strict=True):
-            # Through .data, or autograd would refuse a graph that was built outside the closure.
+            # Write through .data, or autograd would reject a graph that was built outside the
+            # closure.
             if parameter.shape != saved.shape:
                 parameter.data = saved.clone()
             else:
@@ -83,7 +86,7 @@ class Snapshot:
             pairs.append((torch.zeros_like(total), total))
         if not pairs:
             return torch.zeros((), dtype=torch.bool, device=self._device)
-        # Joined first, so that a model with many buffers still launches only a few kernels.
+        # Concatenate first, so that a model with many buffers still launches only a few kernels.
         before, after = (
             torch.cat([tensor.flatten().to(self._device) for tensor in side])
             for side in zip(*pairs, strict=True)
@@ -108,7 +111,8 @@ class Snapshot:
                 continue
             before = self._saved[name].value if name in self._saved else None
             if before is None or before.shape != after.shape:
-                # A new buffer has no earlier value. Any -inf in it is taken for a mask's.
+                # A new buffer has no earlier value. Treat any -inf in it as a mask, and not as a
+                # fault.
                 before = after.masked_fill(after != -math.inf, 0.0)
             pairs[name] = (before, after)
         return pairs

@@ -6,7 +6,7 @@ from typing import Any
 
 from ampkit.guard.runner import Failure, PassResult, of_objective
 
-_WARM_UP = 10  # Applied steps that are only observed.
+_WARM_UP = 10  # No spike is reported during this many first applied steps.
 _DECAY = 0.98  # A peak halves in 34 steps, and falls to a tenth in 114.
 # Three spikes within ten steps are a lasting change, and their size becomes the new normal.
 _LASTING_SPIKES, _LASTING_STEPS = 3, 10

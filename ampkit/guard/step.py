@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 OnFault = Callable[[Diagnosis], Diagnosis | None]
 
-UNDONE = "StepGuard has undone the step."  # A note on any exception raised before the update.
+# This note is added to any exception raised before the optimizer update.
+UNDONE = "StepGuard has undone the step."
 _FORMAT = Format("StepGuard state", [lambda state: state | {"spikes": no_history()}])
 _SKIP_WINDOW = 200
 _on_this_thread = threading.local()  # Holds the guards that have stepped on this thread.
@@ -47,13 +48,14 @@ class StepResult:
     loss: float
     grad_norm: float  # Unscaled, before clipping.
     terms: dict[str, float]
-    outputs: dict[str, Any]  # Of the last micro-batch.
+    outputs: dict[str, Any]  # The `Loss.outputs` of the last micro-batch.
     frames: int
     reason: str | None  # Why the step was skipped, or else why it was retried.
-    grad_norms: dict[str, float]  # By objective. A lone optimizer's is "main".
-    overflowed: tuple[str, ...]  # The objectives whose gradients were not finite at first.
-    diagnosis: str | None  # The report, if this fault was one of those that are traced.
-    notices: tuple[str, ...]  # Any early warning or promotion. These are logged too.
+    # The norm for each objective. A lone optimizer's objective is "main".
+    grad_norms: dict[str, float]
+    overflowed: tuple[str, ...]  # The objectives whose gradients were not finite in the first pass.
+    diagnosis: str | None  # The diagnosis report, if the fault was traced.
+    notices: tuple[str, ...]  # Any early warnings and promotions to fp32. They are also logged.
 
 
 class StepGuard:
@@ -80,8 +82,8 @@ class StepGuard:
             like one that is not finite. After three such steps in ten, the new size is accepted.
             None turns this off.
         growth_interval: The clean fp16 steps after which the scale doubles.
-        max_skips_in_a_row: This many raise `TrainingDiverged`.
-        max_recent_skips: So do this many within the last 200 steps.
+        max_skips_in_a_row: This many skips in a row raise `TrainingDiverged`.
+        max_recent_skips: This many skips within the last 200 steps also raise it.
         on_fault: Called on every rank with the `Diagnosis` of each step that fails, before the
             weights change. It may call `probe`, and may return a changed diagnosis to be logged.
             fp16's routine gradient overflows do not count.
@@ -126,7 +128,7 @@ class StepGuard:
             wrap_kernels()
             log.warning("%s is %s.", self._precision.name, self._precision.reason)
         self._can_retry = retry and self._precision.name != "fp32"
-        # SyncBatchNorm's forward pass waits for the other ranks, so one cannot run it alone.
+        # Do not trace with SyncBatchNorm, whose forward pass cannot run on one rank alone.
         self._can_trace = diagnose and not any(
             isinstance(module, nn.SyncBatchNorm) for module in model.modules()
         )
@@ -276,7 +278,7 @@ class StepGuard:
         return StepRunner(self._model, self._optimizers.parameters(), closures, models)
 
     def _run_with_retry(self, runner: StepRunner) -> "_Verdict":
-        """Only fp32 can tell a fault of precision, which can be rescued, from bad data."""
+        """Run the pass, and retry a failure in fp32 to tell a precision fault from bad data."""
         first = self._run_pass(runner, self._precision, self.scale, catch_bugs=self._can_retry)
         retry = None
         if first.failure and self._can_retry:
@@ -334,7 +336,7 @@ class StepGuard:
         return replace(fault, remedy=library_remedy(fault))
 
     def _promote_after(self, diagnosis: Diagnosis | None) -> list[str]:
-        """After a rescue, promote the modules that keep causing them. Return what to announce."""
+        """After a rescue, promote modules that keep overflowing. Return the notices to log."""
         cause = diagnosis.cause if diagnosis else None
         if cause is None:
             return []
@@ -379,7 +381,7 @@ class _Verdict:
 
     first: PassResult
     retry: PassResult | None
-    precision: str  # That of the first pass.
+    precision: str  # The precision of the first pass.
     could_back_off: bool  # Whether the loss scale was above its floor.
 
     @property

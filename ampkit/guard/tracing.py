@@ -28,7 +28,7 @@ from ampkit.precision.hardware import Precision
 from ampkit.tensors import map_tensors
 from ampkit.torch_private import TorchDispatchMode, tree_leaves
 
-# Stack frames in these places are passed over, to find the line of the user's code.
+# Stack frames from these paths are skipped, to find the line in the user's code.
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
 _EARLIER = 2  # How many of the layers that ran last are remembered.
 # These operations return uninitialised memory, in which a NaN means nothing.
@@ -38,7 +38,7 @@ _UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_stride
 class Place(NamedTuple):
     """Where in a model an operation ran."""
 
-    module: str  # "" outside every submodule.
+    module: str  # The module's name, or "" outside every submodule.
     source: str = ""  # file:line
     earlier: tuple[str, ...] = ()  # The innermost layers of `module` that ran last, latest first.
 
@@ -53,10 +53,11 @@ class Origin:
     operation: str
     made: str  # "NaN" or "inf".
     dtype: torch.dtype
-    inputs: tuple[str, ...]  # The range of each.
-    true_peak: float | None = None  # What fp32 gives, if that is finite.
-    given: str | None = None  # If no operation made it: the tensor that it came in with.
-    meant: bool = False  # Whether it is a mask's -inf, which is no fault.
+    inputs: tuple[str, ...]  # The range of values in each input.
+    true_peak: float | None = None  # The largest absolute result in fp32, if that is finite.
+    # If no operation made the value: the input, parameter or buffer that already held it.
+    given: str | None = None
+    meant: bool = False  # Whether the value is a mask's deliberate -inf, and not a fault.
     # If a non-finite tensor was an input: its number of rows, and the indices of the bad ones.
     rows: tuple[int, tuple[int, ...]] = (0, ())
 
@@ -97,8 +98,9 @@ class _Tracer(TorchDispatchMode):
         super().__init__()
         self._model, self._count = model, 0
         self._tags: dict[int, Origin] = {}
-        self._stack = [Place("")]  # The open modules.
-        self._nodes: list[int] = []  # Autograd's sequence numbers, and the place of each.
+        self._stack = [Place("")]  # The modules whose forward pass is running, outermost first.
+        # Autograd's node numbers. `_places` holds where each node was made.
+        self._nodes: list[int] = []
         self._places: list[Place] = []
         self._names = {_address(x): f"parameter {name}" for name, x in model.named_parameters()}
         self._buffers = {_address(x) for x in model.buffers() if _holds_numbers(x)}
@@ -132,7 +134,8 @@ class _Tracer(TorchDispatchMode):
     ) -> Any:
         if func.is_view:
             return func(*args, **(kwargs or {}))
-        # Checkpointing runs a forward pass within the backward one, with gradients on.
+        # With gradients enabled, this is a forward operation, even inside the backward pass:
+        # activation checkpointing runs such operations.
         node = None if torch.is_grad_enabled() else torch_private.running_autograd_node()
         place = self._here() if node is None else self._place_of(node)
         result, leaves = func(*args, **(kwargs or {})), tree_leaves((args, kwargs))
@@ -140,14 +143,16 @@ class _Tracer(TorchDispatchMode):
         outputs = [x for x in tree_leaves(result) if _holds_numbers(x)]
         taken = set(map(_address, inputs))
         for address in set(map(_address, outputs)) - taken:
-            self._tags.pop(address, None)  # Its memory may have been another tensor's.
+            # Drop any stale tag, since the output may reuse a freed tensor's memory.
+            self._tags.pop(address, None)
         name = func.overloadpacket.__name__
-        if "batch_norm" in name:  # It writes to its running statistics without saying so.
+        # Batch norm writes to its running statistics without returning them.
+        if "batch_norm" in name:
             outputs += [x for x in inputs if _address(x) in self._buffers]
         bad = [] if name in _UNSET else list(filter(_is_bad, outputs))
         if not bad:
             return result
-        # Most operations of a failing pass only pass a NaN on, so that case is kept quick.
+        # Fast case: most operations of a failing pass only propagate an input's NaN.
         tags = (self._tags[_address(x)] for x in inputs if _address(x) in self._tags and _is_bad(x))
         cause = min(tags, key=_precedence, default=None)
         if cause is None or cause.meant:
@@ -184,7 +189,8 @@ class _Tracer(TorchDispatchMode):
             inputs=(),
             meant=_is_mask(bad[0]) and any(x == -math.inf for x in leaves if type(x) is float),
         )
-        # What an in-place operation has overwritten is known only by its tag.
+        # An in-place operation has overwritten its input, so only that input's tag can show whether
+        # it was non-finite before.
         causes = [
             self._tags.get(_address(x)) or self._as_given(x, origin)
             for x in inputs
@@ -227,7 +233,8 @@ class _Tracer(TorchDispatchMode):
             frame = frame.f_back
         source = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         self.last_place = self._stack[-1]._replace(source=source)
-        # Autograd has made this operation's node already, if it has one.
+        # Record where the latest autograd node was made. If this operation has a node, it exists
+        # already.
         number = torch_private.latest_node_number()
         if not self._nodes or self._nodes[-1] < number:
             self._nodes.append(number)
@@ -253,7 +260,8 @@ def _address(tensor: Tensor) -> int:
 
 
 def _is_bad(tensor: Tensor) -> bool:
-    # A finite sum settles it in one pass. One that is not may only have overflowed.
+    # A finite sum proves in one pass that all values are finite. A non-finite sum may be a mere
+    # overflow, so the elements are then checked.
     suspect = _holds_numbers(tensor) and not cmath.isfinite(tensor.sum().item())
     return suspect and not tensor.isfinite().all()
 
@@ -284,7 +292,7 @@ def _true_peak(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> floa
     """Run an operation again in fp32. If that is finite, the fault was an overflow."""
     if torch.Tag.nondeterministic_seeded in func.tags:
         return None
-    with suppress(RuntimeError):  # Not every operation takes fp32 where it took half.
+    with suppress(RuntimeError):  # Some operations reject fp32 arguments in place of half ones.
         wide = {key: value for key, value in map_tensors(widen, kwargs).items() if key != "dtype"}
         results = filter(_holds_numbers, tree_leaves(func(*map_tensors(widen, args), **wide)))
         peak = torch.stack([x.abs().max() for x in results]).max().item()

@@ -50,7 +50,8 @@ def full_gaussian_kl(p_mean: Tensor, p_cov: Tensor, q_mean: Tensor, q_cov: Tenso
     p_factor, q_factor = stable_cholesky(p_cov).factor, stable_cholesky(q_cov).factor
     ratio = torch.linalg.solve_triangular(q_factor, p_factor, upper=False)
     distance = torch.linalg.solve_triangular(q_factor, (p_mean - q_mean)[..., None], upper=False)
-    # Grouped so that no term is negative: trace - D - log det would cancel for close Gaussians.
+    # Group the terms so that none is negative: trace - D - log det would cancel for close
+    # Gaussians.
     diagonal = exp_excess(2 * (_log_diagonal(p_factor) - _log_diagonal(q_factor))).sum(-1)
     return 0.5 * (diagonal + _sum_of_squares(ratio.tril(-1)) + _sum_of_squares(distance))
 
@@ -109,7 +110,7 @@ def stable_cholesky(matrix: Tensor, *, max_jitter: float = 0.1) -> Cholesky:
     finite = matrix.isfinite().flatten(-2).all(-1)
     while True:
         factor, status = torch.linalg.cholesky_ex(matrix + jitter[..., None, None] * identity)
-        # A denormal pivot factors, but the gradient through it overflows.
+        # Count a denormal pivot as a failure, since the gradient through it overflows.
         denormal = (factor.diagonal(dim1=-2, dim2=-1).square() < info.tiny).any(-1)
         failed = (status != 0) | denormal | ~finite
         if not failed.any():
@@ -130,7 +131,8 @@ def exp_excess(x: Tensor) -> Tensor:
     Near zero the subtraction would cancel all but x² / 2, so Taylor's series is used there.
     """
     small = x.abs() < _SERIES_BELOW
-    near = torch.where(small, x, 0.0)  # A large x must not overflow the branch that is not taken.
+    # Zero the large values, which would overflow the unused series branch.
+    near = torch.where(small, x, 0.0)
     order = 13 if x.dtype == torch.float64 else 7
     series = near / math.factorial(order)
     for power in range(order - 1, 1, -1):

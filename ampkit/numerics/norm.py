@@ -53,7 +53,7 @@ class MaskedBatchNorm1d(nn.BatchNorm1d):
             raise ValueError(f"expected 2D or 3D input (got {input.dim()}D input)")
         if input.shape[1] != self.num_features:
             raise ValueError(f"Expected {self.num_features} channels, got {tuple(input.shape)}.")
-        # With channels last, the parameters broadcast as they are.
+        # Move the channels last, so that the parameters broadcast without reshaping.
         (x,) = common_float(input.movedim(1, -1))
         if mask is not None:
             mask = (mask if mask.dim() == x.dim() else mask.unsqueeze(1)).movedim(1, -1)
@@ -73,7 +73,8 @@ class MaskedBatchNorm1d(nn.BatchNorm1d):
         batches = self.num_batches_tracked
         if batches is None or self.running_mean is None or self.running_var is None:
             return
-        usable = count > 1  # Kept as a tensor: branching on it would sync with the device.
+        # Keep the condition as a tensor: branching on it would force a host sync.
+        usable = count > 1
         batches += usable
         momentum = 1 / batches.to(var).clamp_min(1) if self.momentum is None else self.momentum
         unbiased = var * count / (count - 1).clamp_min(1)

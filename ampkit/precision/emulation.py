@@ -32,7 +32,7 @@ is_emulating = _emulating.is_on
 
 @contextmanager
 def emulated_half() -> Iterator[None]:
-    """Emulate inside this block, on this thread. On a CPU, backward runs on its caller's."""
+    """Emulate half precision in this block, on this thread, which also runs a CPU's backward."""
     wrap_kernels()
     with _emulating():
         yield
@@ -61,7 +61,8 @@ def _kernel(name: str, native: Any, keyset: Any, /, *args: Any, **kwargs: Any) -
         return native.call_boxed(keyset, *args, **kwargs)
     wide = {key: _cast(value, half, torch.float32) for key, value in kwargs.items()}
     result = native.call_boxed(keyset, *(_cast(x, half, torch.float32) for x in args), **wide)
-    if name == _ATTENTION:  # Its second result, a logsumexp, is fp32 on any hardware.
+    # Leave attention's second result, the logsumexp, in fp32, as real hardware does.
+    if name == _ATTENTION:
         return result[0].to(half), result[1]
     if isinstance(result, tuple):
         return tuple(_cast(x, torch.float32, half) for x in result)
@@ -69,7 +70,7 @@ def _kernel(name: str, native: Any, keyset: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _mixes_dtypes(name: str, args: tuple[Any, ...]) -> bool:
-    """Such a call must be refused, as it would be on any hardware."""
+    """Tell whether a call mixes float dtypes, which must raise as it does on real hardware."""
     dtypes = {x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}
     return len(dtypes) > 1 and not name.startswith(_ATTENTION)
 

@@ -31,13 +31,16 @@ class Fusable(Generic[P, T]):
         self.function = function
 
     def choose(self) -> Callable[P, T]:
-        """Call this in the forward pass: a GPU's backward pass has a thread of its own."""
+        """Return the compiled or the eager function.
+
+        Call this in the forward pass: a GPU's backward thread cannot see the compile setting.
+        """
         return self._call_compiled if compiled_path.is_on() else self.function
 
     @functools.cached_property
     def _compiled(self) -> Callable[P, T]:
         log.info("Compiling %s. The first time, this may take a minute.", self.function.__name__)
-        # One graph for every batch: a corpus has hundreds of shapes.
+        # Compile one graph with dynamic shapes, since a corpus has hundreds of batch shapes.
         return torch.compile(self.function, fullgraph=True, dynamic=True)
 
     def _call_compiled(self, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -46,7 +49,7 @@ class Fusable(Generic[P, T]):
                 return self._compiled(*args, **kwargs)
             except torch.OutOfMemoryError:
                 raise
-            except Exception as error:  # Each missing tool raises its own kind.
+            except Exception as error:  # Each missing build tool raises a different exception type.
                 if is_recompile_limit(error):
                     log.info("%s has all the graphs that torch allows.", self.function.__name__)
                     self._compiled = without_recompiling(self.function)

@@ -85,7 +85,7 @@ def choose_precision(requested: str, device: torch.device) -> Precision:
 
 
 def runs_bf16(device: torch.device) -> bool:
-    """Tell whether bf16 may be advised in place of fp16. On a CPU, neither is the slower."""
+    """Tell whether bf16 may be advised in place of fp16. On a CPU, it always may."""
     return device.type == "cpu" or (device.type == "cuda" and _gpu_has_bf16(device))
 
 
@@ -100,7 +100,7 @@ def allow_tf32(device: torch.device, allowed: bool) -> None:
     """Set TF32 for the whole process. An island cannot, since its backward pass runs later."""
     if device.type != "cuda":
         return
-    # The older switches, because mixing them with `fp32_precision` makes torch raise.
+    # Use the older `allow_tf32` switches: torch raises if they are mixed with `fp32_precision`.
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed
 
@@ -122,7 +122,8 @@ def _fastest(device: torch.device) -> Precision:
 
 
 def _gpu_has_bf16(device: torch.device) -> bool:
-    # torch.cuda.is_bf16_supported() says yes on a T4 as well, which emulates it slowly.
+    # Do not use torch.cuda.is_bf16_supported(), which is also true on a T4 that emulates bf16
+    # slowly.
     return torch.cuda.get_device_capability(device) >= _AMPERE
 
 

@@ -1,4 +1,4 @@
-"""A CPU step's memory, for which torch has no cache as it has on a GPU.
+"""Reusing memory between CPU steps, since torch has no caching allocator for the CPU.
 
 Left alone, glibc returns the heap's top to the system after each step, to be paged in again by the
 next. It also often cannot give a freed, aligned block to the next tensor of that size, so that a
@@ -26,10 +26,10 @@ def keep_heap() -> None:
     """Have this process keep the memory that it frees, unless the user has tuned malloc."""
     if _GLIBC and not os.environ.keys() & {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"}:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)  # The highest that glibc allows.
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)  # The highest threshold that glibc allows.
 
 
-@torch.inference_mode(False)  # A block made in inference mode could not be used in training.
+@torch.inference_mode(False)  # Leave inference mode, or training could not reuse the block.
 def scratch(dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
     """Lend a CPU tensor of each shape, all from one block. This thread's next call reuses it."""
     sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
@@ -40,5 +40,5 @@ def scratch(dtype: torch.dtype, *shapes: Sequence[int]) -> list[Tensor]:
 
 
 def scratch_like(x: Tensor) -> Tensor:
-    """Lend a contiguous tensor. Other devices have a cache, so there it is a new one."""
+    """Return a contiguous tensor like `x`: scratch memory on a CPU, and otherwise a new one."""
     return scratch(x.dtype, x.shape)[0] if x.device.type == "cpu" else x.new_empty(x.shape)

@@ -91,7 +91,7 @@ def surviving_the_console() -> Iterator[None]:
 
     A closed pipe, a lost terminal or a log file on a full disk must not end a training run.
     """
-    streams = [stream for stream in (sys.stdout, sys.stderr) if stream]  # None if it was closed.
+    streams = [stream for stream in (sys.stdout, sys.stderr) if stream]  # A closed stream is None.
     out: Any = sys.stdout and _ErrorIgnoringStream(sys.stdout)
     err: Any = sys.stderr and _ErrorIgnoringStream(sys.stderr)
     try:
@@ -102,7 +102,8 @@ def surviving_the_console() -> Iterator[None]:
             try:
                 stream.flush()
             except OSError:
-                # Python flushes again at exit, and a failure there sets the exit status to 120.
+                # Point the stream at the null device. Python flushes again at exit, and a failure
+                # there sets the exit status to 120.
                 with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
                     os.dup2(nowhere.fileno(), stream.fileno())
 

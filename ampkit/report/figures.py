@@ -91,7 +91,8 @@ def heatmaps(
         axis.set_title(_with_count(title, array), parse_math=False, fontsize=10)
         axis.set_ylabel(ylabel)
     axes[-1].set_xlabel(xlabel)
-    if not extent:  # The x axis is shared, so the last panel's limits would crop a wider panel.
+    # Fit the shared x axis to the widest panel, which the last panel's limits might crop.
+    if not extent:
         axes[-1].set_xlim(-0.5, max(array.shape[1] for array in arrays.values()) - 0.5)
     figure.colorbar(image, ax=list(axes), pad=0.01)
     return figure

@@ -65,9 +65,10 @@ class EventFile:
         self._write([])
 
     def _write(self, events: list[Event]) -> None:
-        if self._file is None or not self._file.path.exists():  # The folder may have been cleared.
+        # Start a new file on the first write, or if the old one was deleted.
+        if self._file is None or not self._file.path.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
-            # TensorBoard reads a folder's files in the order of their names.
+            # Name the file by the time, since TensorBoard reads a folder's files in name order.
             seconds, nanoseconds = divmod(time.time_ns(), 10**9)
             name = f"events.out.tfevents.{seconds}.{nanoseconds:09}"
             path = self.folder / f"{name}.{socket.gethostname()}.{os.getpid()}"
@@ -112,7 +113,8 @@ class TensorBoardLogger:
             if not finite.size:
                 raise ValueError("it has no finite values")
             low, high = finite.min(), finite.max()
-            margin = 1e-6 * max(-low, high) or 1.0  # The range must not be empty.
+            # Widen the range, which would be empty if all values were equal.
+            margin = 1e-6 * max(-low, high) or 1.0
             counts, edges = np.histogram(finite, 64, (low - margin, high + margin))
             moments = (finite.size, finite.sum(), finite @ finite)
             bars = (edges.tolist(), [0, *counts.tolist()])
@@ -221,8 +223,9 @@ class Dashboard(TensorBoardLogger):
             self.scalar(self._overview[tag], value, step)
 
     def _log_hparams(self, settings: Mapping[str, Any]) -> None:
-        # `add_hparams` would create a separate run, with a second copy of each metric. No columns
-        # are declared, so TensorBoard collects them from all runs and lists differing ones first.
+        # Avoid `add_hparams`, which creates a separate run with a second copy of each metric. No
+        # columns are declared, so TensorBoard collects them from all runs and lists differing ones
+        # first.
         values = {
             key: x if isinstance(x, bool | int | float | str) else json.dumps(x, ensure_ascii=False)
             for key, x in settings.items()

@@ -23,8 +23,10 @@ from ampkit.singing.score.melody import Note
 # A phoneme whose median length is at least this counts as a vowel, whatever its name.
 _HELD_TICKS = TICKS_PER_SECOND // 4
 
-_SHORTEST_PIECE = TICKS_PER_SECOND * 3 // 100  # When a vowel is split between notes.
-_CHUNK = 400  # Syllables matched at a time, in a song of more than twice as many (five minutes).
+# The shortest piece of a vowel that is split between notes.
+_SHORTEST_PIECE = TICKS_PER_SECOND * 3 // 100
+# Songs with over twice this many syllables (five minutes) are matched in chunks of this size.
+_CHUNK = 400
 _LAG_WINDOW = 9  # Syllables over which the singer's lag is taken to be steady.
 
 
@@ -36,7 +38,8 @@ class SungSyllable:
     nucleus: int
     onset: str
     vowel: str
-    time: float  # When the nucleus starts, in seconds: a consonant comes before the beat.
+    # The start of the nucleus, in seconds. The nucleus falls on the beat, and consonants before it.
+    time: float
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class SungNote:
 
     note: Note
     syllables: list[list[Label]]
-    slurred: bool = False  # It only continues the previous note's vowel.
+    slurred: bool = False  # Whether this note only continues the previous note's vowel.
     as_written: bool = True  # False for a pause that the singer added.
 
 

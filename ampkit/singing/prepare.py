@@ -150,7 +150,7 @@ def check_corpus(config: SingingRunConfig) -> CorpusReport:
     table = read_table(Path(features.table), config.data.encoding) if features.table else {}
     _, questions, warnings = read_questions(features.questions, config.data.encoding)
     source = load_source(config, features.sample_rate, questions, table)
-    split_songs(source, config, {})  # Raises for a mistake in data.valid.
+    split_songs(source, config, {})  # Called only to raise for a mistake in data.valid.
     questions = questions or parse_questions(default_questions([]), Path("default questions"))
     seconds, sung, written = dict.fromkeys(source.names, 0.0), [], []
     for name in source.names:
@@ -173,7 +173,8 @@ def load_source(
     root = Path(data.root) if data.root else demo_corpus(cache)
     folder = find_dump(root)
     if folder:
-        # Do not inherit these from init_from, since the arrays cannot show that they are wrong.
+        # Require these settings from the user, and not from the voice in init_from, since a dump's
+        # arrays cannot reveal a wrong value.
         if not (rate and config.features.sample_rate and questions and codec):
             raise UsageError(
                 f"{folder}: is a dump, which does not record how it was made. From its recipe, set "

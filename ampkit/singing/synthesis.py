@@ -27,7 +27,7 @@ from ampkit.singing.score.melody import hz_to_midi
 
 log = logging.getLogger(__name__)
 
-_FADE_SECONDS = 0.005  # Avoids a click where the score starts or ends on a note.
+_FADE_SECONDS = 0.005  # This fade avoids a click where the score starts or ends on a note.
 _ROW_SECONDS, _MOST_ROWS = 12, 30  # The layout of the pitch figure.
 
 
@@ -58,7 +58,8 @@ def synthesise(voice: Singer, request: SingingOptions) -> None:
     span = range(round(seconds * FRAMES_PER_SECOND))
     labels = written if timed else voice.time(notes, span)
     streams, rate = voice.sing(labels), voice.spec.prepared["sample_rate"]
-    # A last note that is too short for its phonemes may end a few frames late.
+    # Extend the audio if the last note is too short for its phonemes, and so ends a few frames
+    # late.
     last = max(x.end for x in labels if x.phoneme not in SILENCES) / TICKS_PER_SECOND
     start, seconds = labels[0].start_frame / FRAMES_PER_SECOND, max(seconds, last)
     samples = _cut(world.synthesise(streams, rate), start, seconds, rate)

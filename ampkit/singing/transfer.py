@@ -26,12 +26,13 @@ log = logging.getLogger(__name__)
 class PretrainedVoice:
     """A voice to fine-tune. Without questions or scalers, it is assumed to be from this corpus."""
 
-    state: dict[str, Tensor]  # With the recipe's state-dict keys.
+    state: dict[str, Tensor]  # The weights, under the recipe's state-dict keys.
     # This voice's prepared data, which `singing.prepare.prepare` takes as its `parent` argument.
     prepared: Mapping[str, Any]
     layout: Outputs
     questions: Sequence[Question] | None = None
-    inputs: Mapping[str, Scaler] = field(default_factory=dict)  # By model, as in `FeatureSpec`.
+    # A scaler for each model, as in `FeatureSpec`.
+    inputs: Mapping[str, Scaler] = field(default_factory=dict)
     outputs: Mapping[str, Scaler] = field(default_factory=dict)
 
     def check_source(self, source: SongSource, relative_f0: bool) -> None:
@@ -51,7 +52,7 @@ class ColumnMap(NamedTuple):
     new: list[int]
     scale: Tensor
     shift: Tensor
-    old_count: int  # Of all the columns, matched or not.
+    old_count: int  # The old voice's number of columns, matched or not.
     new_count: int
 
 

@@ -73,7 +73,8 @@ class SpeechData:
         minutes = sum(clip.seconds for clip in clips) / 60
         log.info("Clips in %s: %d, with %.1f minutes of speech.", split, len(clips), minutes)
         if split == "train":
-            _ = self.preview_sentences  # Report a mistake in them now, not at the first preview.
+            # Read the preview sentences now, so that a mistake in them is reported before training.
+            _ = self.preview_sentences
         items = ClipItems(clips, self.vocabulary, training=split == "train")
         everything = corpus.recordings()
         recordings = {name: everything[name] for name in names}

@@ -29,7 +29,8 @@ class Vocabulary:
         self.rules = TextRules(**prepared["text_rules"])
         self.symbols = {symbol: index for index, symbol in enumerate(prepared["symbols"])}
         self.speakers = {speaker: index for index, speaker in enumerate(prepared["speakers"])}
-        self.frames_per_symbol: float = prepared["frames_per_symbol"]  # The training set's mean.
+        # The mean over the training set.
+        self.frames_per_symbol: float = prepared["frames_per_symbol"]
         self._prepared = prepared
 
     def encode(self, symbols: Sequence[str], speaker: str) -> dict[str, Any]:
@@ -68,7 +69,8 @@ class Vocabulary:
         """Exclude clips with an unknown symbol or speaker, such as ones added since training."""
         problems, remedy = {}, "To learn it, fine-tune a new run with init_from"
         speakers = {clip.utterance.speaker for clip in corpus.clips.values()}
-        # A single-speaker voice accepts a corpus that lacks its speaker, as in a renamed folder.
+        # A single-speaker voice accepts any speaker name if the corpus lacks its own, as after a
+        # folder is renamed.
         any_speaker = len(self.speakers) == 1 and speakers.isdisjoint(self.speakers)
         for name, clip in corpus.clips.items():
             line = clip.utterance

@@ -32,8 +32,8 @@ class Prediction(NamedTuple):
     """The features that the model predicts for a phrase, decoded in two ways."""
 
     phrase: Phrase
-    mean: Streams  # The mixture mean.
-    heaviest: Streams  # The heaviest component, which is what nnsvs sings.
+    mean: Streams  # Decoded from the mixture mean.
+    heaviest: Streams  # Decoded from the component with the largest weight, as nnsvs does.
 
 
 def distortion(predicted: Array, real: Array) -> Array:
@@ -58,7 +58,7 @@ def score(
         both = sung & (mean.f0 != 0) & (real.f0 != 0)
         parts["cents"].append(_cents(np.log(mean.f0[both]), real.f0[both]))
         parts["written"].append(_cents(labels.written_log_f0(frames)[both], real.f0[both]))
-    # A model that voices nothing has no pitch error: that is NaN, and not a perfect 0.
+    # Report NaN, and not a perfect 0, as the pitch error of a model that voices no frame.
     joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
     every = {name: x if len(x) else np.array([np.nan]) for name, x in joined.items()}
     values = (

@@ -17,7 +17,8 @@ from torch.nn.functional import pad
 from ampkit.numerics.mdn import HALF_LOG_2PI
 from ampkit.precision.execution import Fusable
 
-# Head outputs per chunk. A GPU's chunks are large, since launches cost more than its cache saves.
+# The number of head outputs in a chunk. A GPU's chunks are large, since extra kernel launches cost
+# more than staying in cache saves.
 _CPU_CHUNK, _GPU_CHUNK = 1_200_000, 2**25
 # Smaller probabilities become 0. They would cause denormals in the matmuls, which slow many CPUs.
 _NEGLIGIBLE = 1e-25
@@ -29,7 +30,7 @@ class HeadSettings(NamedTuple):
     components: int
     dim_wise: bool
     log_sigma_min: float
-    backward_dtype: torch.dtype  # For the two matmuls of the backward pass.
+    backward_dtype: torch.dtype  # The dtype of the two matmuls in the backward pass.
 
 
 def fused_mdn_losses(
@@ -68,7 +69,8 @@ class _FusedLosses(torch.autograd.Function):
         error_weight: Tensor,
         settings: HeadSettings,
     ) -> tuple[Tensor, Tensor]:
-        zeros = target.shape[1] if settings.dim_wise else 1  # The first component's logits.
+        # The number of rows for the first component's logits, which are all 0.
+        zeros = target.shape[1] if settings.dim_wise else 1
         budget = _CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK
         size = max(64, budget // len(weight) // 16 * 16)
         d_hidden, d_weight, d_bias = map(torch.zeros_like, (hidden, weight, bias))
@@ -138,7 +140,8 @@ def _differentiate(
         logits: pi - r + pull (mu - m)      -log sigma: r (z² - 1)      mu: pull + r z / sigma
     """
     joint = logits.shape[1] == 1
-    # -1 where sigma is above its floor, and 0 where it is not.
+    # A lower bound for the gradient of -log sigma: -1 where sigma is above its floor, and otherwise
+    # 0.
     least = torch.gt(log_precision, ceiling, out=torch.empty_like(log_precision)).sub_(1)
     precision, offset = log_precision.clamp_max_(ceiling).exp(), mu.sub_(y)
     z = offset * precision

@@ -76,12 +76,14 @@ def _fused(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     def rows(x: Tensor) -> Tensor:
-        if len(x) == head.components and not head.dim_wise:  # A joint mixture's logits.
+        # A joint mixture's logits have no voicing column to remove.
+        if len(x) == head.components and not head.dim_wise:
             return x
         return _without(_by_component(head, x), voicing, 1).flatten(0, 1)
 
     layers = [(rows(x.weight), rows(x.bias)) for x in (head.log_pi, head.log_sigma, head.mu)]
-    # bf16 has fp32's range. In fp16, a gradient such as z / sigma would overflow.
+    # Use half precision in the backward pass only for bf16, which has fp32's range. In fp16, a
+    # gradient such as z / sigma would overflow.
     backward = dtype if dtype == torch.bfloat16 else hidden.dtype
     settings = HeadSettings(head.components, head.dim_wise, head.log_sigma_min, backward)
     return fused_mdn_losses(hidden, layers, target, error_weight, settings)

@@ -74,7 +74,7 @@ class PackedLayout:
         return x.index_select(0, rows.flatten()).view(len(frames), -1)
 
     def _convolve_in_tiles(self, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
-        """A tile is a few output frames of one clip, `dilation` apart, which share their inputs."""
+        """Use Winograd's algorithm. A tile is a few frames of one clip, `dilation` apart."""
         reach, outputs = weight.shape[2] // 2, TILE_OUTPUTS[weight.shape[2]]
         place = self._position // dilation % outputs
         starts = self._index[place == 0]
@@ -137,8 +137,8 @@ class Block(nn.Module):
     def __init__(self, width: int, dilation: int) -> None:
         super().__init__()
         self.dilated = Convolution(width, width, 3, _RECTIFIER_GAIN, dilation)
-        # A block starts close to the identity. With torch's usual initial weights, each would
-        # shrink the score's signal by a third, and early training would only win that back.
+        # Initialise the block close to the identity. With torch's default weights, each block would
+        # shrink its input by a third, and early training would be spent undoing that.
         self.pointwise = Convolution(width, width, 1, 0.3)
         self.shortcut = Convolution(width, width, 1, 1.0)
         nn.init.dirac_(self.shortcut.weight_v)
@@ -192,14 +192,14 @@ def nnsvs_keys(blocks: int, *, relu: bool) -> dict[str, str]:
     return keys | {f"head.{end}": f"{head}.{end}" for end in ends}
 
 
-@fp32_island  # Its matmuls are too small to gain from half precision.
+@fp32_island  # The model's matmuls are too small to gain from half precision.
 class TimingModel(nn.Module):
     """Predicts a mixture over one number: a note's time lag or a phoneme's duration."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
         sizes = [inputs, *[TIMING_WIDTH] * (TIMING_LAYERS - 1)]
-        # The head is made first, and changing that would change a seed's initial weights.
+        # Build the head first: another order would change the initial weights that a seed gives.
         head = MDNHead(TIMING_WIDTH, 1, TIMING_COMPONENTS, log_sigma_min=_LOG_SIGMA_MIN)
         layers = []
         for size in sizes:

@@ -35,7 +35,7 @@ from ampkit.singing.transfer import PretrainedVoice
 
 log = logging.getLogger(__name__)
 
-Files = dict[str, bytes | str]  # Contents, by name.
+Files = dict[str, bytes | str]  # File contents, by file name.
 Yaml = dict[str, Any]
 
 _FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ _FIXED_SETTINGS = {
 }
 _MANIFEST, _TABLE, _QUESTIONS = "ampkit.yaml", "kana2phonemes.table", "qst.hed"
 _SHORTEST_PHRASE = FRAMES_PER_SECOND  # Editors often send phrases as short as this.
-# Our inputs are not scaled to [0, 1], so clipping them to that would ruin them.
+# Turn off nnsvs's clipping of inputs to [0, 1], since ours are not scaled to that range.
 _UNCLIPPED = {"force_clip_input_features": False}
 
 _PACKED = "acoustic_model.pth"
@@ -178,7 +178,7 @@ def _packed_voice(voice: Voice, model: ModelConfig, singer: str) -> Files:
         }
         streams = {"stream_sizes": [1], "has_dynamic_features": [False], "num_windows": 1}
         files |= _model_files(voice, name, streams, described, network.state_dict())
-    # OpenUtau reads this in the encoding that character.yaml names, and UTAU always as cp932.
+    # Write cp932: UTAU always assumes it, and OpenUtau follows the encoding in character.yaml.
     files["character.txt"] = f"name={singer}\r\n".encode("cp932", "replace")
     character = {"name": singer, "singer_type": "enunu", "text_file_encoding": "shift_jis"}
     return files | {"character.yaml": _yaml(character)}
@@ -221,7 +221,7 @@ def _acoustic_files(voice: Voice, model: ModelConfig) -> Files:
         "stream_sizes": layout.sizes,
         "has_dynamic_features": [deltas, deltas, False, deltas],
         "num_windows": layout.windows,
-        **_UNCLIPPED,  # nnsvs looks here, and not in config.yaml.
+        **_UNCLIPPED,  # nnsvs reads this setting from the model's YAML, and not from config.yaml.
     }
     keys = nnsvs_keys(model.blocks, relu=model.relu)
     return _model_files(voice, "acoustic", streams, described, {keys[x]: state[x] for x in keys})
@@ -283,7 +283,8 @@ def _class_name(path: Path, description: Mapping[str, Any]) -> str | None:
 def _read_state(path: Path, *, unpickle: bool) -> State:
     try:
         with open_file(path, None) as file:
-            if zipfile.is_zipfile(file):  # Before torch 1.6 it was a bare pickle.
+            # Files from before torch 1.6 are bare pickles, and not zip archives.
+            if zipfile.is_zipfile(file):
                 check_archive(file)
             file.seek(0)
             stored = torch.load(file, map_location="cpu", weights_only=not unpickle)

@@ -61,7 +61,8 @@ class SingingRecipe(Recipe):
         self.voice = Voice(self.acoustic, self._timing, spec)
         self._voicing = spec.layout.vuv if config.model.tie_voicing else None
         self._tie()
-        # Weight the mgc errors by their variance, as MCD does. Normalisation removed it.
+        # Weight the mgc errors by the variance that normalisation removed, so that they count as in
+        # MCD.
         weight, variance = np.ones(len(outputs.mean)), outputs.std[1:MGC_SIZE] ** 2
         weight[1:MGC_SIZE] = variance / variance.mean()
         weight[spec.layout.lf0] = config.loss.pitch_emphasis
@@ -160,7 +161,8 @@ class SingingRecipe(Recipe):
         if self.config.data.root:
             return {}
         score = samples / _EXAMPLE
-        if not score.exists():  # The user may have changed its notes, to hear the result.
+        # Keep an existing example score, whose notes the user may have edited.
+        if not score.exists():
             outputs.write(score, example_score())
         return {"score": score}
 
@@ -189,8 +191,8 @@ class SingingRecipe(Recipe):
 def _prepare(config: SingingConfig, parent: Mapping[str, Any]) -> tuple[SongSource, dict[str, Any]]:
     source, prepared = prepare(config, parent)
     if config.model.tie_voicing:
-        # Voicing is trained as a logit. Restoring it with the sigmoid's value and slope at 0
-        # turns a positive logit into a value above 0.5, which is decoded as voiced.
+        # Voicing is trained as a logit. Set its mean and std to the sigmoid's value and slope at 0,
+        # so that a positive logit denormalises to above 0.5, which is decoded as voiced.
         vuv = Outputs(**prepared["layout"]).vuv
         prepared["outputs"]["mean"][vuv], prepared["outputs"]["std"][vuv] = 0.5, 0.25
     return source, prepared

@@ -93,7 +93,8 @@ def _head(old: State, state: State, head: str, columns: ColumnMap) -> State:
             target[:, columns.new] = source
             made[name] = target.flatten(0, 1)
         else:
-            made[name] = torch.empty(0)  # It fits nothing, so it is reported as not loaded.
+            # The empty tensor matches no shape, so this weight is reported as not loaded.
+            made[name] = torch.empty(0)
     return made
 
 

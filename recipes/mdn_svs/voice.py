@@ -47,7 +47,8 @@ class Voice:
         wanted = []
         for name, rows in timing_rows(notes).items():
             x = self._model_input(name, label_inputs(answers[rows], questions))
-            # Use the likeliest component. A rare, long one would stretch every consonant's mean.
+            # Use the likeliest component, not the mixture mean, which a rare long component would
+            # inflate for every consonant.
             mu, _ = self.timing[name](x).heaviest()
             wanted.append(self.spec.outputs[name].restore(_checked(mu))[:, 0])
         return fit_times(notes, wanted[0], wanted[1], span, self.spec.repertoire.vowels)

@@ -46,8 +46,9 @@ class Attention(nn.Module):
         self.location = nn.Linear(_LOCATION_FILTERS, width, bias=False)
         self.energy = nn.Linear(width, 1, bias=False)
         with torch.no_grad():
-            # If location outweighs content at first, attention learns to advance at a fixed rate
-            # whatever the text. Its align_error is then low, but the speech is unintelligible.
+            # Start the location term small. If it outweighs content at first, attention learns to
+            # advance at a fixed rate whatever the text: align_error is then low, but the speech is
+            # unintelligible.
             self.location.weight /= 3
 
     def forward(

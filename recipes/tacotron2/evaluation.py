@@ -21,8 +21,9 @@ from ampkit.speech.synthesis import Mel
 METRICS = ("mel_l1", "align_error", "mcd_dtw_db", "speech_error")
 
 _CEPSTRA = slice(1, 14)
-_LENGTH_TOLERANCE = 0.3  # `stop_rate` counts a sentence within this share of the real length.
-_SEED = 0  # Fixed, so that previews differ only by what the model has learned.
+# `stop_rate` counts a sentence only if its length is within this fraction of the real one.
+_LENGTH_TOLERANCE = 0.3
+_SEED = 0  # The seed is fixed, so that previews differ only by what the model has learned.
 
 
 def score(voice: Voice, batches: Iterable[Batch]) -> dict[str, float]:
@@ -50,7 +51,8 @@ def mcd_dtw(one: Mel, other: Mel) -> float:
     x, y = (dct(mel.astype(np.float64))[:, _CEPSTRA].T / mel.shape[1] for mel in (one, other))
     _, path = librosa.sequence.dtw(x, y)
     distances = np.linalg.norm(x[:, path[:, 0]] - y[:, path[:, 1]], axis=0)
-    # A mean over the path would reward a long, constant sound that matches one real frame.
+    # Average per frame of each mel. A mean over the path would reward a long, constant sound that
+    # matches one real frame.
     worse = max((np.bincount(side, distances) / np.bincount(side)).mean() for side in path.T)
     return 10 / math.log(10) * math.sqrt(2) * worse
 
@@ -88,13 +90,14 @@ def preview(
     log.figure(f"{SOUND}/stop", line_curves(curves, span, "Probability of stopping"), step)
 
     to_vocode: dict[str, Mel] = {
-        "recording": real.cpu().numpy(),  # Also through Griffin-Lim, for a fair comparison.
+        # The recording goes through Griffin-Lim too, for a fair comparison.
+        "recording": real.cpu().numpy(),
         "predicted": free.mel.cpu().numpy(),
     }
     for number, (symbols, speaker) in enumerate(sentences, start=1):
         to_vocode[f"sentence_{number}"] = voice.infer(symbols, speaker, _SEED)[0]
     for name, mel in to_vocode.items():
-        if np.isfinite(mel).all():  # A NaN cannot be played, but the figures show it.
+        if np.isfinite(mel).all():  # Skip the audio of a non-finite mel. The figures show its NaNs.
             wave = griffin_lim(mel, preset, _SEED)
             log.audio(f"{SOUND}/{name}", wave, step, preset.sample_rate)
             write_wav(samples / f"{name}.wav", wave, preset.sample_rate)

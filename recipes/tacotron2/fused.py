@@ -94,8 +94,9 @@ class AttentionLoop(torch.autograd.Function):
         batch, symbols, _ = layers.values.shape
         state = layers.values.new_zeros(batch, feedback.shape[1])
         cell = state.new_zeros(batch, len(feedback) // 4)
-        history = state.new_zeros(batch, 2, symbols)  # The latest and the cumulative weights.
-        # [0, 1], so that weights + history * summed replaces row 0 and adds to row 1.
+        # Row 0 holds the latest attention weights, and row 1 their cumulative sum.
+        history = state.new_zeros(batch, 2, symbols)
+        # `summed` is [0, 1], so that weights + history * summed replaces row 0 and adds to row 1.
         summed = torch.arange(2, device=input_gates.device).to(state)[:, None]
         recurrent, step = recurrent_matmul(feedback, batch), decoder_forward.choose()
         # tape[t] is the state before step t.
@@ -210,7 +211,8 @@ def recurrent_matmul(weight: Tensor, rows: int) -> Matmul:
     """
     dtype = weight.dtype
     if is_emulating() and weight.device.type == "cpu":
-        weight = widen(weight)  # Emulation would otherwise convert it to fp32 at every step.
+        # Convert the weight to fp32 once, or emulation would do so at every step.
+        weight = widen(weight)
     transposed = weight.T
     multiply = packed_linear(weight, rows) if worth_packing(weight) else lambda x: x @ transposed
     return lambda x: multiply(x.to(dtype).to(transposed.dtype)).to(dtype)
@@ -247,7 +249,7 @@ def cell_forward(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """Do what `update_cell` does, in fewer operations."""
     gates = widen(gates)
     i, f, _, o = gates.sigmoid().chunk(4, dim=-1)
-    # A CPU's tanh is vectorised only on contiguous memory.
+    # Make the gate contiguous, since a CPU's tanh is vectorised only on contiguous memory.
     cell = (f * cell).addcmul_(i, gates.chunk(4, dim=-1)[2].contiguous().tanh())
     return cell.tanh().mul_(o), cell
 
@@ -308,7 +310,7 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input_gates: Tensor, weight: Tensor) -> Tensor:
-        """Map the input's term of the gates, (S, B, 4 × width), to outputs. It is overwritten."""
+        """Map `input_gates`, (S, B, 4 × width), to the outputs, overwriting `input_gates`."""
         output = cell = widen(weight.new_zeros(input_gates.shape[1], weight.shape[1]))
         recurrent, step = recurrent_matmul(weight, len(cell)), cell_forward.choose()
         gates, tape = input_gates.detach(), [(output, cell)]

@@ -64,7 +64,7 @@ class Convolutions(nn.Module):
             linear = self._linear_end and conv is self.convs[-1]
             activation, rate = (None, 0.0) if linear else (self._activation, self._rate)
             x = conv(x.mT)
-            # The fused layer does not call `norm`, so it would skip the hooks.
+            # Use the fused layer only if `norm` has no hooks, since it never calls `norm`.
             if norm.training and self.training and not (on_plain_path() or has_forward_hooks(norm)):
                 x = _fused_norm_activation(
                     cast(MaskedBatchNorm1d, norm), x.mT, mask, activation, rate
@@ -88,10 +88,11 @@ def dropout(x: Tensor, rate: float, active: bool) -> Tensor:
 
 
 def dropout_mask(x: Tensor, rate: float) -> Tensor:
-    """Return True for what is kept. x's dtype has no effect, so an fp32 retry drops the same."""
+    """Return True for what is kept. It ignores x's dtype, so an fp32 retry gets this mask."""
     if x.device.type != "cpu":
         return torch.rand(x.shape, device=x.device) >= rate
-    # The CPU generator is slow and single-threaded, so split each 64-bit draw into four of 16.
+    # The CPU generator is slow and single-threaded, so split each random 64-bit integer into four
+    # 16-bit ones.
     (bits,) = scratch(torch.int64, [-(-x.numel() // 4)])
     drawn = bits.random_(-(2**63), None).view(torch.int16)[: x.numel()].view(x.shape)
     return drawn >= int(rate * _INT16_VALUES) - _INT16_VALUES // 2
@@ -150,7 +151,7 @@ class _NormActivationDropout(torch.autograd.Function):
             remainder = x.sum(0) / count
             x.addcmul_(ones, remainder, value=-1)
             mean += remainder
-        output = x.square()  # The buffer is reused for the result.
+        output = x.square()  # This tensor is reused below for the result.
         var = output.sum(0) / count
         factor = (var + eps).rsqrt()
         torch.mul(x.mul_(factor), weight, out=output).addcmul_(ones, bias)

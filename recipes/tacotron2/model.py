@@ -182,7 +182,7 @@ class Tacotron2(nn.Module):
             Decoder(mels, config.coarse_width, self.coarse_r, config) if config.ddc else None
         )
         self.prosody = Prosody(mels, config) if config.prosody_size else None
-        # The postnet's residual starts small.
+        # Start the postnet's residual small, by scaling down its last batch norm.
         nn.init.constant_(self.postnet.get_parameter(f"norms.{len(widths) - 2}.weight"), 0.1)
 
     def forward(self, batch: Batch, mel: Tensor) -> Prediction:

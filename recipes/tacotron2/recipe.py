@@ -24,7 +24,7 @@ from ampkit.speech.corpus.loading import corpus_report, load_corpus
 from ampkit.speech.dataset import MelScaler, SpeechData, pad_to_buckets, prepare
 from ampkit.speech.synthesis import export_mels, synthesise
 
-__all__ = ["SpeechRecipe", "corpus_report"]  # The table of built-in recipes names both.
+__all__ = ["SpeechRecipe", "corpus_report"]  # The parts that recipes/__init__.py names.
 
 
 class SpeechRecipe(Recipe):
@@ -83,7 +83,8 @@ class SpeechRecipe(Recipe):
 
     def set_step(self, applied: int) -> None:
         self.tacotron.r = self.config.model.r_at(applied)
-        # The DDC term helps the main decoder to align early on, but later blurs its attention.
+        # Turn the DDC term off after `ddc_steps`: it helps the main decoder to align early on, but
+        # later blurs its attention.
         self._term_factors = {
             "ddc_attention": float(applied < self.config.loss.ddc_steps),
             "prosody_kl": min((applied + 1) / self.config.loss.kl_warmup, 1.0),

@@ -54,5 +54,6 @@ class Voice:
         old, new = source.model.state_dict(), self.model.state_dict()
         for name in old.keys() & new.keys():
             if name.startswith(("decoder.projection.", "coarse.projection.")):
-                old[name] = old[name][: len(new[name])]  # A smaller r keeps a step's first frames.
+                # If the new r is smaller, keep the rows for each step's first frames.
+                old[name] = old[name][: len(new[name])]
         transfer_weights(old, new, (source.vocabulary, self.vocabulary), _EMBEDDINGS)

@@ -1,22 +1,26 @@
-"""Telling from the training loss that a run has blown up, though every number is finite."""
+"""Detecting divergence from the training loss, while every number is still finite."""
 
 import itertools
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-WINDOW = 25  # Applied steps, over which a level is measured.
+WINDOW = 25  # The loss's "level" is its median over this many applied steps.
 
-# The margin, by which a loss must pass its level to be high, is the largest of these.
-_NOISE = 6.0  # Times the loss's median change per step, which is about a standard deviation.
-_PROGRESS = 0.2  # Times the level's fall since the first full window.
-# Times the level's absolute value. `_EARLY_LEVEL` applies until the window is full.
+# A loss is "high" if it exceeds the level by a margin: the largest of those defined below.
+_NOISE = 6.0  # Margin = this times the loss's median change per step (about one std).
+_PROGRESS = 0.2  # The margin as a fraction of the level's fall since the first full window.
+# The margin as a multiple of the level's absolute value. `_EARLY_LEVEL` applies until the window is
+# full.
 _LEVEL, _EARLY_LEVEL = 0.3, 1.0
-_GAN_LEVEL, _GAN_LEAST = 3.0, 10.0  # A GAN's loss rises whenever one side gains on the other.
+# A GAN's margin is at least this multiple of the level, and at least this absolute value, since its
+# loss rises whenever one side gains on the other.
+_GAN_LEVEL, _GAN_LEAST = 3.0, 10.0
 
 _JUMP_STEPS = 5
 _GROSS = 300.0  # A loss this many margins above its level is grossly high.
-# A term that makes up this share of a loss, and has fallen by this share, shows a healthy model.
+# The model counts as healthy if a term that makes up `_SUBSTANTIAL` of the loss has fallen by the
+# fraction `_BETTER`.
 _SUBSTANTIAL, _BETTER = 0.1, 0.02
 
 
@@ -50,7 +54,8 @@ class LossHistory:
     def is_high(self, loss: float, margins: float = 1.0) -> bool:
         if not self.recent:
             return False
-        # Only a jump counts. A loss that climbs step by step takes its level with it.
+        # Only a jump counts as high. Compare with the last few steps too, so that a gradual climb
+        # does not.
         level = max(self.level, statistics.median(self.recent[-_JUMP_STEPS:]))
         return loss > level + margins * self.margin
 
@@ -78,11 +83,12 @@ class LossHistory:
         """Compare the loss terms of two sets of weights on one batch, by a `share` of the margin.
 
         Terms such as a KL or a commitment loss rise in a healthy run, while another falls. So
-        short of a gross rise, one substantial term that has improved clears the weights.
+        short of a gross rise, one substantial term that has improved counts as not worse.
         """
         earlier = self.total(before)
         rise = self.total(now) - earlier
-        # If the earlier weights score high as well, the loss has a new scale, and so has its noise.
+        # If the earlier weights also give a high loss, its scale has changed and the old margin no
+        # longer applies. Use the earlier loss's size as the margin.
         margin = abs(earlier) if self.is_high(earlier) else self.margin
         if rise <= (margin if self.is_high(earlier) else share * margin):
             return False

@@ -29,7 +29,7 @@ _FAILURES_TO_QUARANTINE = 2
 # How many clips from outside the batch are tried. If all fail too, the model is at fault.
 _CONTROL_CLIPS = 3
 _SEEDS = 3
-_OVERRIDE_STEPS = 25  # After this many steps with no fault, the last override is out of date.
+_OVERRIDE_STEPS = 25  # Forget the suggested override after this many steps with no fault.
 
 
 class FaultHandler:
@@ -42,7 +42,8 @@ class FaultHandler:
         self.commands = Commands(run_dir.path, ranks.size, type(state.recipe))
         share = state.config.guard.quarantine
         self._quarantine = Quarantine(state.counters, share, loader.clips, ranks)
-        self.suggested_override: str | None = None  # It fixes the latest fault that was traced.
+        # The config override that fixes the latest diagnosed fault.
+        self.suggested_override: str | None = None
         self._fault_step = 0
 
     def record_success(self, ids: Iterable[str]) -> None:
@@ -59,7 +60,8 @@ class FaultHandler:
         own, failed_here = None, self._ranks.rank in diagnosis.ranks
         if failed_here:
             own = self._failing_clips(step, diagnosis), diagnosis.cause and _stored_batches(step)
-        # A rank that has found clips comes first, since its batches go in the incident.
+        # Sort ranks that found failing clips first, since the first rank's batches go in the
+        # incident.
         found = sorted(filter(None, self._ranks.gather(own)), key=lambda each: not each[0])
         clips = tuple(dict.fromkeys(name for names, _ in found for name in names))
         if in_fp32:
@@ -132,7 +134,7 @@ class FaultHandler:
 
 
 class Quarantine:
-    """Keeps clips that fail in fp32 out of training. Its lists are stored in the counters."""
+    """Keeps clips that fail in fp32 out of training. Its state is kept in `TrainCounters`."""
 
     def __init__(
         self, counters: TrainCounters, share: float, clips: SizedDataset, ranks: Ranks
@@ -144,7 +146,8 @@ class Quarantine:
         present = set(clips.ids) if self._capacity else set()
         digests = {name: self._digest(name) for name in counters.quarantined if name in present}
         stored = counters.quarantined_digests
-        # Rank 0 decides, since another machine's features may differ in their last bits.
+        # Rank 0 decides which clips have changed, since another machine's features may differ in
+        # their last bits.
         changed = ranks.broadcast([name for name, x in digests.items() if stored.get(name, x) != x])
         if changed:
             log.info("Back from quarantine, since they have changed: %s.", ", ".join(changed))
@@ -189,7 +192,8 @@ class Quarantine:
 
     def _digest(self, name: str) -> str:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # An item may be cropped at random.
+            # Fix the seed, since an item may be cropped at random.
+            torch.default_generator.manual_seed(0)
             return item_digest(self._clips[self._clips.ids.index(name)])
 
 

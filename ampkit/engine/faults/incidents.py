@@ -30,7 +30,7 @@ _CONTENT = {
 
 
 def save_incident(incident: Incident, folder: Path, most_megabytes: float) -> Path | None:
-    """Write `incident` if it fits. Older ones make room, except the first, which tells most."""
+    """Write `incident` if it fits. Delete older ones for room, but keep the run's first."""
     if not most_megabytes:
         return None
     raw = serialise(FORMAT.stamp(incident))

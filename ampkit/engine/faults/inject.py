@@ -10,9 +10,10 @@ from torch import Tensor
 from ampkit.data.dataset import Item, SizedDataset
 from ampkit.engine.recipe import Recipe
 
-_OVERFLOW_AFTER = 2  # Applied steps.
+_OVERFLOW_AFTER = 2  # The overflow is injected after this many applied steps.
 _CLIP = "demo03"
-_GAIN = 2.0**24  # Exact in fp32, so that a rescued step is the step that it would have been.
+# A power of 2 is exact in fp32, so the fp32 retry gives the same result as a step with no fault.
+_GAIN = 2.0**24
 
 
 def inject_overflow(recipe: Recipe, layer: str, applied: Callable[[], int]) -> None:

@@ -35,7 +35,7 @@ class Commands:
     kind: type[Recipe]
 
     def resume(self, *overrides: str) -> str:
-        """For several machines, the user must add each one's rank and the address of the first."""
+        """Return the resume command. On several machines, the user adds ranks and address."""
         local = int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks))
         nodes = [f"--nnodes={self.ranks // local}"] if local < self.ranks else []
         launch = ["torchrun", *nodes, f"--nproc-per-node={local}", "-m", "ampkit"]
@@ -74,7 +74,8 @@ def suggest_override(
             recordings = map(recipe.recording_of, diagnosis.clips or ())
             return listing("data.exclude", [*config.data.exclude, *recordings])
         case "model" if len(cause.terms) == 1:
-            # A lone term that has a weight of its own can be turned off.
+            # If one loss term is at fault and has a weight in the config, suggest setting that to
+            # 0.
             term, weights = cause.terms[0], getattr(config, "loss", None)
             if is_dataclass(weights) and vars(weights).get(term) and passes_without(term):
                 return f"loss.{term}=0"

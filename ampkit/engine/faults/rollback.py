@@ -1,6 +1,7 @@
-"""Keeping a sound state in memory, and going back to it when a run blows up.
+"""Keeping a known-good ("sound") state in memory, and going back to it when a run blows up.
 
-A high loss may come from the weights, or from a change in the objective or the data, like a new r.
+A high loss may come from the weights, or from a change in the objective or the data, such as a new
+reduction factor.
 The two are told apart by running the present weights and the sound ones on the same batches.
 """
 
@@ -31,12 +32,13 @@ Step = Sequence[NamedBatch]  # The micro-batches of one step.
 # Learning-rate factors for the first rollback, the second, and each one after.
 _RATE_CUTS = (0.5, 0.2, 0.1)
 _RECOVERED_STEPS = 500  # This many applied steps after a rollback, the count of tries is reset.
-# A copy is taken after each twentieth of the steps so far, within these bounds.
+# Copy the state at an interval of a twentieth of the steps so far, but of 10 to 500 steps.
 _FEWEST_STEPS, _MOST_STEPS, _SHARE_OF_RUN = 10, 500, 20
 _CONFIRMING_STEPS = 10
-_DOUBTFUL_STEPS = 2  # One high loss is only a hard batch.
-# The high steps, or the grossly high ones, after which the weights are put to the test. Waiting
-# longer is no use: the loss may come down by itself, but on a model that is all but dead.
+# This many high losses put the weights in doubt. A single one is just a hard batch.
+_DOUBTFUL_STEPS = 2
+# After this many high, or grossly high, losses, compare the weights with the sound copy. Waiting
+# longer is no use: the loss may come down by itself, but with the model ruined.
 _HIGH_STEPS, _GROSS_STEPS = 10, 3
 _PLATEAU_STEPS = 200  # A slow rise has ended once this many steps bring no new high.
 _GROWTH = 1.5  # A weight matrix whose norm grows by this factor may have just blown up.
@@ -50,7 +52,7 @@ class BlewUp(TrainingDiverged):
 class SavedState:
     """A copy, on the CPU, of a state that a rollback can go back to."""
 
-    parts: dict[str, Any]  # As `TrainingState.state_dict` gives them.
+    parts: dict[str, Any]  # The result of `TrainingState.state_dict`.
     peak_rate: float  # The learning rate that these weights were trained with.
     losses: LossHistory
     matrix_norms: list[float]
@@ -83,16 +85,17 @@ class Rollback:
             ranks,
         )
         self._most_tries = state.config.guard.max_rollbacks
-        # None while the checks are off.
+        # The last state known to be good, or None if rollbacks are turned off.
         self._sound = None if self._most_tries is None else self._copy_known_state()
-        self._candidate: SavedState | None = None  # It becomes the sound state if all goes well.
-        # The applied step before which no candidate is taken.
+        # A newer copy, which replaces the sound state once later steps confirm it.
+        self._candidate: SavedState | None = None
+        # No candidate is copied before this applied step.
         self._next_copy = self._counters.applied + _FEWEST_STEPS
         self._disturbed = False  # Whether the loss has been high since the candidate was taken.
         self._latest: deque[Step] = deque(maxlen=2)  # The batches of the last applied steps.
         self._skipping = False
         self._gross_steps = 0  # Consecutive steps with a grossly high loss.
-        # The level that a slow rise is measured from, the highest that it has reached, and when.
+        # To track a slow rise of the loss: the level where it began, its peak, and the peak's step.
         self._lowest, self._top, self._top_at = math.inf, -math.inf, 0
 
     def after_step(self, batches: Step, result: StepResult) -> bool:
@@ -105,11 +108,11 @@ class Rollback:
         loss = counters.losses.total(result.terms)
         counters.losses = counters.losses.add(loss)
         if not self._sound.losses.recent:
-            # The first loss is measured on the weights that the run began with.
+            # Use the first loss as the sound state's level, since it was measured on those weights.
             self._sound = replace(self._sound, losses=counters.losses)
         if counters.applied - counters.rolled_back_at > _RECOVERED_STEPS:
             counters.tries = 0
-        # Against the sound state's level, since the present one follows a slow rise.
+        # Compare with the sound state's loss level, since the current level follows a slow rise.
         self._gross_steps = self._gross_steps + 1 if self._sound.losses.is_gross(loss) else 0
         high_steps = len(counters.losses.high)
         lasting = high_steps >= WINDOW
@@ -126,7 +129,7 @@ class Rollback:
 
     def after_too_many_skips(self, batches: Step, error: TrainingDiverged) -> None:
         """Roll back if the weights are the cause of the skips, and otherwise raise `error`."""
-        # With no step applied, the sound state is the present one.
+        # If no step has been applied, the current weights are the sound ones, and cannot be worse.
         if not (self._latest and self._are_weights_worse([batches], share=1.0)):
             raise error
         self._roll_back("the weights have blown up, so that step after step fails")
@@ -135,7 +138,8 @@ class Rollback:
         """Tell whether the present weights may be saved. No pass is run unless in doubt."""
         if self._is_in_doubt() and self._are_weights_worse(self._latest, share=1.0):
             return False
-        self._next_copy = 0  # So that no rollback goes far behind what is saved now.
+        # Take a new copy soon, so that no rollback goes far behind this checkpoint.
+        self._next_copy = 0
         return True
 
     def at_end(self) -> bool:
@@ -151,12 +155,12 @@ class Rollback:
         return True
 
     def after_error(self) -> None:
-        """After an error, go back to the sound state if the present one is not. For one rank."""
+        """After an error, restore the sound state if the weights are bad. Needs no other rank."""
         if not (self._sound and self._is_in_doubt()):
             return
         try:
             worse = self._compare(self._latest[-1], share=1.0)
-        except BaseException:  # Whatever ended the run may well come again.
+        except BaseException:  # The error that ended the run may recur during the comparison.
             worse = None
         if worse or (worse is None and self._gross_steps):
             step = self._restore(going_on=False).attempted
@@ -188,7 +192,7 @@ class Rollback:
             self._next_copy = counters.applied + interval
 
     def _is_rising(self, sound: SavedState) -> bool:
-        """While the level climbs the sound state stays, or it would follow a slow divergence."""
+        """Tell whether the loss is slowly rising, when the sound state must not be renewed."""
         level, applied = self._counters.losses.level, self._counters.applied
         if level <= self._lowest + sound.losses.margin / 2:
             self._lowest, self._top = min(self._lowest, level), -math.inf
@@ -209,12 +213,12 @@ class Rollback:
         return not all(x <= _GROWTH * y for x, y in zip(norms, earlier, strict=True))
 
     def _are_weights_worse(self, steps: Sequence[Step], share: float) -> bool:
-        # Not short-circuited: a synchronised batch norm needs every rank in every pass.
+        # Compare on every step, with no early exit: SyncBatchNorm needs every rank in every pass.
         verdicts = [self._compare(batches, share) for batches in steps]
         return any(self._ranks.gather(all(verdicts)))
 
     def _compare(self, batches: Step, share: float) -> bool | None:
-        """Tell whether the weights do worse than the sound ones. None means that those fail too."""
+        """Tell whether the weights do worse than the sound ones, or None if the latter fail."""
         assert self._sound
         now = self._probe(batches)
         with self._trying_weights(self._sound):
@@ -229,7 +233,9 @@ class Rollback:
         present = _copied(recipe.state_dict())
         try:
             _put_weights(recipe, saved.parts["model"])
-            recipe.set_step(self._counters.applied)  # It may keep its schedule in a buffer.
+            # Set the step again, since the copy may have overwritten a schedule that is kept in a
+            # buffer.
+            recipe.set_step(self._counters.applied)
             yield
         finally:
             _put_weights(recipe, present)
@@ -251,7 +257,8 @@ class Rollback:
         while True:
             try:
                 return self._state.guards[micro_batches.turn].probe(micro_batches.closures())
-            # This fp32 pass may need more memory than a half-precision step did.
+            # Halve the batches if memory runs out: fp32 may need more than the half-precision step
+            # did.
             except (RuntimeError, MemoryError) as error:
                 if not (is_out_of_memory(error) and micro_batches.divisible):
                     raise
@@ -275,7 +282,8 @@ class Rollback:
             tried = f", after {counters.tries} rollbacks" if counters.tries else ""
             raise self._give_up(cause + tried)
         sound = self._restore(going_on=True)
-        # A resume may have raised the rate, and then the earlier one is known to work.
+        # Start from the lower rate: a resume may have raised it, and the earlier one is known to
+        # work.
         rate = min(self._state.peak_rate, sound.peak_rate)
         rate *= _RATE_CUTS[min(counters.tries, len(_RATE_CUTS) - 1)]
         counters.rate_factor = rate / self._state.config.optimizer.lr
@@ -322,7 +330,7 @@ def _copied(data: Any) -> Any:
 
 
 def _put_weights(model: nn.Module, weights: dict[str, Any]) -> None:
-    """Unlike `load_state_dict`, this passes over a buffer that has since appeared or grown."""
+    """Copy `weights` into `model`, skipping any buffer that is new or has changed shape."""
     for name, tensor in model.state_dict().items():
         saved = weights.get(name)
         if isinstance(saved, Tensor) and saved.shape == tensor.shape:

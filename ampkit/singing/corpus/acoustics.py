@@ -18,7 +18,7 @@ _KIND = "world-3"
 class Acoustics:
     """A recording's features, which stay on disk until frames are asked for."""
 
-    entry: Path  # In the cache.
+    entry: Path  # The features' path in the cache.
     audio: Path
     settings: WorldSettings
     digest: str  # A hash of the features.

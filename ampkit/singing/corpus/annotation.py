@@ -21,7 +21,7 @@ from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import Table, lyric_phonemes, stray_marks
 from ampkit.singing.score.melody import Note
 
-_NOTABLE_LAG = 0.25  # Seconds. A larger offset from the score is reported.
+_NOTABLE_LAG = 0.25  # An offset from the score of more than this many seconds is reported.
 _MELISMA_SHARE = 0.1  # If at least this share of notes lack a lyric, they are taken as melismas.
 
 _KIND = "contexts-5"  # The cache key. Raise its number when the labels or their warnings change.
@@ -101,7 +101,7 @@ def _differences(match: Match, known: set[str]) -> list[tuple[float, int | None,
         labels = [label for syllable in sung.syllables for label in syllable]
         written = _without_repeats(lyric_phonemes(sung.note.lyric, known) or [])
         heard = _without_repeats([label.phoneme for label in labels])
-        # Singers drop the w of を, as ampkit does, but Sinsy's table keeps it.
+        # Expect "w o" for を, as Sinsy's table has it, although singers and ampkit drop the w.
         origin = ""
         if sung.note.lyric.rstrip("ー") in ("を", "ヲ"):
             written, origin = ["w", "o"], " by Sinsy's table"
@@ -151,7 +151,8 @@ def _annotate(
         labels, problems = _from_score(labels, files.labels, files.score, encoding, table)
         record = {
             "labels": [astuple(label) for label in labels],
-            # Store files by index, since the same content may turn up under another path.
+            # Store each problem's file as an index, since the same content may turn up under
+            # another path.
             "problems": [
                 [(sources.index(x.file), x.cause, x.remedy, x.line) for x in problem.each()]
                 for problem in problems
@@ -195,7 +196,7 @@ def _from_score(
 
 
 def _rest_by_another_name(labels: Sequence[Label]) -> str | None:
-    """Find an unusual name for rests, such as UTAU's R, by its opening and closing the song."""
+    """Find an unusual name for rests, such as UTAU's R, as the song's first and last label."""
     first, name = labels[0], labels[0].phoneme
     if name != labels[-1].phoneme or phoneme_class(name) != "c":
         return None

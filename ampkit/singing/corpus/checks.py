@@ -22,9 +22,9 @@ _SHORT = 2 * FRAMES_PER_SECOND  # A phrase shorter than this is joined to the ne
 
 _MOST_PADDING = TICKS_PER_SECOND // 10
 _NOTABLE_OVERHANG = TICKS_PER_SECOND // 10
-_FEWEST_VOICED_FRAMES = 10  # A phoneme needs this many for its pitch to be measured.
-_FEWEST_NOTES = 4  # A phrase needs this many for its pitch or octave to be judged.
-_IN_TUNE = 1.5  # Semitones.
+_FEWEST_VOICED_FRAMES = 10  # A phoneme needs this many voiced frames for its pitch to be measured.
+_FEWEST_NOTES = 4  # A phrase needs this many notes for its pitch or octave to be judged.
+_IN_TUNE = 1.5  # A pitch within this many semitones of the score is in tune.
 # Labels are shifted only if that raises their correlation with the sung pitch by this much.
 # On the PJS corpus, correctly placed labels gain at most 0.06 from any shift.
 _CONVINCING_GAIN = 0.25
@@ -32,7 +32,8 @@ _CONVINCING_GAIN = 0.25
 NARROW = 0.6  # A bandwidth under this share of the usual one means upsampled audio.
 _MOST_REPAIRED = 0.1  # The share of a song's frames for which WORLD may give NaN.
 _LEAST_VOICED = 0.3  # The share of a phrase's vowel frames that must be voiced.
-_LONGEST_SILENCE = FRAMES_PER_SECOND // 20  # Frames of digital silence allowed in those vowels.
+# The most frames of digital silence allowed in a phrase's vowels.
+_LONGEST_SILENCE = FRAMES_PER_SECOND // 20
 
 
 def divide(phrase: range, most_frames: int) -> list[range]:

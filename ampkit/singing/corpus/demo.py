@@ -18,7 +18,7 @@ from ampkit.singing.score.melody import midi_to_log_hz
 _FOLDER = "demo-songs-1"
 _SONGS = 10
 _TEMPO = 120
-_EIGHTH = FRAMES_PER_SECOND * 30 // _TEMPO  # Frames.
+_EIGHTH = FRAMES_PER_SECOND * 30 // _TEMPO  # An eighth note's length in frames.
 _CONSONANT = 14  # A consonant's length in frames. It is sung before the beat.
 _SCALE = (57, 59, 61, 62, 64, 66, 68, 69)
 _KANA = "あいうえおまみむめもなねのさすせそらりるれろ"

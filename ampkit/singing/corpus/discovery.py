@@ -27,8 +27,10 @@ class SongFiles:
     audio: Path
     labels: Path
     score: Path | None
-    other_labels: tuple[Path, ...] = ()  # Equally good matches, as in labels/full and labels/mono.
-    written: Path | None = None  # The same full contexts, with the score's times.
+    # Other label files that match equally well, as in labels/full and labels/mono.
+    other_labels: tuple[Path, ...] = ()
+    # A label file with the same full contexts, but with the score's times.
+    written: Path | None = None
 
 
 @dataclass
@@ -36,7 +38,8 @@ class Pairing:
     """The songs that were found in a folder, and the files that were left over."""
 
     songs: list[SongFiles] = field(default_factory=list)
-    incomplete: dict[str, Problem] = field(default_factory=dict)  # By name.
+    # Why each incomplete song could not be paired, by its name.
+    incomplete: dict[str, Problem] = field(default_factory=dict)
     spare: list[Path] = field(default_factory=list)  # Extra audio files of paired songs.
     valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
 

@@ -104,7 +104,8 @@ class Dump:
         self.excluded: dict[str, Problem] = {}
         self.warnings: list[Problem] = []
         paths = list(folder.glob(f"*/*_acoustic/*{_SUFFIX}"))
-        paths.sort(key=lambda x: x.parts[-3] in HELD_OUT)  # A name in two sets is held out.
+        # Sort the held-out sets last, so that a name that is in two sets is held out.
+        paths.sort(key=lambda x: x.parts[-3] in HELD_OUT)
         sets = {x.name.removesuffix(_SUFFIX): x.parents[1] for x in paths if not is_litter(x.name)}
         unwanted = check_names("data.exclude", exclude, sets)
         names = sorted(sets)

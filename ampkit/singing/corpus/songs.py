@@ -70,7 +70,8 @@ class Corpus:
 
     songs: dict[str, Song] = field(default_factory=dict)
     excluded: dict[str, Problem] = field(default_factory=dict)
-    warnings: list[Problem] = field(default_factory=list)  # About songs that are still used.
+    # Problems of the songs that are still used.
+    warnings: list[Problem] = field(default_factory=list)
     phonemes: Counter[str] = field(default_factory=Counter)
     sample_rate: int = 0
     valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
@@ -91,7 +92,8 @@ def read_corpus(settings: CorpusSettings) -> Corpus:
         remedy = f"It is paired with {renamed[0].labels.name}, and the others likewise"
         corpus.warnings.append(Problem(renamed[0].audio, cause, remedy))
     labelled = []
-    # The first song is slow, since it imports music21 and librosa. Leave it out of the estimate.
+    # Leave the first song out of the time estimate: it is slow, since it imports music21 and
+    # librosa.
     for files in track(found, "Reading labels", len(found), warm_up=1):
         with _excluding(corpus, files.name):
             if files.name in unwanted:
@@ -172,7 +174,7 @@ def _analyse(
 ) -> dict[str, Acoustics]:
     world = WorldSettings(corpus.sample_rate, settings.f0_floor, settings.f0_ceil)
     loaders, jobs = {}, {}
-    # Longest first, so that no core is left with a long song at the end.
+    # Analyse the longest songs first, so that no core is left with a long one at the end.
     for song in sorted(labelled, key=lambda song: -song.info.seconds):
         name, audio = song.files.name, song.files.audio
         entry = acoustics.cache_entry(settings.cache, audio, world)

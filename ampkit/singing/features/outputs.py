@@ -17,7 +17,7 @@ _WINDOWS = np.array([[0.0, 1.0, 0.0], [-0.5, 0.0, 0.5], [1.0, -2.0, 1.0]])
 _OCTAVE = np.log(2)
 _MOST_GAIN = 2.0  # Limits `restore_variance`, since a song on one vowel really has little variance.
 _PITCH_BLUR = np.hanning(9)  # A low-pass filter at about 20 Hz.
-_FADE, _SILENT = 20, 40.0  # Frames over which a long rest fades, and by how much log power.
+_FADE, _SILENT = 20, 40.0  # A long rest fades over `_FADE` frames, by `_SILENT` in log power.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Outputs:
     """The layout of an acoustic model's output columns."""
 
     bands: int
-    windows: int = 1  # 3 with deltas.
+    windows: int = 1  # The number of delta windows: 1 for static features, or 3 with deltas.
     relative_f0: bool = True  # Whether the written pitch is subtracted from lf0.
     codec: str = "world"
 
@@ -57,7 +57,7 @@ class Outputs:
         """Return (T, outputs), not normalised, given the written log F0."""
         voiced = streams.f0 > 0
         relative = np.clip(np.log(np.maximum(streams.f0, 1.0)) - written, -_OCTAVE, _OCTAVE)
-        # A pitch that is found in a rest is room noise, or the tail of a note that has ended.
+        # Ignore any pitch in a rest: it is room noise, or the tail of a note that has ended.
         lf0 = interpolate(relative[:, None], voiced & in_note)
         lf0 = lf0 if self.relative_f0 else lf0 + written[:, None]
         mgc, lf0, bap = map(self._with_deltas, (streams.mgc, lf0, streams.bap))

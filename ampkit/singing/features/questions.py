@@ -58,7 +58,7 @@ class Question:
     """One line of a question file: a binary QS or a numeric CQS. It gives one input column."""
 
     name: str
-    patterns: tuple[str, ...]  # As written.
+    patterns: tuple[str, ...]  # The patterns as written in the file.
     pattern: re.Pattern[str]
     numeric: bool
     source: Path
@@ -70,7 +70,7 @@ class Question:
 
     @property
     def key(self) -> str:
-        """The name, without characters that nnmnkwii misparses or an LL- that it treats apart."""
+        """The name, without characters that nnmnkwii misparses or its special `LL-` prefix."""
         return re.sub(r"[\s{}'\"]|(?<=LL)-", "_", self.name)
 
     @property
@@ -144,7 +144,7 @@ def parse_questions(text: str, source: Path) -> list[Question]:
 def default_questions(phonemes: Iterable[str]) -> str:
     """Write a question file for a corpus's own phonemes. nnsvs expects the rest flag first."""
     names = sorted({*phonemes, REST})
-    # Vowels are listed, since ENUNU's labels give their class only to Japanese ones.
+    # List the vowels by name, since ENUNU's labels mark only Japanese vowels with the vowel class.
     kinds = {"Rest": SILENCES.intersection(names), "Vowel": vowels_among(set(names) - SILENCES)}
     flags = {
         f"{side}-{kind}": ",".join(map(pattern.format, sorted(members)))

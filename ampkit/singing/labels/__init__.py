@@ -23,7 +23,8 @@ _STEPS = ("C", "Db", "D", "Eb", "E", "F", "Gb", "G", "Ab", "A", "Bb", "B")
 _PHONEME = re.compile(r"[^-]*-([^+]+)\+")
 _PITCH_FIELD = re.compile(r"(?<=/[DEF]:)[A-G][#b]?\d{1,2}(?!\d)")
 _OWN_PITCH = re.compile(r"/E:([A-G][#b]?\d{1,2})(?!\d)")
-_LATER_IN_NOTE = re.compile(r"-(?!1!)\d+!\w+\[|/B:\w+_(?!1_)\d+_")  # p12 or b2 is past 1.
+# Matches a label whose position in its syllable (p12) or syllable's position (b2) is above 1.
+_LATER_IN_NOTE = re.compile(r"-(?!1!)\d+!\w+\[|/B:\w+_(?!1_)\d+_")
 _TICKS = re.compile(r"[1-9]\d{4}|.*e\+(0[4-9]|[1-9]\d)", re.IGNORECASE)
 _IN_QUOTES = re.compile(r"^'(.+)'$")
 _NUMBER = re.compile(r"[-+]?\.?\d[\d.e+-]*", re.IGNORECASE)
@@ -32,7 +33,8 @@ _COLUMNS = re.compile(
     r'(?P<start>"[\d.,]+"|[\d.]+|[\d,]++(?=;))(?P<mark>[,;]) *'
     r'(?P<end>"[\d.,]+"|[\d.]+|[\d,]++(?=;))(?P=mark)(?P<text>.*)'
 )
-_MOST_FLAWS = 50  # Errors reported for one file. With more, it is hardly a label file.
+# The most errors reported for one file. A file with more is probably not a label file.
+_MOST_FLAWS = 50
 _RESERVED = re.compile(r"[-+*,{}/\"]")
 
 
@@ -44,7 +46,7 @@ class Label:
     end: int
     text: str
     line: int
-    written: int | None = None  # When its note starts in the score, where that is known.
+    written: int | None = None  # The start time of this label's note in the score, if known.
 
     @property
     def is_full_context(self) -> bool:
@@ -123,7 +125,8 @@ def read_rows(path: Path, encoding: str | None) -> list[Label]:
     """
     lines = list(itertools.islice(content_lines(read_text(path, encoding)), limits.LABELS + 1))
     limits.check_count(path, len(lines), limits.LABELS, "labels")
-    # Under a label with a spectral selection, Audacity writes its frequencies after a backslash.
+    # Skip lines that start with a backslash, where Audacity writes a spectral selection's
+    # frequencies.
     rows = [(number, _fields(line)) for number, line in lines if not line.startswith("\\")]
     rows = _without_title([row for row in rows if row[1]])
     if not rows:
@@ -181,7 +184,8 @@ def _without_title(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[st
 def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
     limits.check_count(path, sum(map(len, fields)), limits.LABEL_CHARACTERS, "characters", line)
     try:
-        # Audacity gives a blank region no text, and HTK's aligner adds a score.
+        # A line may have no text (a blank region in Audacity), or a trailing likelihood (HTK's
+        # aligner).
         start, end = (float(time) * unit for time in fields[:2])
         text, *scores = fields[2:] or ([REST] if unit == TICKS_PER_SECOND else [])
         numbers = [start, end, *map(float, scores)]
@@ -209,7 +213,7 @@ def _join(path: Path, previous: Label, label: Label) -> list[Label]:
     if abs(gap) <= _SLACK and label.start >= previous.start:
         return [replace(previous, end=label.start), label]
     if gap > 0 and not label.is_full_context:
-        # Audacity's users leave rests unlabelled.
+        # Fill the gap with a rest, since Audacity's users leave rests unlabelled.
         return [previous, Label(previous.end, label.start, REST, label.line), label]
     if (label.start, label.end) == (previous.start, previous.end):
         cause = "has the same times as the line before, as labels made from a score do"

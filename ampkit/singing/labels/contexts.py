@@ -98,7 +98,8 @@ def _note_sections(song: Sequence[SungNote]) -> list[dict[str, Fields]]:
         for fields in _in_bar(list(bar))
     ]
     runs = [list(run) for _, run in itertools.groupby(song, lambda sung: sung.note.pitch is None)]
-    sizes = [*map(_phrase_size, runs), (), ()]  # Phrases and rests alternate. () pads the ends.
+    # Phrases and rests alternate in `runs`. The two () stand in for neighbours beyond either end.
+    sizes = [*map(_phrase_size, runs), (), ()]
     syllables = sum(len(sung.syllables) for sung in song if sung.note.pitch is not None)
     per_bar = syllables // len({note.bar for note in notes})
     whole = (per_bar, per_bar, sum(map(bool, sizes)))

@@ -98,7 +98,8 @@ def labels_from_file(
     )
     places = [(x.pitch, "this line", x.line) for x in rows if x.pitch and x.phoneme not in SILENCES]
     problems = _check_range(places, voice, semitones, path)
-    # Sinsy writes `sil` where a voice may know only `pau`.
+    # Rename rests that the voice does not know: Sinsy writes `sil` where a voice may know only
+    # `pau`.
     unknown = "|".join(SILENCES.difference(voice.phonemes))
     other_rests = re.compile(rf"(?<=[@^+=-])({unknown})(?=[-^+=_])")
     rows = [replace(row, text=other_rests.sub(voice.rest, row.text)) for row in rows]
@@ -128,7 +129,7 @@ def _note_problems(note: Note, voice: Repertoire, path: Path) -> Iterator[Proble
 
 def _phonemes(note: Note, voice: Repertoire) -> list[str] | None:
     """Return a note's phonemes. A lyric that names a rest or a breath gives the voice's rest."""
-    # "rest" is a word, unless it is this voice's name for one.
+    # Treat the lyric "rest" as a word to sing, unless it is this voice's phoneme for a rest.
     silent = {x for x in SILENCES if x.lower() != "rest"} | (BREAKS - {"cl"}) | {voice.rest}
     words = note.lyric.split()
     if words and silent.issuperset(words):

@@ -17,10 +17,12 @@ from ampkit.singing.phonemes import SILENCES, vowels_among
 
 Notes = Sequence[Sequence[Label]]
 
-MOST_LAG = 60  # Frames. A larger lag is taken for a misalignment, and is not trained on.
-_LENGTHS = re.compile(r"/E:.*?~(\w+)!\w+@(\d+)#(\w+)\+")  # e5, e7 and e8.
+MOST_LAG = 60  # A lag of more frames than this is taken for a misalignment, and is not trained on.
+# Captures the tempo (e5), and the note's length in 10 ms (e7) and in 96ths (e8).
+_LENGTHS = re.compile(r"/E:.*?~(\w+)!\w+@(\d+)#(\w+)\+")
 _STEADY = 4  # Notes on each side in the running median of a recording's offset from its score.
-_NATURAL_LAG = 6  # Frames. A smaller offset is the singer's style, so it stays in the targets.
+# An offset of fewer frames than this is the singer's style, so it stays in the targets.
+_NATURAL_LAG = 6
 _MOST_TAKEN = 0.6  # The largest share of a note that the next note's consonants may take.
 _LEAST_HELD = 0.3  # The smallest share of a note that its vowels keep.
 
@@ -42,7 +44,8 @@ def note_lags(notes: Notes) -> Array:
     offsets = np.median(windows, axis=1)[np.maximum(known.cumsum() - 1, 0)]
     offsets[exact & (np.abs(offsets) < _NATURAL_LAG)] = 0
     lags = ([note[0].start for note in notes] - written) / TICKS_PER_FRAME - offsets
-    lags[0] = np.nan  # The first note always starts with the recording.
+    # The first note has no lag to measure, since it always starts with the recording.
+    lags[0] = np.nan
     return np.where(np.abs(lags) <= MOST_LAG, lags, np.nan)
 
 
@@ -69,7 +72,7 @@ def fit_times(
         held[-1] |= not held.any()
         onset = own[: held.argmax()].sum()
         if onset:
-            # The vowel keeps to the beat, even if its consonants had to start late.
+            # Keep the vowel on the beat, even if its consonants had to start late.
             vowel = np.clip(wanted[k] + onset, written[k] - _NATURAL_LAG, written[k] + _NATURAL_LAG)
             least = min(onset, written[k] - wanted[k]) / 2
             own[: held.argmax()] *= max(vowel - edges[k], least, 1) / onset

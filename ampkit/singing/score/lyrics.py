@@ -61,7 +61,7 @@ _HIRAGANA = {code: code - 0x60 for code in range(ord("ァ"), ord("ヴ") + 1)}
 _SILENT_MARKS = re.compile(r"[\s\-ー―‐~〜+*_、。,.!?'’・「」]")
 # UTAU's VCV lyrics name the last vowel first, and a voicebank's suffix may follow: "e み_D#4".
 _ALIAS = re.compile(r"(?:[-*aiueonN] +)?([ぁ-ゖァ-ー]+?)(?:[↑↓強弱\d]|[A-G][#b]?\d)*(?:_\S*)?")
-_HINT = re.compile(r".*\[(.+)\]")  # OpenUtau's "read[r eh d]".
+_HINT = re.compile(r".*\[(.+)\]")  # OpenUtau's phonetic hint, as in "read[r eh d]".
 # A header or title is recognised by a word of five letters or more, which no phoneme has.
 _HEADING = re.compile(r"\S{5,}|\S+ (.* )?[^\W\d_]{5,}( .*)?")
 _PUNCTUATION = ' ,.!?;:"“”()-'
@@ -88,7 +88,8 @@ def read_table(path: Path, encoding: str | None) -> dict[str, list[str]]:
 
 def _cells(line: str) -> list[str]:
     line = re.split(r"\s# ", unquote(line))[0]
-    # A lyric may end in a comma, as in `la, l a`. A spreadsheet puts no space after one.
+    # Split at a comma only if no space follows, as in a spreadsheet's export. A lyric may itself
+    # end in a comma, as in `la, l a`.
     cells = re.split(r"\t|(?<=.)[,;]+(?=\S|$)", line)
     return [unquote(word) for cell in cells for word in unquote(cell).split()] or [line]
 

@@ -16,7 +16,7 @@ _A4_HZ, _A4_MIDI = 440.0, 69
 class Bar:
     """One bar, as it is played. A repeated bar appears once for each pass."""
 
-    number: int  # As printed.
+    number: int  # The bar number as printed in the score.
     start: float  # In quarter notes from the start of the piece, with repeats played out.
     quarters: float
     metre: str
@@ -31,7 +31,7 @@ class Note:
     lyric: str
     start: float  # Seconds.
     seconds: float
-    beat: float  # Quarter notes, counted as `Bar.start` is.
+    beat: float  # The start in quarter notes, counted as `Bar.start` is.
     quarters: float
     tempo: float
     bar: Bar

@@ -21,11 +21,13 @@ from ampkit.singing.score.melody import DEFAULT_TEMPO, TEMPI, TOO_LONG, Bar, Not
 from ampkit.singing.score.repeats import playing_order
 
 _REMEDY = "Export it again from your score editor"
-_LONGEST_BEAT = 6  # Quarters: a dotted whole note.
-# chardet follows a declaration that names one of these. A few lyrics are too little to guess from.
+_LONGEST_BEAT = 6  # The longest beat of a metronome mark, in quarter notes: a dotted whole note.
+# The encodings that an XML declaration may name. They are not guessed, since a few lyrics are too
+# little text for chardet.
 _CODE_PAGES = ("cp932", "cp1252", "latin1", "cp1250", "cp1251", "gbk", "big5", "cp949", "euc-kr")
 _DECLARATION = re.compile(r"<\?xml\s[^<>]*>")
-# The children that affect the melody. All others are dropped: slurs take music21 quadratic time.
+# The child elements that affect the melody. All others are dropped, since music21 takes quadratic
+# time on slurs.
 _KEPT = {
     "measure": {"note", "backup", "forward", "direction", "attributes", "sound", "barline"},
     "note": {"pitch", "unpitched", "rest", "chord", "grace", "cue", "duration", "tie", "voice"}
@@ -72,7 +74,7 @@ def read_musicxml(
         tied = element.tie is not None and element.tie.type != "start" and not lyric
         if overlaps:
             continue
-        # music21's own stripTies takes time quadratic in the length of the song.
+        # Join tied notes here, since music21's stripTies takes time quadratic in the song's length.
         if last and last.pitch == pitch and (tied or pitch is None):
             notes[-1] = last.extended(seconds, quarters)
         else:
@@ -120,8 +122,10 @@ def _unzip(raw: bytes, path: Path) -> bytes:
         info = archive.getinfo(name)
         limits.check_bytes(path, info.file_size, limits.TEXT_BYTES, "unpacks to")
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise zipfile.BadZipFile("it is not deflated")  # Others unpack without a size limit.
-        return archive.open(info).read(info.file_size + 1)  # The stated size may be false.
+            # Other compression methods would unpack without a size limit.
+            raise zipfile.BadZipFile("it is not deflated")
+        # Limit the read, since the stated size may be false.
+        return archive.open(info).read(info.file_size + 1)
 
     try:
         with zipfile.ZipFile(io.BytesIO(raw)) as archive:
@@ -172,7 +176,8 @@ def _prune(root: Element) -> None:
         for element in root.iter(tag):
             element[:] = [child for child in element if child.tag in kept]
     for direction in root.iter("direction"):
-        # music21 would prefer the printed mark, even one that it cannot read, such as "ca. 60".
+        # Drop the printed metronome mark if <sound> gives a tempo. music21 would prefer the mark,
+        # even one that it cannot read, such as "ca. 60".
         sounding = direction.find("sound[@tempo]") is not None
         for kind in direction.iter("direction-type"):
             kind[:] = [child for child in kind if not (sounding and child.tag == "metronome")]
@@ -180,7 +185,8 @@ def _prune(root: Element) -> None:
                 SubElement(kind, "words")
     for transpose in root.iter("transpose"):
         if transpose.find("diatonic") is None and transpose.findtext("chromatic") == "0":
-            SubElement(transpose, "diatonic").text = "0"  # music21 needs both intervals.
+            # music21 needs both <chromatic> and <diatonic>.
+            SubElement(transpose, "diatonic").text = "0"
 
 
 def _check_sizes(root: Element, path: Path) -> None:
@@ -223,7 +229,7 @@ def _choose(parts: list[Any], wanted: str | None, path: Path) -> tuple[Any, list
 
 
 def _is_overfull(bar: Bar) -> bool:
-    ratios = re.findall(r"(\d+)/(\d+)", bar.metre)  # There are several in 3/8+2/8.
+    ratios = re.findall(r"(\d+)/(\d+)", bar.metre)  # A metre such as 3/8+2/8 has several ratios.
     return bar.quarters > sum(4 * int(beats) / int(unit) for beats, unit in ratios) + 1e-3
 
 
@@ -234,15 +240,15 @@ def _music21_score(root: Element, path: Path) -> Any:
     class Importer(MusicXMLImporter):
         def xmlPartToPart(self, mxPart: Element, mxScorePart: Element) -> Any:
             parser = PartParser(mxPart, mxScorePart, self)
-            # Keeping a part sorted while bars are added would take quadratic time.
+            # Turn off sorting, which would take quadratic time as bars are added.
             parser.stream.isSorted = parser.stream.autoSort = False
             parser.parse()
             return parser.stream if parser.appendToScoreAfterParse else None
 
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are about engraving.
-            # Not music21's `converter.parse`, which keeps pickles in the temporary folder.
+            warnings.simplefilter("ignore")  # music21's warnings are only about engraving.
+            # Avoid music21's `converter.parse`, which keeps pickles in the temporary folder.
             importer = Importer()
             importer.xmlRootToScore(root, importer.stream)
             for part in importer.stream.parts:
@@ -315,7 +321,8 @@ class _TempoMap:
     """Converts beats to seconds. It reads all parts, since editors write the tempo in only one."""
 
     def __init__(self, parts: list[Any], order: list[int], bars: list[Bar], path: Path) -> None:
-        changes: dict[int, dict[float, float]] = defaultdict(dict)  # By bar, and by beat in it.
+        # Tempo changes by bar index, then by beat in the bar.
+        changes: dict[int, dict[float, float]] = defaultdict(dict)
         for index, measure in (x for part in parts for x in enumerate(_measures(part))):
             for mark in measure["MetronomeMark"]:
                 if (mark.number or mark.numberSounding) and (tempo := mark.getQuarterBPM()):
@@ -324,7 +331,8 @@ class _TempoMap:
                         raise BadFile(path, cause, f"Give it one from {TEMPI[0]} to {TEMPI[1]}")
                     changes[index][float(mark.getOffsetInHierarchy(measure))] = float(tempo)
         tempo = DEFAULT_TEMPO
-        for index in range(max(order) + 1):  # Give each bar its written tempo, for jumps into it.
+        # Record the tempo at the start of every bar, since a repeat or a jump may land there.
+        for index in range(max(order) + 1):
             changes[index].setdefault(0.0, tempo)
             tempo = changes[index][max(changes[index])]
         tempi = {

@@ -27,10 +27,12 @@ _SIGNS = {
 class _Marks:
     """The repeat signs of one bar."""
 
-    opens: bool = False  # It starts a repeated passage.
-    times: int = 0  # If it ends a repeated passage, how often that is played.
-    ending: frozenset[int] = frozenset()  # The passes that play it, if it is under a bracket.
-    signs: dict[str, str | None] = field(default_factory=dict)  # Jumps and targets, with names.
+    opens: bool = False  # Whether the bar starts a repeated passage.
+    times: int = 0  # If the bar ends a repeated passage, how often the passage is played.
+    # If the bar is under a volta bracket, the passes that play it.
+    ending: frozenset[int] = frozenset()
+    # The bar's jumps and jump targets, each with its name if it has one.
+    signs: dict[str, str | None] = field(default_factory=dict)
 
 
 def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
@@ -121,7 +123,8 @@ def _signs(measure: Element) -> dict[str, str | None]:
         or any(re.fullmatch(pattern, text) for text in words)
     }
     for jump, glyph in (("dalsegno", "segno"), ("tocoda", "coda")):
-        if jump in signs and glyph not in named:  # The glyph is part of the instruction.
+        # A segno or coda glyph beside a jump is part of the instruction, and not its target.
+        if jump in signs and glyph not in named:
             signs.pop(glyph, None)
     return signs
 
@@ -150,7 +153,8 @@ def _passages(bars: list[_Marks]) -> tuple[dict[int, int], bool]:
 def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[int], bool]:
     """Return the order, and whether a jump had no target. After a jump, nothing is repeated."""
     last: Counter[int] = Counter()  # By passage, the number of its last pass.
-    final: Counter[int] = Counter()  # The same after a jump, which may have an ending of its own.
+    # Like `last`, but after a D.C. or D.S., which may have an ending of its own.
+    final: Counter[int] = Counter()
     for index, start in starts.items():
         bar = bars[index]
         if bar.times:
@@ -158,7 +162,7 @@ def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[
         final[start] = max(final[start], last[start], *bar.ending)
     exits = set(_targets(bars, "tocoda", None) or _targets(bars, "coda", None)[:-1])
     order: list[int] = []
-    done: Counter[int] = Counter()  # By passage, the passes that are over.
+    done: Counter[int] = Counter()  # The number of finished passes of each passage.
     taken: set[int] = set()
     index, steps, jumped, lost = 0, 0, False, False
     while index < len(bars):
@@ -185,6 +189,6 @@ def _play(bars: list[_Marks], starts: dict[int, int], path: Path) -> tuple[list[
                     following, jumped = earlier[-1], True
                 lost |= not earlier
         if starts.get(index + 1) != start:
-            done[start] = 0  # An outer passage may play this one again.
+            done[start] = 0  # Reset the count, since an outer repeat may play this passage again.
         index = following
     return order, lost

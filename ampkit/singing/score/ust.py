@@ -12,7 +12,8 @@ from ampkit.singing.score.melody import DEFAULT_TEMPO, TEMPI, Bar, Note
 _TICKS_PER_QUARTER = 480
 _QUARTERS_PER_BAR = 4  # A UST has no bars, and its editors draw them in 4/4.
 _HEADER = re.compile(r"\[#(\w+)\]")
-_KEYS = {key.lower(): key for key in ("Tempo", "Length", "Lyric", "NoteNum")}  # Read in any case.
+# UST keys are matched case-insensitively.
+_KEYS = {key.lower(): key for key in ("Tempo", "Length", "Lyric", "NoteNum")}
 _NOTE = re.compile(r"\d+|INSERT")
 # A rest's lyric is empty, R or a breath. VCV banks may add the last vowel and a pitch suffix.
 _REST = re.compile(r"|r|([-aiueon] )?(R|br\d+|[息吸吐]\S*?)(_\S*|[A-G]#?\d)?|[aiueon] -")
@@ -68,7 +69,8 @@ def _sections(path: Path, encoding: str | None) -> list[tuple[int, str, Section]
 def _number(section: Section, key: str, path: Path, line: int) -> float:
     text, (low, high) = unquote(section.get(key) or ""), _LIMITS[key]
     try:
-        value = float(text.replace(",", "."))  # UTAU writes numbers as the user's locale does.
+        # Accept a decimal comma, since UTAU writes numbers in the user's locale.
+        value = float(text.replace(",", "."))
     except ValueError:
         value = math.nan
     if not low <= value <= high:

@@ -32,7 +32,8 @@ from ampkit.speech.text.symbols import END, TextRules, format_symbols
 Digest = Callable[[Path], str]
 
 _KIND = "mel-3"  # Names the cache's entries. Raise the number when their contents change.
-_MARGIN_SECONDS = 0.05  # Kept at each end, or trimming would cut off soft consonants.
+# The margin kept at each end, so that trimming does not cut off soft consonants.
+_MARGIN_SECONDS = 0.05
 _SILENT = 1e-4  # Audio with a lower peak is silent. This is 3 steps of a 16-bit sample.
 _SHORTEST_SECONDS = 0.1
 # Hash the name without the speaker's folder, so that a sentence is held out for all of its
@@ -101,7 +102,7 @@ class Clip:
     utterance: Utterance
     analysis: Analysis
     entry: Path  # The mel's path in the cache.
-    frames: int  # After trimming.
+    frames: int  # The mel's length, after trimming silence.
     digest: str  # A hash of the mel.
     levels: Levels
 
@@ -153,7 +154,8 @@ class Corpus:
         texts = [clip.utterance.text for clip in self.clips.values()]
         english = looks_english(texts) if features.english is None else features.english
         english = english or features.phonemes
-        # In Turkish, ı is half as common as i. A few Turkish names in other text must not count.
+        # Detect Turkish, where ı is half as common as i. The threshold ignores a few Turkish names
+        # in other text.
         whole = "".join(texts)
         dotless_i = not english and 10 * whole.count("ı") > whole.count("i")
         return TextRules(features.lowercase, english, features.phonemes, dotless_i)

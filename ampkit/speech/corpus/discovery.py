@@ -16,7 +16,8 @@ from ampkit.speech.corpus.manifest import Entry, Format, Transcript, read_kaldi,
 log = logging.getLogger(__name__)
 
 _LIST_SUFFIXES = (".csv", ".txt", ".tsv", ".list", ".psv")
-_USUAL_NAMES = {None: ("metadata.csv", "wav.scp"), "kaldi": ("wav.scp",)}  # By data.format.
+# The standard list file names for each data.format.
+_USUAL_NAMES = {None: ("metadata.csv", "wav.scp"), "kaldi": ("wav.scp",)}
 _SPLITS = {"train", "dev", "val", "valid", "validation", "eval", "test"}
 _NOT_LISTS = ("readme", "license", "licence", "copying")
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips")
@@ -32,7 +33,7 @@ class Utterance:
     text: str
     audio: Path
     span: tuple[float, float | None] | None  # Start and end in seconds, for a Kaldi segment.
-    file: Path  # The list that names it.
+    file: Path  # The transcript list that names this utterance.
     line: int
 
     def problem(self, cause: str, remedy: str) -> Problem:
@@ -78,7 +79,8 @@ class AudioFinder:
         else:
             places = [(self._folder, (name, *parts)) for name in _AUDIO_FOLDERS]
             places.insert(0, (self._folder, parts))
-            if len(parts) > 1:  # Lists are often kept in a folder of their own.
+            # Also search the parent folders, since lists are often kept in a folder of their own.
+            if len(parts) > 1:
                 places += [(above, parts) for above in self._folder.parents[:_KALDI_DEPTH]]
         for base, rest in places:
             if found := self._descend(base, rest):
@@ -242,4 +244,5 @@ def _contents(folder: Path) -> dict[str, list[Path]]:
 
 
 def _folded(name: str) -> str:
-    return plain_name(name).casefold()  # A list written on Windows may differ in case.
+    # Ignore case, since a list written on Windows may not match the files' case.
+    return plain_name(name).casefold()

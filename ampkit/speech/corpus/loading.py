@@ -30,7 +30,8 @@ from ampkit.speech.text.symbols import is_spoken
 log = logging.getLogger(__name__)
 
 _CLIPS_FOR_A_WORKER = 300  # Starting a worker takes as long as analysing this many clips.
-_FASTEST_SPEECH = 60  # Characters a second. English is read at about 15.
+# The fastest plausible speech, in characters a second. English is read at about 15.
+_FASTEST_SPEECH = 60
 # Warn if a clip's duration differs from what its text predicts by both this factor and this many
 # seconds. The second condition spares short clips, since one word may be said at any pace.
 _ODD_PACE = 2.0
@@ -62,7 +63,8 @@ def load_corpus(
     names = [utterance.name for utterance in listing.utterances]
     unwanted = check_names("data.exclude", data.exclude, [*names, *listing.problems])
     problems = {name: x for name, x in listing.problems.items() if name not in unwanted}
-    usable: dict[str, tuple[Utterance, Path]] = {}  # Each with its path in the cache.
+    # Each utterance, with its mel's path in the cache.
+    usable: dict[str, tuple[Utterance, Path]] = {}
     # Read each file once, though many Kaldi segments may come from it.
     header, digest = functools.cache(probe), functools.cache(file_digest)
     for utterance in track(listing.utterances, "Checking", len(names)):
@@ -92,7 +94,7 @@ def load_corpus(
 def corpus_report(config: SpeechConfig) -> CorpusReport:
     """Make the checks that training makes, and return what `ampkit-check` shows."""
     corpus = load_corpus(config.data, config.features, lambda _: None)
-    corpus.split(config.data, {})  # For its warnings and errors.
+    corpus.split(config.data, {})  # Called only for its warnings and errors.
     counts, rare = corpus.symbol_counts(corpus.text_rules(config.features))
     seconds = {name: clip.seconds for name, clip in corpus.clips.items()}
     clips = list(corpus.clips.values())
@@ -172,7 +174,7 @@ def _warnings(clips: Mapping[str, Clip], infos: Mapping[str, AudioInfo]) -> Iter
 
 
 def _audio_flaws(clip: Clip, info: AudioInfo, rate: int, channels: int) -> Iterator[Problem]:
-    """`rate` and `channels` are the most common ones in the corpus."""
+    """Yield warnings about a clip's audio. `rate` and `channels` are the corpus's usual ones."""
     path, levels = clip.utterance.audio, clip.levels
     yield from levels.flaws(path)
     if levels.pause > _LONG_SILENCE:
@@ -201,4 +203,4 @@ def _unlisted_audio(listing: Listing) -> Iterator[Problem]:
 
 
 def _length(text: str) -> int:
-    return len(text) + 4 * sum(map(str.isdigit, text))  # A digit is a word of about 5 letters.
+    return len(text) + 4 * sum(map(str.isdigit, text))  # Count each digit as a word of 5 letters.

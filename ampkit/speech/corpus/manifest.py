@@ -45,7 +45,8 @@ _LAYOUTS = {
     ("path_text_speaker", 3): ("audio", "text", "speaker"),
 }
 _DECIMAL = re.compile(r"\d+[.,]\d+")
-_WITH_SECONDS = {1: ("audio", "ignored", "text"), 2: ("audio", "text", "ignored")}  # By column.
+# The layouts of a list with durations, by the index of the duration column.
+_WITH_SECONDS = {1: ("audio", "ignored", "text"), 2: ("audio", "text", "ignored")}
 _SAMPLED_ROWS = 200
 _COMPARED_CHARACTERS = 200
 
@@ -82,7 +83,8 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
     if not widths:
         cause = "has no line with columns" if rows else "lists no clips"
         raise BadFile(path, cause, "Write one clip a line, as id|text")
-    # Take the most common width. In a tie take the smaller: a stray | is likelier than a lost one.
+    # Use the most common column count. In a tie use the smaller: a stray | is likelier than a lost
+    # one.
     width = min(widths, key=lambda count: (-widths[count], count))
     seconds_column = _seconds_column(rows) if width == 3 else None
     if chosen == "coqui" or (header and not chosen):
@@ -100,7 +102,8 @@ def read_transcript(path: Path, chosen: Format | None, encoding: str | None) -> 
         log.info("%s:%d: has no text column, and is taken for a title.", path, number)
     for number, fields in rows:
         absent, extra = columns[len(fields) :], fields[len(columns) :]
-        too_wide = any(extra) if header else bool(extra)  # A spreadsheet pads with empty cells.
+        # Under a header, allow extra empty cells, which spreadsheets add as padding.
+        too_wide = any(extra) if header else bool(extra)
         if {"normalized", "ignored"}.issuperset(absent) and not too_wide:
             row = dict(zip(columns, fields, strict=False))
             text = row.get("normalized") or row["text"]
@@ -221,7 +224,7 @@ def _fields(line: str, separator: str) -> list[str]:
     if separator in ",;":
         fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         return [field.strip() for field in fields]
-    # LJSpeech has unbalanced quotes, which would make the csv module merge columns.
+    # Split without the csv module, which would merge columns at LJSpeech's unbalanced quotes.
     return [unquote(field.strip()) for field in unquote(line).split(separator)]
 
 
@@ -274,8 +277,8 @@ def _are_speakers(column: Sequence[str], texts: Sequence[str]) -> bool:
     )
     if 2 * alike >= len(pairs) or len(set(column)) > len(set(texts)):
         return False
-    # A text in kanji also differs from its kana reading. Speaker names, though, repeat or are
-    # much shorter than the texts.
+    # Differing from the texts is not enough, since a kana reading differs from its kanji too.
+    # Speaker names must also repeat, or be much shorter than the texts.
     repeated = 2 * len(set(column)) <= len(pairs)
     return repeated or 2 * sum(2 * len(one) < len(text) for one, text in pairs) > len(pairs)
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from ampkit.errors import UsageError
 
-# Words that are common in English and rare elsewhere; `a`, `in`, `is` and `was` are not.
+# Words that are common in English and rare in other languages, which rules out `a`, `in`, `is` and
+# `was`.
 _COMMON = re.compile(r"they?|and|that|with|you|this|from|had|have|his|she|not|but|what")
-_MIN_COMMON_SHARE = 0.06  # In English prose, these make up about a fifth of the words.
+# In English prose, the `_COMMON` words make up about a fifth of all words.
+_MIN_COMMON_SHARE = 0.06
 _ABBREVIATIONS = {
     "capt": "captain",
     "col": "colonel",
@@ -131,7 +133,7 @@ def _cardinal(digits: str) -> str:
 
 @functools.cache
 def _inflect() -> Any:
-    import inflect  # This takes seconds, so only text with a number in it pays for it.
+    import inflect  # Imported late, since it takes seconds and only text with numbers needs it.
 
     return inflect.engine()
 

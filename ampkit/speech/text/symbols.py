@@ -14,7 +14,8 @@ from ampkit.speech.text.english import pronounce, spell_out
 
 log = logging.getLogger(__name__)
 
-END = "<end>"  # Ends every text, and gives attention a place to stay when the speech is over.
+# This symbol ends every text, and gives attention a place to stay when the speech is over.
+END = "<end>"
 
 # Replace typographic punctuation with ASCII, and remove invisible characters.
 _PLAIN = str.maketrans(
@@ -50,7 +51,7 @@ class TextRules:
         if self.english:
             text = spell_out(text)
         if self.lowercase:
-            # str.lower would turn İ into two characters.
+            # Replace İ and I first: str.lower turns İ into two characters, and never gives ı.
             text = text.replace("İ", "i").replace("I", "ı" if self.dotless_i else "i").lower()
         return " ".join(unicodedata.normalize("NFC", text).split())
 
