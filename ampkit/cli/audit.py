@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from ampkit import outputs
 from ampkit.cli.overrides import split_argument
-from ampkit.cli.shell import figure_path, run_command
+from ampkit.cli.shell import RUN_KEYS_HELP, figure_path, run_command
 from ampkit.engine.run_dir import to_json
 from ampkit.errors import UsageError
 from ampkit.inference import DATA_KEYS, RUN_KEYS, open_run
@@ -14,20 +14,16 @@ from ampkit.io import full_path
 
 log = logging.getLogger(__name__)
 
-_HELP = """
+_HELP = f"""
 Show each layer's headroom, underflow and error in fp16 and bf16, and recommend fp32 islands.
 
   ampkit-audit run=DIR
 
 Keys:
-  run          the folder that ampkit-train made
-  recipe       FILE.py:CLASS, if the run is of your own recipe
-  checkpoint   best (the default), last, or a .pt file
-  out          the figure, a .png file; by default audit.png in the run. The numbers go beside
-               it, as .json
-  overwrite    true replaces files that ampkit did not write, or that were edited since
-  device       auto (the default), cpu, cuda or cuda:N
-  data.root    another corpus; the other data keys are those of ampkit-eval
+{RUN_KEYS_HELP}
+  out             the figure, a .png file; by default audit.png in the run. The numbers go beside
+                  it, as .json
+  data.root       another corpus; the other data keys are those of ampkit-eval
 """
 _FRAMES = 2000  # Use a small batch, since every layer's output is kept in memory.
 _FORMAT_VERSION = 1

@@ -6,24 +6,20 @@ from contextlib import redirect_stdout
 
 from ampkit import outputs
 from ampkit.cli.overrides import split_argument
-from ampkit.cli.shell import json_path, run_command
+from ampkit.cli.shell import RUN_KEYS_HELP, json_path, run_command
 from ampkit.engine.run_dir import to_json
 from ampkit.inference import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.io import full_path
 
-_HELP = """
+_HELP = f"""
 Score a trained run, and print its metrics as one JSON object.
 
   ampkit-eval run=DIR out=scores.json                  on the run's validation set
   ampkit-eval run=DIR data.root=DIR out=scores.json    on all of another corpus
 
 Keys:
-  run             the folder that ampkit-train made
-  recipe          FILE.py:CLASS, if the run is of your own recipe
-  checkpoint      best (the default), last, or a .pt file
+{RUN_KEYS_HELP}
   out             a file to write the JSON to
-  overwrite       true replaces files that ampkit did not write, or that were edited since
-  device          auto (the default), cpu, cuda or cuda:N
   data.cache      where features are kept
   data.root       another corpus; with it, the keys below start from their defaults
   data.exclude    recordings to leave out, as [a,b]

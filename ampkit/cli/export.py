@@ -4,28 +4,24 @@ from collections.abc import Sequence
 
 from ampkit import outputs
 from ampkit.cli.overrides import split_argument
-from ampkit.cli.shell import run_command
+from ampkit.cli.shell import RUN_KEYS_HELP, run_command
 from ampkit.engine.registry import built_in, source_file
 from ampkit.errors import UsageError, suggest
 from ampkit.inference import DATA_KEYS, RUN_KEYS, open_run
 from ampkit.io import full_path
 
-_HELP = """
+_HELP = f"""
 Write what other tools need from a trained run.
 
   ampkit-export run=DIR format=NAME out=DIR
 
 Formats:
-{formats}
+{{formats}}
 
 Keys:
-  run          the folder that ampkit-train made
-  recipe       FILE.py:CLASS, if the run is of your own recipe
-  checkpoint   best (the default), last, or a .pt file
-  out          a new folder, or an earlier export
-  overwrite    true replaces files that ampkit did not write, or that were edited since
-  device       auto (the default), cpu, cuda or cuda:N
-  data.root    another corpus; the other data keys are those of ampkit-eval
+{RUN_KEYS_HELP}
+  out             a new folder, or an earlier export
+  data.root       another corpus; the other data keys are those of ampkit-eval
 """
 
 

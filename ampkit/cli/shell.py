@@ -13,6 +13,12 @@ from ampkit.errors import TrainingDiverged, UsageError
 from ampkit.report.console import console, printable, showing_messages
 
 MISTAKE, DIVERGED, INTERRUPTED = 2, 3, 130
+# The keys of every command that opens a run.
+RUN_KEYS_HELP = """  run             the folder that ampkit-train made
+  recipe          FILE.py:CLASS, if the run is of your own recipe
+  checkpoint      best (the default), last, or a .pt file
+  device          auto (the default), cpu, cuda or cuda:N
+  overwrite       true replaces files that ampkit did not write, or that were edited since"""
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ampkit import outputs
 from ampkit.cli.overrides import key_of, split_argument
-from ampkit.cli.shell import run_command
+from ampkit.cli.shell import RUN_KEYS_HELP, run_command
 from ampkit.config.schema import build, leaf_types
 from ampkit.config.sections import SynthesisOptions
 from ampkit.engine.registry import built_in, source_file
@@ -14,17 +14,13 @@ from ampkit.errors import UsageError, suggest
 from ampkit.inference import RUN_KEYS, open_run
 from ampkit.io import full_path
 
-_HELP = """
+_HELP = f"""
 Sing a score, or speak a text, with a trained voice.
 
   ampkit-synth run=DIR out=FILE KEY=VALUE ...
 
 Keys:
-  run          the folder that ampkit-train made
-  recipe       FILE.py:CLASS, if the run is of your own recipe
-  checkpoint   best (the default), last, or a .pt file
-  overwrite    true replaces files that ampkit did not write, or that were edited since
-  device       auto (the default), cpu, cuda or cuda:N
+{RUN_KEYS_HELP}
   data.encoding   that of the files which are read, if it is not detected
 """
 
