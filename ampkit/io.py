@@ -22,9 +22,8 @@ log = logging.getLogger(__name__)
 TITLE_LINES = 5  # Readers look for a title or a header in this many lines at the top of a file.
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16")
-# Encoding detection chooses among Unicode and a list of code pages, and falls back on the list's
-# first. Labels, lyric tables and USTs have too little text for a longer list: with cp1252 as
-# another candidate, two thirds of the Japanese files are misread.
+# By default a file is read as Unicode or cp932. Labels, lyric tables and USTs are too short to tell
+# more code pages apart: with cp1252 as another candidate, two thirds of Japanese files are misread.
 _JAPANESE = ("cp932",)
 # Transcripts are long enough for the full list of code pages, and need it: decoded as cp932, the
 # cp1252 text "I’m" becomes "I知".

@@ -59,8 +59,8 @@ class Validator:
 
     def run(self, *, final: bool) -> None:
         state, counters, step = self._state, self._counters, self._counters.attempted
-        # Check for collapsed MDN sigmas during validation, since a fused head outputs them only in
-        # eval mode.
+        # Check for collapsed MDN sigmas here too. The check is a hook on `MDNHead.forward`, which
+        # the training loss may bypass and a recipe's `metrics` may call.
         monitoring = state.guards[MAIN].monitoring()
         with state.average.in_model(), state.as_after(counters.applied), monitoring as notices:
             scores = validate(state.recipe, self._clips, self._config)

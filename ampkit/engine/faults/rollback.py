@@ -1,8 +1,8 @@
 """Keeping a known-good ("sound") state in memory, and going back to it when a run blows up.
 
 A high loss may come from the weights, or from a change in the objective or the data, such as a new
-reduction factor.
-The two are told apart by running the present weights and the sound ones on the same batches.
+reduction factor. The two are told apart by running the present weights and the known-good ones on
+the same batches.
 """
 
 import math
@@ -37,9 +37,10 @@ _FEWEST_STEPS, _MOST_STEPS, _SHARE_OF_RUN = 10, 500, 20
 _CONFIRMING_STEPS = 10
 # This many high losses put the weights in doubt. A single one is just a hard batch.
 _DOUBTFUL_STEPS = 2
-# After this many high, or grossly high, losses, compare the weights with the sound copy. Waiting
-# longer is no use: the loss may come down by itself, but with the model ruined.
-_HIGH_STEPS, _GROSS_STEPS = 10, 3
+# When to test whether the present weights give a worse loss than the known-good ones. Waiting
+# longer is no use: the loss may come down by itself although the model is ruined.
+_HIGH_STEPS = 10  # Test once `LossHistory.high` holds this many losses.
+_GROSS_STEPS = 3  # Test once `LossHistory.is_gross` is true for this many steps in a row.
 _PLATEAU_STEPS = 200  # A slow rise has ended once this many steps bring no new high.
 _GROWTH = 1.5  # A weight matrix whose norm grows by this factor may have just blown up.
 
@@ -78,12 +79,10 @@ class Rollback:
     """
 
     def __init__(self, state: TrainingState, loader: TrainLoader, ranks: Ranks) -> None:
-        self._state, self._counters, self._loader, self._ranks = (
-            state,
-            state.counters,
-            loader,
-            ranks,
-        )
+        self._state = state
+        self._counters = state.counters
+        self._loader = loader
+        self._ranks = ranks
         self._most_tries = state.config.guard.max_rollbacks
         # The last state known to be good, or None if rollbacks are turned off.
         self._sound = None if self._most_tries is None else self._copy_known_state()
@@ -184,10 +183,8 @@ class Rollback:
                 self._sound, self._candidate = self._candidate, None
                 counters.sound_rate = self._sound.peak_rate
         if (rising or not self._candidate) and counters.applied >= self._next_copy:
-            self._candidate, self._disturbed = (
-                SavedState.of(self._state, self._state.peak_rate),
-                False,
-            )
+            self._candidate = SavedState.of(self._state, self._state.peak_rate)
+            self._disturbed = False
             interval = min(max(counters.applied // _SHARE_OF_RUN, _FEWEST_STEPS), _MOST_STEPS)
             self._next_copy = counters.applied + interval
 
