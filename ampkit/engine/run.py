@@ -297,9 +297,9 @@ def _keep_good_checkpoint(
     faults: FaultHandler,
     checkpoints: CheckpointManager,
 ) -> str:
-    """Leave sound weights in last.pt after a divergence. Return how to go on from them."""
+    """Leave good weights in last.pt after a divergence. Return how to go on from them."""
     override = None if isinstance(error, BlewUp) else faults.suggested_override
-    # The weights are known to be sound if an override has fixed their fault, or if the rollback
+    # The weights are known to be good if an override has fixed their fault, or if the rollback
     # has either restored them or found that earlier ones fail as well.
     if override or (trainer.has_trained and state.config.guard.max_rollbacks is not None):
         trainer.save_last_applied()

@@ -64,7 +64,7 @@ class TrainCounters:
     rollbacks: int = 0
     tries: int = 0  # Rollbacks since the run last recovered.
     rolled_back_at: int = 0  # The value of `applied` at the latest rollback.
-    sound_rate: float | None = None  # The latest peak learning rate that is known to work.
+    good_rate: float | None = None  # The latest peak learning rate that is known to work.
     rate_factor: float = 1.0  # The factor by which rollbacks have lowered the learning rate.
 
     @property
@@ -203,8 +203,8 @@ class TrainingState:
     def _follow_new_rate(self, stored: float) -> None:
         """Cancel the rollbacks' learning-rate cut if a resume sets a new rate."""
         counters = self.counters
-        if counters.applied and counters.sound_rate is None:
-            counters.sound_rate = stored
+        if counters.applied and counters.good_rate is None:
+            counters.good_rate = stored
         if stored != self.config.optimizer.lr:
             counters.rate_factor, counters.tries = 1.0, 0
 

@@ -56,10 +56,8 @@ class Trainer:
         self._state, self._counters, self._limits = state, state.counters, state.config.train
         self._loader, self._faults, self._ranks, self._reporting = loader, faults, ranks, reporting
         self._rollback = Rollback(state, loader, ranks)
-        self._first_attempted, self._first_applied = (
-            state.counters.attempted,
-            state.counters.applied,
-        )
+        self._first_attempted = state.counters.attempted
+        self._first_applied = state.counters.applied
         self._started_at = self._saved_at = time.monotonic()
         self._earlier_seconds = state.counters.seconds
         self._skipping = self._save_wanted = self._validation_due = False
@@ -183,7 +181,7 @@ class Trainer:
 
     def _save_and_validate(self) -> None:
         saving, validating, self._validation_due = self._save_due, self._validation_due, False
-        if not self._rollback.is_sound():  # Unsound weights are neither saved nor scored.
+        if not self._rollback.is_good():  # Blown-up weights are neither saved nor scored.
             self._no_save_before = self._counters.attempted + WINDOW
             return
         if saving:

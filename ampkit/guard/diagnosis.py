@@ -180,7 +180,7 @@ def _find_cause(
         return Cause(f"The closure cannot be run again: {result.reason}", repeatable=False)
     if result.failure is None:
         if runner.probe(precision, traced_scale).failure is None:
-            return Cause("The step was sound when it was run again.", repeatable=False)
+            return Cause("The step was finite when it was run again.", repeatable=False)
         what = "Only the fast path fails: stock torch operations do not."
         return Cause(what, fast_path_only=True)
     backward = result.failure is Failure.BACKWARD

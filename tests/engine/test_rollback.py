@@ -85,7 +85,7 @@ def test_with_the_checks_off_the_same_surge_ruins_the_run(tmp_path):
 
 
 @pytest.mark.parametrize("more", [1, 6, 80])
-def test_a_resume_at_too_high_a_rate_never_saves_unsound_weights(tmp_path, monkeypatch, more):
+def test_a_resume_at_too_high_a_rate_never_saves_blown_up_weights(tmp_path, monkeypatch, more):
     run(tmp_path, *USUAL, "train.max_steps=60", kind=Smooth)
     seen = []
 
@@ -118,7 +118,7 @@ def test_the_recipes_survive_a_resume_at_a_rate_of_2(call, train, tmp_path, reci
 
 
 @pytest.mark.parametrize("factor", [1.5, 1e30])
-def test_a_run_that_keeps_blowing_up_stops_with_a_sound_checkpoint(tmp_path, factor):
+def test_a_run_that_keeps_blowing_up_stops_with_a_good_checkpoint(tmp_path, factor):
     kind = sabotaged(lambda weight: weight.mul_(factor))
     with pytest.raises(TrainingDiverged, match=r"(?s)after 3 rollbacks.*optimizer\.lr=1e-05$"):
         run(tmp_path, *USUAL, "train.max_steps=600", "train.checkpoint_every=7", kind=kind)
@@ -185,7 +185,7 @@ def test_a_schedule_that_is_kept_in_a_buffer_is_no_divergence(tmp_path):
 def test_a_mild_blow_up_is_caught_in_the_first_steps_of_a_format_1_resume(tmp_path):
     run(tmp_path, *USUAL, "train.max_steps=60", kind=Smooth)
     stored = last_checkpoint(tmp_path)
-    del stored["progress"]["losses"], stored["progress"]["sound_rate"]
+    del stored["progress"]["losses"], stored["progress"]["good_rate"]
     torch.save(stored | {"format_version": 1}, RunDir(tmp_path).last)
     result = run(tmp_path, *USUAL, "train.max_steps=100", "optimizer.lr=0.7", kind=Smooth)
     assert (result["rollbacks"], max(raw_scores(tmp_path)) < 0.11) == (1, True)
@@ -198,7 +198,7 @@ def test_a_bug_just_after_the_objective_has_changed_costs_no_step(tmp_path):
     assert last_checkpoint(tmp_path)["steps_attempted"] == 58
 
 
-def test_a_bug_amid_a_blow_up_saves_the_sound_state(tmp_path):
+def test_a_bug_amid_a_blow_up_saves_the_good_state(tmp_path):
     class Buggy(Smooth):
         def tamper(self, x):
             return x if self.applied < 73 else 1 / 0

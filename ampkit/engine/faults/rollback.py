@@ -1,4 +1,4 @@
-"""Keeping a known-good ("sound") state in memory, and going back to it when a run blows up.
+"""Keeping a known-good state in memory, and going back to it when a run blows up.
 
 A high loss may come from the weights, or from a change in the objective or the data, such as a new
 reduction factor. The two are told apart by running the present weights and the known-good ones on
@@ -46,7 +46,7 @@ _GROWTH = 1.5  # A weight matrix whose norm grows by this factor may have just b
 
 
 class BlewUp(TrainingDiverged):
-    """The run has blown up and no try is left. The state has gone back to the sound copy."""
+    """The run has blown up and no try is left. The state has gone back to the good copy."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ class Rollback:
         self._ranks = ranks
         self._most_tries = state.config.guard.max_rollbacks
         # The last state known to be good, or None if rollbacks are turned off.
-        self._sound = None if self._most_tries is None else self._copy_known_state()
-        # A newer copy, which replaces the sound state once later steps confirm it.
+        self._good = None if self._most_tries is None else self._copy_known_state()
+        # A newer copy, which replaces the good state once later steps confirm it.
         self._candidate: SavedState | None = None
         # No candidate is copied before this applied step.
         self._next_copy = self._counters.applied + _FEWEST_STEPS
@@ -100,40 +100,40 @@ class Rollback:
     def after_step(self, batches: Step, result: StepResult) -> bool:
         """Follow the loss, and roll back if it has stayed high. Return whether it did."""
         self._skipping = not result.applied
-        if self._sound is None or not result.applied:
+        if self._good is None or not result.applied:
             return False
         counters = self._counters
         self._latest.append(batches)
         loss = counters.losses.total(result.terms)
         counters.losses = counters.losses.add(loss)
-        if not self._sound.losses.recent:
-            # Use the first loss as the sound state's level, since it was measured on those weights.
-            self._sound = replace(self._sound, losses=counters.losses)
+        if not self._good.losses.recent:
+            # Use the first loss as the good state's level, since it was measured on those weights.
+            self._good = replace(self._good, losses=counters.losses)
         if counters.applied - counters.rolled_back_at > _RECOVERED_STEPS:
             counters.tries = 0
-        # Compare with the sound state's loss level, since the current level follows a slow rise.
-        self._gross_steps = self._gross_steps + 1 if self._sound.losses.is_gross(loss) else 0
+        # Compare with the good state's loss level, since the current level follows a slow rise.
+        self._gross_steps = self._gross_steps + 1 if self._good.losses.is_gross(loss) else 0
         high_steps = len(counters.losses.high)
         lasting = high_steps >= WINDOW
         if not (lasting or high_steps == _HIGH_STEPS or self._gross_steps == _GROSS_STEPS):
-            self._renew_sound_state(self._sound)
+            self._renew_good_state(self._good)
         elif self._are_weights_worse(self._latest, share=0.25):
             self._roll_back(f"the loss has blown up, to {loss:.3g}")
             return True
         elif lasting:
             counters.losses = counters.losses.at_new_level()
-            self._sound, self._candidate = self._copy_known_state(), None
+            self._good, self._candidate = self._copy_known_state(), None
             self._lowest = math.inf
         return False
 
     def after_too_many_skips(self, batches: Step, error: TrainingDiverged) -> None:
         """Roll back if the weights are the cause of the skips, and otherwise raise `error`."""
-        # If no step has been applied, the current weights are the sound ones, and cannot be worse.
+        # If no step has been applied, the current weights are the good ones, and cannot be worse.
         if not (self._latest and self._are_weights_worse([batches], share=1.0)):
             raise error
         self._roll_back("the weights have blown up, so that step after step fails")
 
-    def is_sound(self) -> bool:
+    def is_good(self) -> bool:
         """Tell whether the present weights may be saved. No pass is run unless in doubt."""
         if self._is_in_doubt() and self._are_weights_worse(self._latest, share=1.0):
             return False
@@ -143,19 +143,19 @@ class Rollback:
 
     def at_end(self) -> bool:
         """Roll back if the run is ending amid a blow-up. Return whether it did."""
-        if self._sound is None or self.is_sound():
+        if self._good is None or self.is_good():
             return False
         self._prefer_candidate()
         failing = any(self._ranks.gather(self._probe(self._latest[-1]) is None))
         cause = "the run has ended amid a blow-up"
-        if failing or not self._sound.applied:
+        if failing or not self._good.applied:
             raise self._give_up(f"{cause}, so these weights are not saved")
         self._roll_back(cause)
         return True
 
     def after_error(self) -> None:
-        """After an error, restore the sound state if the weights are bad. Needs no other rank."""
-        if not (self._sound and self._is_in_doubt()):
+        """After an error, restore the good state if the weights are bad. Needs no other rank."""
+        if not (self._good and self._is_in_doubt()):
             return
         try:
             worse = self._compare(self._latest[-1], share=1.0)
@@ -168,30 +168,30 @@ class Rollback:
             )
 
     def _copy_known_state(self) -> SavedState:
-        return SavedState.of(self._state, self._counters.sound_rate or self._state.peak_rate)
+        return SavedState.of(self._state, self._counters.good_rate or self._state.peak_rate)
 
-    def _renew_sound_state(self, sound: SavedState) -> None:
+    def _renew_good_state(self, good: SavedState) -> None:
         counters = self._counters
         self._disturbed |= len(counters.losses.high) > _DOUBTFUL_STEPS
         if counters.losses.high:
             return
-        rising = self._is_rising(sound)
+        rising = self._is_rising(good)
         if self._candidate and counters.applied - self._candidate.applied >= _CONFIRMING_STEPS:
             if self._disturbed:
                 self._candidate = None
             elif not rising:
-                self._sound, self._candidate = self._candidate, None
-                counters.sound_rate = self._sound.peak_rate
+                self._good, self._candidate = self._candidate, None
+                counters.good_rate = self._good.peak_rate
         if (rising or not self._candidate) and counters.applied >= self._next_copy:
             self._candidate = SavedState.of(self._state, self._state.peak_rate)
             self._disturbed = False
             interval = min(max(counters.applied // _SHARE_OF_RUN, _FEWEST_STEPS), _MOST_STEPS)
             self._next_copy = counters.applied + interval
 
-    def _is_rising(self, sound: SavedState) -> bool:
-        """Tell whether the loss is slowly rising, when the sound state must not be renewed."""
+    def _is_rising(self, good: SavedState) -> bool:
+        """Tell whether the loss is slowly rising, when the good state must not be renewed."""
         level, applied = self._counters.losses.level, self._counters.applied
-        if level <= self._lowest + sound.losses.margin / 2:
+        if level <= self._lowest + good.losses.margin / 2:
             self._lowest, self._top = min(self._lowest, level), -math.inf
         elif level > self._top:
             self._top, self._top_at = level, applied
@@ -200,13 +200,13 @@ class Rollback:
         return self._top > -math.inf
 
     def _is_in_doubt(self) -> bool:
-        if self._sound is None or not self._latest:
+        if self._good is None or not self._latest:
             return False
         if self._skipping or len(self._counters.losses.high) >= _DOUBTFUL_STEPS:
             return True
-        if self._state.peak_rate > self._sound.peak_rate:  # A resume has raised the learning rate.
+        if self._state.peak_rate > self._good.peak_rate:  # A resume has raised the learning rate.
             return True
-        norms, earlier = _matrix_norms(self._state.recipe), self._sound.matrix_norms
+        norms, earlier = _matrix_norms(self._state.recipe), self._good.matrix_norms
         return not all(x <= _GROWTH * y for x, y in zip(norms, earlier, strict=True))
 
     def _are_weights_worse(self, steps: Sequence[Step], share: float) -> bool:
@@ -215,14 +215,14 @@ class Rollback:
         return any(self._ranks.gather(all(verdicts)))
 
     def _compare(self, batches: Step, share: float) -> bool | None:
-        """Tell whether the weights do worse than the sound ones, or None if the latter fail."""
-        assert self._sound
+        """Tell whether the weights do worse than the good ones, or None if the latter fail."""
+        assert self._good
         now = self._probe(batches)
-        with self._trying_weights(self._sound):
+        with self._trying_weights(self._good):
             before = self._probe(batches)
         if before is None:
             return None
-        return now is None or self._sound.losses.is_worse(now, before, share)
+        return now is None or self._good.losses.is_worse(now, before, share)
 
     @contextmanager
     def _trying_weights(self, saved: SavedState) -> Iterator[None]:
@@ -262,14 +262,14 @@ class Rollback:
             micro_batches = self._loader.halve(micro_batches)
 
     def _prefer_candidate(self) -> None:
-        """After a blow-up, make the unconfirmed candidate the sound state, unless it is worse."""
-        if not (self._sound and self._candidate and self._latest):
+        """After a blow-up, make the unconfirmed candidate the good state, unless it is worse."""
+        if not (self._good and self._candidate and self._latest):
             return
         with self._trying_weights(self._candidate):
             worse = self._are_weights_worse(self._latest, share=0.0)
         # Take the candidate's weights but keep the older peak rate, which is known to work.
         if not worse:
-            self._sound = replace(self._candidate, peak_rate=self._sound.peak_rate)
+            self._good = replace(self._candidate, peak_rate=self._good.peak_rate)
         self._candidate = None
 
     def _roll_back(self, cause: str) -> None:
@@ -278,48 +278,48 @@ class Rollback:
         if counters.tries >= (self._most_tries or 0):
             tried = f", after {counters.tries} rollbacks" if counters.tries else ""
             raise self._give_up(cause + tried)
-        sound = self._restore(going_on=True)
+        good = self._restore(going_on=True)
         # Start from the lower rate: a resume may have raised it, and the earlier one is known to
         # work.
-        rate = min(self._state.peak_rate, sound.peak_rate)
+        rate = min(self._state.peak_rate, good.peak_rate)
         rate *= _RATE_CUTS[min(counters.tries, len(_RATE_CUTS) - 1)]
         counters.rate_factor = rate / self._state.config.optimizer.lr
         counters.rollbacks += 1
         counters.tries += 1
         counters.rolled_back_at = counters.applied
-        self._sound, counters.sound_rate = replace(sound, peak_rate=rate), rate
+        self._good, counters.good_rate = replace(good, peak_rate=rate), rate
         self._state.set_schedules()
         self._state.notify(
             [
                 f"Step {counters.attempted}: {cause}. Rolled back to the weights of step "
-                f"{sound.attempted}, to go on with other batches and a peak learning rate of "
+                f"{good.attempted}, to go on with other batches and a peak learning rate of "
                 f"{rate:.3g}."
             ]
         )
 
     def _give_up(self, cause: str) -> BlewUp:
-        sound = self._restore(going_on=False)
+        good = self._restore(going_on=False)
         return BlewUp(
             f"Training diverged at step {self._counters.attempted}: {cause}. The last good "
-            f"checkpoint is that of step {sound.attempted}."
+            f"checkpoint is that of step {good.attempted}."
         )
 
     def _restore(self, *, going_on: bool) -> SavedState:
-        """Go back to the sound copy. Unless `going_on`, a resume starts from that step."""
-        assert self._sound
+        """Go back to the good copy. Unless `going_on`, a resume starts from that step."""
+        assert self._good
         # Copy, since an optimizer keeps the tensors that it loads and updates them in place.
-        state, parts = self._state, _copied(self._sound.parts)
+        state, parts = self._state, _copied(self._good.parts)
         for turn, guard in state.guards.items():
             stored = parts["guard"] if turn == MAIN else parts["turn_guards"][turn]
             stored["doctor"] = guard.state_dict()["doctor"]  # Promoted layers stay in fp32.
         _put_weights(state.recipe, parts["model"])
         state.load_state_dict(parts | {"progress": self._counters.state_dict()})
-        self._counters.losses = self._sound.losses
+        self._counters.losses = self._good.losses
         state.mark_resume_point(None if going_on else parts["progress"])
         self._candidate, self._gross_steps, self._skipping = None, 0, False
         self._next_copy, self._lowest = self._counters.applied + WINDOW, math.inf
         self._latest.clear()
-        return self._sound
+        return self._good
 
 
 def _copied(data: Any) -> Any:
