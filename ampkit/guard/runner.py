@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ampkit.guard.exceptions import is_numerical, is_out_of_memory, summarise
+from ampkit.guard.scaler import ScaledTwice, recording_scaled, refuse_scaled_loss
 from ampkit.guard.snapshot import Snapshot
 from ampkit.loss import Loss
 from ampkit.numerics.islands import autocast_off, widen
@@ -58,6 +59,7 @@ class PassResult:
     # The indices of the micro-batches whose frame count was a tensor equal to 0.
     empty: tuple[int, ...] = ()
     ranks: tuple[int, ...] = (0,)  # The ranks that failed, if any did.
+    loss_scale: float = 1.0
 
     @property
     def finite(self) -> bool:
@@ -99,7 +101,7 @@ class StepRunner:
         self._watched = [model, *others]
         self._start = Snapshot(self._watched, self.device)
 
-    def run(self, precision: Precision, scale: float, *, catch_bugs: bool) -> PassResult:
+    def run(self, precision: Precision, scale: Tensor | float, *, catch_bugs: bool) -> PassResult:
         """Run from the present state, and leave the unscaled gradients on the parameters.
 
         An exception about numbers is a failure. With `catch_bugs`, so is any other.
@@ -151,9 +153,10 @@ class StepRunner:
         self,
         closures: Sequence[Closure],
         precision: Precision,
-        scale: float | None,
+        scale: Tensor | float | None,
         catch_bugs: bool,
     ) -> PassResult:
+        backward, scale = scale is not None, 1.0 if scale is None else scale
         for parameter in self.parameters:
             parameter.grad = None
         means, dtype = _WeightedMeans(self.parameters), DTYPES[precision.name]
@@ -163,29 +166,34 @@ class StepRunner:
             with autocast_off(), emulated_half() if precision.emulated else nullcontext():
                 for index, closure in enumerate(closures):
                     in_backward = False
-                    with torch.autocast(self.device.type, dtype) if half else nullcontext():
+                    autocast = torch.autocast(self.device.type, dtype) if half else nullcontext()
+                    with autocast, recording_scaled() as already_scaled:
                         value = closure()
-                    scaled_loss = means.add(index, value, scale or 1.0)
+                    scaled_loss = means.add(index, value, scale)
                     in_backward = True
-                    if scaled_loss is not None and scale:
+                    if scaled_loss is not None and backward:
+                        refuse_scaled_loss(scaled_loss, already_scaled)
                         scaled_loss.backward()
+        except ScaledTwice:
+            raise
         except Exception as error:
             # Running out of memory is never retried, since fp32 would need more still.
             if is_out_of_memory(error) or not (catch_bugs or is_numerical(error)):
                 raise
             finite_loss = in_backward and means.loss is not None and bool(means.loss.isfinite())
             failure = Failure.BACKWARD if finite_loss else Failure.FORWARD
-            return PassResult(failure, summarise(error), raised=True, bug=not is_numerical(error))
+            result = PassResult(failure, summarise(error), loss_scale=float(scale))
+            return replace(result, raised=True, bug=not is_numerical(error))
         finally:
             # Clear the cached casts, or an enclosing autocast block would keep using the old
             # weights.
             torch.clear_autocast_cache()
         gradients = _gradients(self.parameters)
-        if scale and means.loss is not None and not gradients:
+        if backward and means.loss is not None and not gradients:
             raise NoGradient("The loss depends on none of the optimizer's parameters.")
-        if gradients and scale and scale != 1:
-            foreach_mul_(gradients, 1 / scale)
-        return _judge(means, gradient_norms(self.objectives), self._start)
+        if isinstance(scale, Tensor) or scale != 1:
+            _multiply(gradients, 1 / scale)
+        return _judge(means, gradient_norms(self.objectives), self._start, scale)
 
 
 class _WeightedMeans:
@@ -202,7 +210,7 @@ class _WeightedMeans:
         self.terms: dict[str, Tensor] = {}
         self.outputs: dict[str, Any] = {}
 
-    def add(self, index: int, value: Tensor | Loss, scale: float) -> Tensor | None:
+    def add(self, index: int, value: Tensor | Loss, scale: Tensor | float) -> Tensor | None:
         """Take in one micro-batch, and return the tensor to back-propagate, if there is one."""
         if not isinstance(value, Tensor | Loss):
             raise TypeError(f"The closure must return a tensor or a Loss, not {type(value)}.")
@@ -218,9 +226,8 @@ class _WeightedMeans:
         # The epsilon avoids 0 / 0, since a frame count in a tensor cannot be checked without a
         # sync.
         share = frames / (self.frames + 1e-30)
-        gradients = [] if self.loss is None else _gradients(self._parameters)
-        if gradients:
-            foreach_mul_(gradients, 1 - share)
+        if self.loss is not None:
+            _multiply(_gradients(self._parameters), 1 - share)
 
         def blend(mean: Tensor | None, new: Tensor | None) -> Tensor:
             kept = 0 if mean is None else mean * (1 - share)
@@ -230,7 +237,7 @@ class _WeightedMeans:
         if isinstance(value, Loss):
             self.terms = {n: blend(self.terms.get(n), terms.get(n)) for n in self.terms | terms}
             self.outputs = map_tensors(Tensor.detach, dict(loss.outputs))
-        return total * (share * scale)
+        return total * (_on(total.device, share) * _on(total.device, scale))
 
 
 def with_terms(closures: Sequence[Closure], wanted: Callable[[str], bool]) -> list[Closure]:
@@ -275,23 +282,36 @@ def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
-def _judge(means: _WeightedMeans, norms: dict[str, Tensor], start: Snapshot) -> PassResult:
+def _on(device: torch.device, value: Tensor | float) -> Tensor | float:
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _multiply(gradients: Sequence[Tensor], factor: Tensor | float) -> None:
+    """Multiply `gradients` in place. They may be on several devices."""
+    for device in {gradient.device for gradient in gradients}:
+        foreach_mul_([x for x in gradients if x.device == device], _on(device, factor))
+
+
+def _judge(
+    means: _WeightedMeans, norms: dict[str, Tensor], start: Snapshot, scale: Tensor | float
+) -> PassResult:
     """Read a pass's numbers from the device, in the step's one host sync, and check them."""
     if means.loss is None:
-        return PassResult(Failure.FORWARD, NO_FRAMES)
+        return PassResult(Failure.FORWARD, NO_FRAMES, loss_scale=float(scale))
     like = next(iter(norms.values()))
-    frames = means.frames if isinstance(means.frames, Tensor) else like.new_full((), means.frames)
-    scalars = [means.loss, start.may_be_non_finite(), frames]
+    scalars = [means.loss, start.may_be_non_finite()]
+    scalars += [x if isinstance(x, Tensor) else like.new_full((), x) for x in (means.frames, scale)]
     scalars += [*norms.values(), *means.terms.values(), *means.counts.values()]
-    loss, suspect, count, *rest = torch.stack([x.to(like) for x in scalars]).tolist()
+    loss, suspect, count, scale, *rest = torch.stack([x.to(like) for x in scalars]).tolist()
     if count == 0:
-        return PassResult(Failure.FORWARD, NO_FRAMES)
+        return PassResult(Failure.FORWARD, NO_FRAMES, loss_scale=float(scale))
     values = iter(rest)
     grad_norms = {name: next(values) for name in norms}
     terms = {name: next(values) for name in means.terms}
     empty = tuple(index for index in means.counts if next(values) == 0)
     counted = round(count) if math.isfinite(count) else 0
-    result = PassResult(None, None, loss, grad_norms, terms, means.outputs, counted, empty=empty)
+    result = PassResult(None, None, loss, grad_norms, terms, means.outputs, counted)
+    result = replace(result, empty=empty, loss_scale=float(scale))
     if not math.isfinite(loss):
         bad = [name for name, x in terms.items() if not math.isfinite(x)]
         reason = f"loss term {bad[0]} is {terms[bad[0]]}" if bad else f"the loss is {loss}"

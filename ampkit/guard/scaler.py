@@ -1,45 +1,161 @@
-"""fp16's loss scale: `torch.amp.GradScaler`'s schedule, between a floor and a cap.
+"""fp16's loss scale. A `torch.amp.GradScaler` holds it, and the guard decides when it moves.
 
-GradScaler itself has neither bound, decides from the gradients alone, and backs off whether or
-not the scale was the cause. The guard decides on the host, so it can keep the scale as a float.
+Left to itself, a GradScaler has no floor or cap, misses an overflow that unscaling causes, and
+backs off whether or not the scale was the cause. So it is told the guard's verdict on each step,
+and does not look at the model's gradients.
 """
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
 INITIAL = 2.0**16
+GROWTH_INTERVAL = 2000
 # Below 1, scaling only makes gradients underflow, and in the end 1 / scale overflows.
-_FLOOR = 1.0
+FLOOR = 1.0
 # The cap is 24 halvings above the floor, which is within the default limit on skips in a row.
 CAP = 2.0**24
 
+_scaled_by_closure: ContextVar[list[Tensor] | None] = ContextVar("scaled", default=None)
+_STOCK_SCALE = GradScaler.scale
+
+
+class ScaledTwice(ValueError):
+    """The closure has scaled its own loss, which the guard would scale again."""
+
 
 class LossScaler:
-    """Holds the loss scale. If it is not `enabled`, the scale is 1 and its state is only kept."""
+    """Moves the scale of the user's GradScaler, or of a new one, between a floor and a cap.
 
-    def __init__(self, growth_interval: int, *, enabled: bool) -> None:
-        self._growth_interval, self.enabled = growth_interval, enabled
-        self._scale, self._clean_steps = INITIAL, 0
+    Outside fp16 the scale is 1. A state that is loaded is then only kept, for a later fp16 run.
+    """
 
-    @property
-    def scale(self) -> float:
-        return self._scale if self.enabled else 1.0
+    def __init__(
+        self,
+        scaler: GradScaler | None,
+        growth_interval: int,
+        device: torch.device,
+        *,
+        enabled: bool,
+    ) -> None:
+        if scaler is None:
+            scaler = GradScaler(
+                device.type, INITIAL, growth_interval=growth_interval, enabled=enabled
+            )
+        elif growth_interval not in (GROWTH_INTERVAL, scaler.get_growth_interval()):
+            raise ValueError("Give growth_interval to your GradScaler, and not to StepGuard too.")
+        elif enabled and not scaler.is_enabled():
+            raise ValueError(
+                "fp16 needs a loss scale, but the GradScaler is disabled. One made for CUDA "
+                f'disables itself where there is no GPU. Pass GradScaler("{device.type}").'
+            )
+        self.scaler, self.enabled = scaler, enabled
+        self._kept = {"scale": INITIAL, "clean_steps": 0}  # A disabled GradScaler holds nothing.
+        self._one = torch.ones((), device=device)
+        # GradScaler learns of an overflow only from an optimizer's gradients, so the verdict is
+        # given to it as the gradient of this optimizer's one parameter.
+        self._verdict = torch.zeros((), device=device, requires_grad=True)
+        self._messenger = torch.optim.SGD([self._verdict])
 
-    @property
-    def can_back_off(self) -> bool:
-        return self.scale > _FLOOR
+    def read(self) -> float:
+        """Return the scale as a number, which waits for the device."""
+        return self.scaler.get_scale() if self.enabled else 1.0
 
-    def record_clean_step(self) -> None:
+    def on_device(self) -> Tensor | float:
+        """Return the scale without waiting for the device."""
+        return self.scaler.scale(self._one) if self.enabled else 1.0
+
+    def record_clean_step(self, scale: float) -> None:
+        """Count a step that ran well at `scale`, so that the scale may grow."""
         if self.enabled:
-            self._clean_steps += 1
-            if self._clean_steps >= self._growth_interval:
-                self._scale, self._clean_steps = min(2 * self._scale, CAP), 0
+            self._update(overflowed=False)
+            if scale * self.scaler.get_growth_factor() > CAP:
+                self.scaler.update(min(scale, CAP))
 
-    def back_off(self) -> None:
+    def back_off(self, scale: float) -> None:
+        """Lower the scale after a step that overflowed at `scale`."""
         if self.enabled:
-            self._scale, self._clean_steps = max(self._scale / 2, _FLOOR), 0
+            self._update(overflowed=True)
+            if scale * self.scaler.get_backoff_factor() < FLOOR:
+                self.scaler.update(min(scale, FLOOR))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self._scale, "clean_steps": self._clean_steps}
+        state = self.scaler.state_dict()
+        if not state:
+            return dict(self._kept)
+        return {"scale": state["scale"], "clean_steps": state["_growth_tracker"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scale, self._clean_steps = state["scale"], state["clean_steps"]
+        """Load the scale and its count of clean steps. The scaler keeps its own settings."""
+        loaded = {"scale": state["scale"], "_growth_tracker": state["clean_steps"]}
+        self.load_scaler_state(self.scaler.state_dict() | loaded)
+
+    def load_scaler_state(self, state: dict[str, Any]) -> None:
+        """Load what `GradScaler.state_dict` returned. A disabled scaler's state is empty."""
+        if state:
+            # A scale that has collapsed to 0 would never grow again.
+            scale = min(max(state["scale"], FLOOR), CAP)
+            self._kept = {"scale": scale, "clean_steps": state["_growth_tracker"]}
+            self.scaler.load_state_dict(state | {"scale": scale})
+
+    def _update(self, *, overflowed: bool) -> None:
+        self._verdict.grad = self._one * (math.inf if overflowed else 0.0)
+        self.scaler.unscale_(self._messenger)
+        self.scaler.update()
+
+
+def is_scaler_state(state: object) -> bool:
+    """Tell whether `state` is a GradScaler's state dict."""
+    return isinstance(state, dict) and (not state or "_growth_tracker" in state)
+
+
+@contextmanager
+def recording_scaled() -> Iterator[list[Tensor]]:
+    """Collect each tensor that any GradScaler scales within the block, on this thread."""
+    scaled: list[Tensor] = []
+    token = _scaled_by_closure.set(scaled)
+    # The method is replaced on the class, since the closure may use a scaler that the guard was
+    # never given.
+    outermost = GradScaler.scale is _STOCK_SCALE
+    if outermost:
+        GradScaler.scale = _scale_and_record  # type: ignore[method-assign]
+    try:
+        yield scaled
+    finally:
+        if outermost:
+            GradScaler.scale = _STOCK_SCALE  # type: ignore[method-assign]
+        _scaled_by_closure.reset(token)
+
+
+def refuse_scaled_loss(loss: Tensor, scaled: list[Tensor]) -> None:
+    """Raise if `loss` was computed from a `scaled` tensor.
+
+    A gradient penalty passes: it uses the gradients of a scaled loss, but not that loss itself.
+    """
+    forbidden = {tensor.grad_fn for tensor in scaled if tensor.grad_fn}
+    pending, seen = [loss.grad_fn] if forbidden else [], set()
+    while pending:
+        node = pending.pop()
+        if node in forbidden:
+            raise ScaledTwice(
+                "The closure returns a loss that a GradScaler has scaled. Return it unscaled: "
+                "StepGuard scales it, and takes your GradScaler as `scaler=`."
+            )
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+
+
+def _scale_and_record(self: GradScaler, outputs: Any) -> Any:
+    result = _STOCK_SCALE(self, outputs)
+    scaled = _scaled_by_closure.get()
+    if scaled is not None and self.is_enabled():
+        several = result if isinstance(result, list | tuple) else [result]
+        scaled += [each for each in several if isinstance(each, Tensor)]
+    return result

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
@@ -23,7 +24,7 @@ from ampkit.guard.monitors import HealthMonitor
 from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.promotion import RESCUES_TO_PROMOTE, Promotions
 from ampkit.guard.runner import FP32, Closure, Failure, PassResult, StepRunner
-from ampkit.guard.scaler import LossScaler
+from ampkit.guard.scaler import FLOOR, GROWTH_INTERVAL, LossScaler, is_scaler_state
 from ampkit.guard.spikes import SpikeDetector, no_history
 from ampkit.precision.emulation import wrap_kernels
 from ampkit.precision.hardware import Precision, choose_precision
@@ -81,7 +82,9 @@ class StepGuard:
         spike_factor: A step whose loss or gradient norm is this many times its recent peak fails
             like one that is not finite. After three such steps in ten, the new size is accepted.
             None turns this off.
-        growth_interval: The clean fp16 steps after which the scale doubles.
+        scaler: Your `GradScaler`, to hold fp16's loss scale with your settings. The guard calls
+            it, so the closure must return its loss unscaled. By default the guard makes one.
+        growth_interval: The clean fp16 steps after which the guard's own scaler doubles the scale.
         max_skips_in_a_row: This many skips in a row raise `TrainingDiverged`.
         max_recent_skips: This many skips within the last 200 steps also raise it.
         on_fault: Called on every rank with the `Diagnosis` of each step that fails, before the
@@ -102,7 +105,8 @@ class StepGuard:
         diagnose: bool = True,
         promote: bool = True,
         spike_factor: float | None = 50.0,
-        growth_interval: int = 2000,
+        scaler: GradScaler | None = None,
+        growth_interval: int = GROWTH_INTERVAL,
         max_skips_in_a_row: int = 25,
         max_recent_skips: int = 100,
         on_fault: OnFault | None = None,
@@ -133,7 +137,9 @@ class StepGuard:
             isinstance(module, nn.SyncBatchNorm) for module in model.modules()
         )
         self._reducer = make_reducer(model, process_group, self._optimizers.device)
-        self._scaler = LossScaler(growth_interval, enabled=self._precision.name == "fp16")
+        self._scaler = LossScaler(
+            scaler, growth_interval, self._optimizers.device, enabled=self.precision == "fp16"
+        )
         self._spikes = SpikeDetector(spike_factor, self._reducer.size)
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
         self._schedule, self._promotions = DiagnosisSchedule(), Promotions(model)
@@ -147,8 +153,13 @@ class StepGuard:
 
     @property
     def scale(self) -> float:
-        """The loss scale of the next step. It is 1.0 outside fp16."""
-        return self._scaler.scale
+        """The loss scale of the next step. It is 1.0 outside fp16. Reading it is a host sync."""
+        return self._scaler.read()
+
+    @property
+    def scaler(self) -> GradScaler:
+        """The `GradScaler` that holds the scale: the one that was passed, or the guard's own."""
+        return self._scaler.scaler
 
     @property
     def promoted(self) -> tuple[str, ...]:
@@ -176,7 +187,8 @@ class StepGuard:
                 verdict = self._run_with_retry(runner)
             diagnosis = self._handle_fault(runner, verdict, number, names)
             if verdict.applied:
-                scale = self.scale if self._scaler.enabled and not verdict.retried else None
+                scaled = self._scaler.enabled and not verdict.retried
+                scale = verdict.first.loss_scale if scaled else None
                 may_probe = self._retry and self._diagnose
                 self._monitor.check(runner, verdict.last, scale, may_probe=may_probe)
                 self._reducer.share_buffers()
@@ -251,7 +263,10 @@ class StepGuard:
         return _FORMAT.stamp(self._scaler.state_dict() | state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load a state that was saved in this precision or in any other, promotions included."""
+        """Load a state that was saved in any precision, promotions included, or a GradScaler's."""
+        if is_scaler_state(state):
+            self._scaler.load_scaler_state(state)
+            return
         try:
             state = _FORMAT.migrate(state)
         except UnknownVersion as error:
@@ -279,24 +294,26 @@ class StepGuard:
 
     def _run_with_retry(self, runner: StepRunner) -> "_Verdict":
         """Run the pass, and retry a failure in fp32 to tell a precision fault from bad data."""
-        first = self._run_pass(runner, self._precision, self.scale, catch_bugs=self._can_retry)
+        scale = self._scaler.on_device()
+        first = self._run_pass(runner, self._precision, scale, catch_bugs=self._can_retry)
         retry = None
         if first.failure and self._can_retry:
             runner.rewind()
             # A bug fails both passes, and is raised now. An error that appears only on the retry
             # means that the closure cannot be run twice.
             retry = self._run_pass(runner, FP32, 1.0, catch_bugs=not first.bug)
-        return _Verdict(first, retry, self.precision, self._scaler.can_back_off)
+        return _Verdict(first, retry, self.precision)
 
     def _run_pass(
-        self, runner: StepRunner, precision: Precision, scale: float, *, catch_bugs: bool
+        self, runner: StepRunner, precision: Precision, scale: Tensor | float, *, catch_bugs: bool
     ) -> PassResult:
         try:
             result = runner.run(precision, scale, catch_bugs=catch_bugs)
         except Exception as error:
             self._reducer.report_error(error)
             raise
-        return self._spikes.check(self._reducer.reduce(runner, result))
+        reduced = self._reducer.reduce(runner, result)
+        return self._spikes.check(replace(reduced, loss_scale=result.loss_scale))
 
     def _handle_fault(
         self, runner: StepRunner, verdict: "_Verdict", number: int, ids: Sequence[str]
@@ -305,8 +322,7 @@ class StepGuard:
         failed = verdict.failed
         if failed.failure is None or verdict.routine or verdict.unrepeatable:
             return None
-        precision = verdict.failed_precision
-        scale = self.scale if precision == self.precision else 1.0
+        precision, scale = verdict.failed_precision, failed.loss_scale
         headline = verdict.headline(number, ids)
         fault = Diagnosis(headline, verdict.applied, failed.failure, precision, scale, failed.ranks)
         due = self._diagnose and self._schedule.is_due(number - 1, applied=verdict.applied)
@@ -351,11 +367,11 @@ class StepGuard:
 
     def _update_scale(self, verdict: "_Verdict") -> None:
         """Back off only if the scale was the cause, or if there is no retry to tell."""
-        failure = verdict.first.failure
+        failure, scale = verdict.first.failure, verdict.first.loss_scale
         if failure is None:
-            self._scaler.record_clean_step()
+            self._scaler.record_clean_step(scale)
         elif verdict.scale_at_fault or not (self._retry or failure is Failure.SPIKE):
-            self._scaler.back_off()
+            self._scaler.back_off(scale)
         if self._scaler.enabled and verdict.scale_at_fault and not verdict.routine:
             self._monitor.note_overflow_at_floor()
 
@@ -382,7 +398,6 @@ class _Verdict:
     first: PassResult
     retry: PassResult | None
     precision: str  # The precision of the first pass.
-    could_back_off: bool  # Whether the loss scale was above its floor.
 
     @property
     def unrepeatable(self) -> bool:
@@ -417,7 +432,7 @@ class _Verdict:
     @property
     def routine(self) -> bool:
         """Whether this is a gradient overflow that a lower scale fixes, as fp16 expects."""
-        return self.scale_at_fault and self.could_back_off
+        return self.scale_at_fault and self.first.loss_scale > FLOOR
 
     @property
     def reason(self) -> str | None:

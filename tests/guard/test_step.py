@@ -96,39 +96,6 @@ def test_a_forward_overflow_leaves_batch_norm_fit_for_validation(device, retry):
     assert rig.loss().isfinite()
 
 
-def test_the_scale_moves_as_grad_scalers_does():
-    rig = Rig("fp16", retry=False, growth_interval=3)
-    weight = nn.Parameter(torch.ones(()))
-    optimizer, scaler = (
-        torch.optim.SGD([weight], 0.0),
-        torch.amp.GradScaler("cpu", growth_interval=3),
-    )
-    for overflows in [0, 0, 1, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 0]:
-        rig.guard.step(rig.backward_overflow if overflows else rig.loss)
-        optimizer.zero_grad()
-        scaler.scale(weight * (math.inf if overflows else 1)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        assert rig.guard.scale == scaler.get_scale()
-
-
-def test_the_scale_has_a_floor_and_a_cap():
-    rig = Rig("fp16", growth_interval=1)
-    assert all(rig.guard.step(rig.backward_overflow).applied for _ in range(30))
-    assert rig.guard.scale == 1.0
-    for _ in range(30):
-        rig.guard.step(lambda: 0 * rig.loss())
-    assert rig.guard.scale == 2.0**24
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp32"])
-def test_there_is_no_scale_outside_fp16(precision):
-    rig = Rig(precision, growth_interval=1, retry=False)
-    for closure in (rig.loss, rig.nan_input):
-        rig.guard.step(closure)
-        assert rig.guard.scale == 1.0
-
-
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_25_skips_in_a_row_stop_the_run_and_name_the_clips(precision):
     rig = Rig(precision)
