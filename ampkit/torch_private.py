@@ -1,10 +1,11 @@
 """Every use of a private name of torch. Each has a test that fails if torch changes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
@@ -62,3 +63,24 @@ def onednn_linear(weight: Tensor, rows: int) -> Callable[[Tensor], Tensor]:
     """Return x -> x @ weight.T, with the contiguous weight reordered once into oneDNN's layout."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
     return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
+
+
+def set_own_parameters(module: nn.Module, tensors: Sequence[Tensor]) -> None:
+    """Register `tensors` on `module` as they are. An optimizer's need not be `nn.Parameter`s."""
+    own: dict[str, Any] = module._parameters
+    own.update({str(index): tensor for index, tensor in enumerate(tensors)})
+
+
+def ddp_parameters(ddp: DistributedDataParallel) -> tuple[list[Tensor], int]:
+    """Return the parameters that DDP does not ignore, and how many were trainable at its start."""
+    return list(ddp._module_parameters), ddp._get_ddp_logging_data()["num_parameter_tensors"]
+
+
+def rebuild_buckets(ddp: DistributedDataParallel) -> None:
+    """Let DDP reorder its buckets, which it does once, in a collective, after a backward pass."""
+    ddp.reducer._rebuild_buckets()
+
+
+def reset_reducer(ddp: DistributedDataParallel) -> None:
+    """Make DDP forget a backward pass that did not end normally, and the order that it saw."""
+    ddp.reducer._reset_state()

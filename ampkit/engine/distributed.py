@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -13,12 +12,10 @@ from torch import distributed
 
 from ampkit.errors import UsageError
 from ampkit.guard.distributed import RankFailed
+from ampkit.guard.votes import PATIENCE
 
 T = TypeVar("T")
 
-# Ranks wait for one another over gloo, since NCCL gives up after ten minutes and preparing a
-# corpus can take hours. A rank that dies closes its sockets, which ends the wait at once.
-_PATIENCE = timedelta(days=2)
 _LOST = "See its message. If it has none, it was killed, as happens when memory runs out."
 
 
@@ -79,7 +76,7 @@ def joined(size: int) -> Iterator[Ranks]:
     if size == 1:
         yield ALONE
         return
-    distributed.init_process_group("gloo", timeout=_PATIENCE)
+    distributed.init_process_group("gloo", timeout=PATIENCE)
     ranks = Ranks(distributed.get_rank(), size, int(os.environ.get("LOCAL_RANK", "0")))
     try:
         yield ranks

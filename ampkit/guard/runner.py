@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -78,6 +78,16 @@ class PassResult:
         return tuple(name for name, norm in self.grad_norms.items() if not math.isfinite(norm))
 
 
+class Averaging(Protocol):
+    """Averages one pass's gradients over the ranks."""
+
+    def start(self, frames: int | Tensor) -> Tensor:
+        """Prepare for the last backward pass, and return this rank's weight in the average."""
+
+    def finish(self) -> None:
+        """Leave the averaged gradients on the parameters. A second call does nothing."""
+
+
 class StepRunner:
     """Runs one step's closures, and can put the model back as it was when the step began.
 
@@ -101,20 +111,28 @@ class StepRunner:
         self._watched = [model, *others]
         self._start = Snapshot(self._watched, self.device)
 
-    def run(self, precision: Precision, scale: Tensor | float, *, catch_bugs: bool) -> PassResult:
+    def run(
+        self,
+        precision: Precision,
+        scale: Tensor | float,
+        *,
+        catch_bugs: bool,
+        averaging: Averaging | None = None,
+    ) -> PassResult:
         """Run from the present state, and leave the unscaled gradients on the parameters.
 
         An exception about numbers is a failure. With `catch_bugs`, so is any other.
         """
-        result = self._forward_backward(self.closures, precision, scale, catch_bugs)
-        if not (result.failure and result.empty):
-            return result
-        # Run again without the empty micro-batches. Their mean over no frames is NaN, and it
-        # reached the gradients because a frame count in a tensor is read only at the step's one
-        # host sync.
+        return self._forward_backward(self.closures, precision, scale, catch_bugs, averaging)
+
+    def drop_empty(self, result: PassResult) -> None:
+        """Rewind, to run again without the micro-batches that had no frames.
+
+        Their mean over no frames is NaN. It reaches the gradients because a frame count in a tensor
+        is read only at the step's one host sync.
+        """
         self.closures = [x for index, x in enumerate(self.closures) if index not in result.empty]
         self.rewind()
-        return self.run(precision, scale, catch_bugs=catch_bugs)
 
     def probe(
         self, precision: Precision, scale: float | None, closures: Sequence[Closure] = ()
@@ -127,6 +145,10 @@ class StepRunner:
         """Go back to the start of the step, so that the next pass has the same random state."""
         self._start.restore_model()
         self._start.restore_random_state()
+
+    def restore_model(self) -> None:
+        """Put back the buffers and parameters, and keep the gradients."""
+        self._start.restore_model()
 
     def undo(self) -> None:
         """Undo the step, but not the random state, or a closure might resample the same batch."""
@@ -155,6 +177,7 @@ class StepRunner:
         precision: Precision,
         scale: Tensor | float | None,
         catch_bugs: bool,
+        averaging: Averaging | None = None,
     ) -> PassResult:
         backward, scale = scale is not None, 1.0 if scale is None else scale
         for parameter in self.parameters:
@@ -170,6 +193,10 @@ class StepRunner:
                     with autocast, recording_scaled() as already_scaled:
                         value = closure()
                     scaled_loss = means.add(index, value, scale)
+                    if averaging and index == len(closures) - 1:
+                        weight = averaging.start(means.frames)
+                        _multiply(_gradients(self.parameters), weight)
+                        scaled_loss = None if scaled_loss is None else scaled_loss * weight
                     in_backward = True
                     if scaled_loss is not None and backward:
                         refuse_scaled_loss(scaled_loss, already_scaled)
@@ -188,12 +215,13 @@ class StepRunner:
             # Clear the cached casts, or an enclosing autocast block would keep using the old
             # weights.
             torch.clear_autocast_cache()
-        gradients = _gradients(self.parameters)
-        if backward and means.loss is not None and not gradients:
+        if backward and means.loss is not None and not _gradients(self.parameters):
             raise NoGradient("The loss depends on none of the optimizer's parameters.")
+        if averaging:
+            averaging.finish()
         if isinstance(scale, Tensor) or scale != 1:
-            _multiply(gradients, 1 / scale)
-        return _judge(means, gradient_norms(self.objectives), self._start, scale)
+            _multiply(_gradients(self.parameters), 1 / scale)
+        return _judge(means, _gradient_norms(self.objectives), self._start, scale)
 
 
 class _WeightedMeans:
@@ -253,7 +281,7 @@ def with_terms(closures: Sequence[Closure], wanted: Callable[[str], bool]) -> li
     return [functools.partial(filtered, closure) for closure in closures]
 
 
-def gradient_norms(objectives: Objectives) -> dict[str, Tensor]:
+def _gradient_norms(objectives: Objectives) -> dict[str, Tensor]:
     # A norm overflows for finite gradients above 1.8e19. That counts as a failure on purpose:
     # clipping would zero them all, and Adam's second moment would become inf for good.
     norms = {}
@@ -263,7 +291,7 @@ def gradient_norms(objectives: Objectives) -> dict[str, Tensor]:
     return norms
 
 
-def judge_norms(result: PassResult) -> PassResult:
+def _judge_norms(result: PassResult) -> PassResult:
     """Mark a pass with a finite loss as failed if a gradient norm is not finite."""
     causes = [
         f"the gradient norm{of_objective(name, result.grad_norms)} is {norm}"
@@ -303,12 +331,12 @@ def _judge(
     scalars += [x if isinstance(x, Tensor) else like.new_full((), x) for x in (means.frames, scale)]
     scalars += [*norms.values(), *means.terms.values(), *means.counts.values()]
     loss, suspect, count, scale, *rest = torch.stack([x.to(like) for x in scalars]).tolist()
-    if count == 0:
-        return PassResult(Failure.FORWARD, NO_FRAMES, loss_scale=float(scale))
     values = iter(rest)
     grad_norms = {name: next(values) for name in norms}
     terms = {name: next(values) for name in means.terms}
     empty = tuple(index for index in means.counts if next(values) == 0)
+    if count == 0:
+        return PassResult(Failure.FORWARD, NO_FRAMES, empty=empty, loss_scale=float(scale))
     counted = round(count) if math.isfinite(count) else 0
     result = PassResult(None, None, loss, grad_norms, terms, means.outputs, counted)
     result = replace(result, empty=empty, loss_scale=float(scale))
@@ -323,4 +351,4 @@ def _judge(
         names = tuple(kinds)
         reason = f"{kinds[names[0]]} {', '.join(names[:_MOST_NAMES])} became non-finite"
         return replace(result, failure=Failure.FORWARD, reason=reason, non_finite=names)
-    return judge_norms(result)
+    return _judge_norms(result)

@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
 from ampkit.formats import Format, UnknownVersion
+from ampkit.guard.buckets import local_passes
 from ampkit.guard.diagnosis import Cause, Diagnosis, DiagnosisSchedule, diagnose, library_remedy
 from ampkit.guard.distributed import make_reducer
 from ampkit.guard.exceptions import summarise
@@ -69,7 +70,7 @@ class StepGuard:
 
     Args:
         model: The module whose buffers are watched and restored. Move it to its device first.
-            If it is or holds a `DistributedDataParallel`, the guard takes over its averaging.
+            If it is or holds a `DistributedDataParallel`, that averages the gradients.
         optimizer: Any torch optimizer whose `step` needs no closure, over fp32 parameters.
             Or several, by the name of their objective: they share the backward pass, the loss
             scale and the verdict, and each is clipped by its own norm.
@@ -136,7 +137,7 @@ class StepGuard:
         self._can_trace = diagnose and not any(
             isinstance(module, nn.SyncBatchNorm) for module in model.modules()
         )
-        self._reducer = make_reducer(model, process_group, self._optimizers.device)
+        self._reducer = make_reducer(model, process_group)
         self._scaler = LossScaler(
             scaler, growth_interval, self._optimizers.device, enabled=self.precision == "fp16"
         )
@@ -166,6 +167,7 @@ class StepGuard:
         """The names of the modules that the guard has promoted to fp32."""
         return tuple(self._promotions.names)
 
+    @local_passes()
     def step(
         self,
         closure: Closure | Sequence[Closure],
@@ -225,6 +227,7 @@ class StepGuard:
             notices=tuple(notices),
         )
 
+    @local_passes()
     def probe(
         self,
         closure: Closure | Sequence[Closure],
@@ -307,13 +310,12 @@ class StepGuard:
     def _run_pass(
         self, runner: StepRunner, precision: Precision, scale: Tensor | float, *, catch_bugs: bool
     ) -> PassResult:
-        try:
-            result = runner.run(precision, scale, catch_bugs=catch_bugs)
-        except Exception as error:
-            self._reducer.report_error(error)
-            raise
-        reduced = self._reducer.reduce(runner, result)
-        return self._spikes.check(replace(reduced, loss_scale=result.loss_scale))
+        result = None
+        while result is None:
+            with self._reducer.averaging(runner) as averaging:
+                own = runner.run(precision, scale, catch_bugs=catch_bugs, averaging=averaging)
+            result = self._reducer.agree(runner, precision, own)
+        return self._spikes.check(result)
 
     def _handle_fault(
         self, runner: StepRunner, verdict: "_Verdict", number: int, ids: Sequence[str]
@@ -332,6 +334,8 @@ class StepGuard:
                 fault = self._trace(runner, fault, failed, ids)
             runner.rewind()
             changed = self.on_fault(fault) if self.on_fault else None
+        # Wait here for a rank whose handler is slow, since the next collective may time out.
+        self._reducer.gather(None)
         return changed if isinstance(changed, Diagnosis) else fault
 
     def _trace(

@@ -1,9 +1,6 @@
 """Two ranks, over gloo on loopback."""
 
 import os
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,23 +8,9 @@ import torch
 from ampkit import StepGuard
 from ampkit.engine.faults.incidents import load_incident
 from tests.distributed import worker
+from tests.distributed.launch import torchrun
 from tests.engine.toy import run
-from tests.helpers import ROOT, TINY, TINY_SPEECH, assert_same, last_checkpoint, logged, summary
-
-
-def torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    return subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch, "-m", *map(str, arguments)],
-        cwd=ROOT,
-        env=os.environ | loopback | {"PYTHONPATH": str(ROOT / "scripts" / "checks")},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+from tests.helpers import TINY, TINY_SPEECH, assert_same, last_checkpoint, logged, summary
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,165 @@
+"""Two ranks under DistributedDataParallel. Each saves what it saw, and test_ddp.py judges that."""
+
+import functools
+import itertools
+import math
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ampkit import Loss, StepGuard
+from ampkit.engine.distributed import joined
+
+PLACES = ("before", "forward", "after", "backward", "last in backward", "inf", "inf gradient")
+# Each fault happens once, in half precision, so that every step is rescued. The first comes before
+# DDP has ever averaged.
+FAULTS = ("backward", None, *PLACES, None)
+ODDITIES = ("unused here", "unused", "empty", "empty tensor", "last empty", "thawed", "many terms")
+SMALL = {"bucket_cap_mb": 0.001}
+WRAPS = {
+    "no ddp": lambda net: net,
+    "ddp": lambda net: DistributedDataParallel(net, **SMALL),
+    "find unused": lambda net: DistributedDataParallel(net, find_unused_parameters=True, **SMALL),
+    "views": lambda net: DistributedDataParallel(net, gradient_as_bucket_view=True, **SMALL),
+    "two ddps and a rest": lambda net: net.wrap_parts(),
+}
+CASES = list(itertools.product(WRAPS, (1, 3)))
+
+
+def fail(*_):
+    raise FloatingPointError("injected")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(5, 16, sparse=True)
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(6))
+        self.optional = nn.Linear(16, 16)
+        self.frozen = nn.Parameter(torch.ones(16), requires_grad=False)
+
+    def wrap_parts(self):
+        for index in (1, 4):
+            self.layers[index] = DistributedDataParallel(self.layers[index])
+        return self
+
+    def forward(self, x, event=None):
+        if event == "last in backward":
+            x = x.clone().requires_grad_() * 1
+            x.register_hook(fail)
+        x = x + self.table(torch.arange(len(x)) % 5) * self.frozen
+        for index, layer in enumerate(self.layers):
+            x = layer(x).float().tanh()
+            if index == 2 and event == "forward":
+                fail()
+            if index == 2 and event in ("backward", "inf gradient"):
+                x.register_hook(fail if event == "backward" else lambda g: g * math.inf)
+        return x if event in ("unused", "unused here") else x + self.optional(x)
+
+
+def micro_batches(model, step, rank, count, event=None):
+    """Return the closures of one rank. Most events happen only in the last one of rank 1."""
+
+    def closure(index, event):
+        seed = torch.Generator().manual_seed(100 * step + 10 * rank + index)
+        frames = 0 if event and "empty" in event else 3 + 4 * rank + index
+        x = torch.randn(frames, 16, generator=seed)
+        if event in PLACES and not torch.is_autocast_enabled("cpu"):
+            event = None
+        if event == "before":
+            fail()
+        if event == "thawed":
+            getattr(model, "module", model).frozen.requires_grad_()
+        with torch.autocast("cpu", enabled=False):
+            loss = (model(x, event) - x).square().mean()
+        getattr(model, "module", model).frozen.requires_grad_(event == "thawed")
+        if event == "after":
+            fail()
+        terms = {"loss": loss * (math.inf if event == "inf" else 1)}
+        terms |= {f"term {n}": loss * 0 for n in range(200 * (event == "many terms"))}
+        return Loss(terms, torch.tensor(len(x)) if event == "empty tensor" else len(x))
+
+    event = event if rank == 1 or event in ("unused", "thawed") else None
+    in_all = event in ("unused", "unused here", "empty", "empty tensor", "thawed")
+    events = [event if in_all or index == count - 1 else None for index in range(count)]
+    return [functools.partial(closure, *pair) for pair in enumerate(events)]
+
+
+def optimizer_for(model):
+    dense = [x for name, x in model.named_parameters() if "table" not in name]
+    sparse = getattr(model, "module", model).table.parameters()
+    return torch.optim.SGD([{"params": dense, "weight_decay": 0.1}, {"params": sparse}], 0.1)
+
+
+def guard_for(model, precision="bf16", **options):
+    return StepGuard(model, optimizer_for(model), precision=precision, **options)
+
+
+def weights(model):
+    return [x.detach().clone() for x in model.parameters()]
+
+
+def through_events(rank, wrap, count):
+    model = WRAPS[wrap](Net())
+    guard, log = guard_for(model, process_group=distributed.group.WORLD), []
+    for step, event in enumerate(FAULTS + ODDITIES):
+        result = guard.step(micro_batches(model, step, rank, count, event))
+        log.append((result.applied, result.retried, result.reason, result.loss, result.frames))
+    return log, weights(model)
+
+
+def beside_plain_ddp(rank):
+    """Guarded steps with a comm hook, then a plain step, beside a copy that has no guard."""
+    models = [DistributedDataParallel(Net(), **SMALL) for _ in range(2)]
+    guarded, early = models[0], []
+
+    def hook(group, bucket):
+        early.append(guarded.module.layers[0].weight.grad is None)
+        return allreduce_hook(group, bucket)
+
+    guarded.register_comm_hook(None, hook)
+    guard = guard_for(guarded, "fp32")
+    for step in range(4):
+        x = torch.randn(4, 16, generator=torch.Generator().manual_seed(2 * step + rank))
+        for model in models:
+            if model is guarded and step < 3:
+                early.clear()
+                with mock.patch("torch.distributed.distributed_c10d._object_to_tensor", fail):
+                    guard.step(lambda: guarded(x).square().mean())  # noqa: B023
+                sent_early = list(early)
+                continue
+            optimizer = optimizer_for(model)
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    return sent_early, *map(weights, models)
+
+
+def slow_handler(rank):
+    """Rank 1 takes longer over a fault than the gradients' group would wait."""
+    model = Net()
+    model.register_buffer("shared", torch.tensor(float(rank)))
+    distributed.barrier()
+    group = distributed.new_group(timeout=timedelta(seconds=2))
+    guard = guard_for(model, process_group=group, on_fault=lambda _: time.sleep(3 * rank))
+    return guard.step(micro_batches(model, 0, rank, 1, "inf")).applied, model.shared.item()
+
+
+def main(folder):
+    with joined(2) as ranks:
+        seen = {case: through_events(ranks.rank, *case) for case in CASES}
+        seen["plain"] = beside_plain_ddp(ranks.rank)
+        seen["slow"] = slow_handler(ranks.rank)
+        torch.save(seen, folder / f"rank{ranks.rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
