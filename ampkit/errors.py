@@ -16,10 +16,10 @@ class TrainingDiverged(RuntimeError):
 class UsageError(Exception):
     """A mistake that the user can fix. Commands print it without a traceback."""
 
-    @staticmethod
-    def in_place_of(error: BaseException, message: str) -> "UsageError":
-        """Return a replacement for `error` that keeps its notes, such as which step was saved."""
-        return UsageError("\n".join([message, *getattr(error, "__notes__", ())]))
+
+def in_place_of(error: BaseException, message: str) -> UsageError:
+    """Return a replacement for `error` that keeps its notes, such as which step was saved."""
+    return UsageError("\n".join([message, *getattr(error, "__notes__", ())]))
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,22 @@ def write(path: Path, content: bytes | memoryview | str) -> None:
     write_bytes(path, raw)
 
 
+def shorten(path: Path, content: bytes) -> None:
+    """Like `write`, but truncate the file in place if it begins with `content`.
+
+    Windows cannot replace a file that another program has open, such as a log that is watched.
+    """
+    if not (path.is_file() and path.read_bytes().startswith(content)):
+        write(path, content)
+        return
+    claim([path])
+    _record(path, hashlib.sha256(content).hexdigest())
+    try:
+        os.truncate(path, len(content))
+    except OSError as error:
+        raise unwritable(path, error) from error
+
+
 def remove(path: Path) -> None:
     """Delete `path` if it is as ampkit wrote it, and otherwise leave it."""
     if was_written(path) and not is_theirs(path):

@@ -33,7 +33,7 @@ train:
   keep: 2
   accumulate: 1
   ema_decay: 0.999
-  tf32: true
+  tf32: false
   rehearse: false
   compile: false
 

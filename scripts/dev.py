@@ -2,6 +2,7 @@
 
     python scripts/dev.py demo [key=value ...]     train the demo voice
     python scripts/dev.py test [pytest options]    run the tests
+    python scripts/dev.py test-cuda [options]      run the CUDA tests on a simulated device
     python scripts/dev.py lint                     run ruff, mypy and the checks of imports
 
 It needs nothing but Python 3.11 or later.
@@ -9,6 +10,7 @@ It needs nothing but Python 3.11 or later.
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,9 +39,33 @@ def set_up() -> None:
     if not shutil.which("pip", path=PROGRAMS):
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     if not shutil.which("torchrun", path=PROGRAMS):  # A build that the user chose is kept.
-        run("python", "-m", "pip", "install", "--quiet", TORCH)
+        run("python", "-m", "pip", "install", "--quiet", TORCH, *torch_index(_gpus(), sys.platform))
     run("python", "-m", "pip", "install", "--quiet", "--editable", ".[test,lint]")
     stamp.write_text(wanted)
+
+
+def torch_index(gpus: str, platform: str) -> list[str]:
+    """Return pip's options for a torch that can use `gpus`, as nvidia-smi lists them.
+
+    PyPI's torch has no CUDA on Windows. On Linux it has CUDA 13, which needs a driver of 580 or
+    later, and a compute capability of 7.5 or more.
+    """
+    found = [(float(x), int(y)) for x, y in re.findall(r"(\d+\.\d+), (\d+)\.", gpus)]
+    if not found:
+        return []
+    recent = all(capability >= 7.5 and driver >= 580 for capability, driver in found)
+    # CUDA 12.6 has no kernels for capability 10 and up. Those GPUs need a newer driver instead.
+    build = "cu130" if recent or max(found)[0] >= 10 else "cu126"
+    if build == "cu130" and platform == "linux":
+        return []
+    return ["--index-url", f"https://download.pytorch.org/whl/{build}"]
+
+
+def _gpus() -> str:
+    if not shutil.which("nvidia-smi"):
+        return ""
+    query = ["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True).stdout
 
 
 def demo(*overrides: str) -> None:
@@ -52,6 +78,13 @@ def test(*options: str) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     workers = ("--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal")
     run("python", "-m", "pytest", *workers, *options)
+
+
+def test_cuda(*options: str) -> None:
+    if sys.platform != "linux" or not shutil.which("g++"):
+        sys.exit("The simulated CUDA device needs Linux and g++.")
+    # The simulated device cannot run torch.compile.
+    test("-p", "tests.cuda.simulator", "-k", "cuda and not compiled", *options)
 
 
 def lint() -> None:
@@ -73,7 +106,7 @@ if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"ampkit needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
     task, *rest = sys.argv[1:] or [""]
-    if task not in ("demo", "test", "lint"):
+    if task not in ("demo", "test", "test-cuda", "lint"):
         sys.exit(__doc__)
     set_up()
-    globals()[task](*rest)
+    globals()[task.replace("-", "_")](*rest)

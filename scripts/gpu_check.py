@@ -1,9 +1,9 @@
 """Check ampkit on a GPU in under ten minutes, with no network, and write one report.
 
-    python scripts/benchmarks/benchmark.py --fetch --peers DIR     # beforehand, with a network
-    python scripts/gpu_check.py --peers DIR [--report gpu-report.md]
+    python scripts/gpu_check.py [--report gpu-report.md]
 
-It runs the CUDA tests, the kernels' tests, short trainings in each precision, and the benchmark.
+It runs the CUDA tests, the kernels' tests, and short trainings in each precision. With
+`--peers DIR` it also runs the benchmark, against the peers that benchmark.py has fetched to DIR.
 Each stage has a time limit, and a failure does not stop the rest. `--device cpu` is a dry run.
 """
 
@@ -55,7 +55,7 @@ def main() -> None:
     options = _parse()
     end = time.monotonic() + 60 * options.minutes
     choose_device(options.device)
-    if not peers.are_fetched(options.peers):
+    if options.peers and not peers.are_fetched(options.peers):
         raise UsageError(
             f"{options.peers}: holds no peers. Run scripts/benchmarks/benchmark.py --fetch."
         )
@@ -86,10 +86,10 @@ def run(stage: Stage, seconds_left: float) -> Outcome:
             output, status = process.communicate(timeout=limit)[0], process.returncode
             passed, remark = (False, f"exit status {status}") if status else stage.judge()
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # Its workers too, which hold GPU memory.
+            _kill_with_workers(process.pid)
             output, passed, remark = process.communicate()[0], False, "stopped at its time limit"
         except KeyboardInterrupt:
-            os.killpg(process.pid, signal.SIGKILL)
+            _kill_with_workers(process.pid)
             raise
     return Outcome(stage.name, passed, remark, time.monotonic() - start, output)
 
@@ -126,6 +126,14 @@ def judge_benchmark(path: Path) -> tuple[bool, str]:
     return not failed, ", ".join(ratios + failed)
 
 
+def _kill_with_workers(pid: int) -> None:
+    """Kill a stage and the processes that it has started, which hold GPU memory too."""
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True)
+    else:
+        os.killpg(pid, signal.SIGKILL)
+
+
 def _stages(options: argparse.Namespace, scratch: Path) -> Iterator[Stage]:
     device, steps = options.device, options.steps
     pytest = ["-m", "pytest", "-q", "-k", device.partition(":")[0]]
@@ -148,6 +156,8 @@ def _stages(options: argparse.Namespace, scratch: Path) -> Iterator[Stage]:
                 150,
                 partial(judge_training, folder, folder.with_name("fp32"), metric),
             )
+    if not options.peers:
+        return
     results = scratch / "benchmark.json"
     timed = ["scripts/benchmarks/benchmark.py", "--device", device, "--peers", str(options.peers)]
     timed += ["--seconds", "5", "--json", str(results), "--only", *_METRICS]
@@ -165,7 +175,7 @@ def _parse() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--peers", type=path, metavar="DIR", default=peers.DEFAULT_FOLDER)
+    parser.add_argument("--peers", type=path, metavar="DIR", help="also run the benchmark")
     parser.add_argument("--report", type=path, metavar="FILE", default="gpu-report.md")
     parser.add_argument(
         "--kernels", type=path, metavar="FILE", help="a script to run in place of tests/numerics"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from ampkit.errors import UsageError
+from ampkit.errors import UsageError, in_place_of
 from ampkit.guard.distributed import RankFailed
 from ampkit.guard.votes import PATIENCE
 
@@ -85,10 +85,10 @@ def joined(size: int) -> Iterator[Ranks]:
         distributed.barrier()
     except RuntimeError as error:
         if isinstance(error, RankFailed):
-            raise UsageError.in_place_of(error, f"{error}") from None
+            raise in_place_of(error, f"{error}") from None
         if is_lost_rank(error):
             message = f"Rank {ranks.rank} stops, since another has. {_LOST}"
-            raise UsageError.in_place_of(error, message) from None
+            raise in_place_of(error, message) from None
         raise
     # The process group is not destroyed after an error: the other ranks would then exit first, and
     # torchrun would cut off this rank's message.

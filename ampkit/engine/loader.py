@@ -2,9 +2,11 @@
 
 import itertools
 import logging
+import shutil
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -23,6 +25,9 @@ from ampkit.loss import Loss
 log = logging.getLogger(__name__)
 
 _GPU_LOADER_WORKERS = 4
+# Workers hand over batches through shared memory, of which Docker gives 64 MB. A worker holds two
+# batches, of 8 MB each at size=base, and as much again is left for longer ones.
+_SHARED_MEMORY, _BYTES_PER_WORKER = Path("/dev/shm"), 32 * 2**20
 _RESTARTS = 2
 
 _Steps = Generator[tuple[list[NamedBatch], int], None, None]
@@ -153,5 +158,10 @@ class TrainLoader:
             return 0
         if self._config.data.workers is not None:
             return self._config.data.workers
-        # Use no workers on a CPU, where the training step needs every core.
-        return 0 if self._device.type == "cpu" else min(_GPU_LOADER_WORKERS, usable_cores() - 1)
+        if self._device.type == "cpu":
+            return 0  # The training step needs every core.
+        most = min(_GPU_LOADER_WORKERS, usable_cores() - 1)
+        if not _SHARED_MEMORY.is_dir():
+            return most
+        room = shutil.disk_usage(_SHARED_MEMORY).total // self._ranks.size
+        return min(most, room // _BYTES_PER_WORKER)

@@ -161,7 +161,7 @@ def rebuild(kind: type[Recipe], config: RunConfig, stored: Mapping[str, Any]) ->
 
 def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Recipe:
     """Return the model with the weights that users get: averaged, if the run kept an average."""
-    device, _ = set_up(config.device, "fp32", tf32=config.train.tf32)
+    device, _ = set_up(config.device, "fp32")
     recipe, average = rebuild(kind, config, checkpoint), checkpoint["ema"] or {}
     # Copy parameter by parameter. With `load_state_dict`, a tied weight's second name would
     # overwrite the average with the raw weight.

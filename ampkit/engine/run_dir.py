@@ -120,7 +120,7 @@ class RunDir:
         outputs.write(self._config, _config_text(config))
         outputs.adopt(self.metrics)
         lines = self.metrics.read_bytes().splitlines(True) if self.metrics.exists() else []
-        outputs.write(self.metrics, b"".join(x for x in lines if not _is_stale(x, step)))
+        outputs.shorten(self.metrics, b"".join(x for x in lines if not _is_stale(x, step)))
         self.samples.mkdir(exist_ok=True)
 
     def abandon(self) -> None:

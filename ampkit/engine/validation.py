@@ -24,6 +24,7 @@ from ampkit.errors import BadFile, UsageError, some_of
 from ampkit.guard.exceptions import is_numerical, summarise
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.snapshot import Snapshot
+from ampkit.precision.cuda import true_fp32
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,12 @@ class Validator:
         # Check for collapsed MDN sigmas here too. The check is a hook on `MDNHead.forward`, which
         # the training loss may bypass and a recipe's `metrics` may call.
         monitoring = state.guards[MAIN].monitoring()
-        with state.average.in_model(), state.as_after(counters.applied), monitoring as notices:
+        with (
+            true_fp32(next(state.recipe.parameters()).device),
+            state.average.in_model(),
+            state.as_after(counters.applied),
+            monitoring as notices,
+        ):
             scores = validate(state.recipe, self._clips, self._config)
             counters.valid, counters.valid_left_out = scores.values, scores.left_out
             # Do not log a step twice, as after a resume that took no step.

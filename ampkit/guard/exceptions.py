@@ -28,6 +28,11 @@ _NUMERICAL_WORDS = re.compile(
     re.IGNORECASE,
 )
 _NUMERICAL_CLASS = re.compile(r"NaN|Nan[A-Z]|Non[Ff]inite")
+# Only torch's GPU allocator has an exception type for this. The rest raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator|\b(CUDA|HIP|MPS|XPU)\b[\w :]*\bout of memory"
+    r"|_ALLOC_FAILED|_ALLOCATION_FAILED|cudaErrorMemoryAllocation"
+)
 _FINITENESS_TESTS = {"isnan", "isinf", "isfinite"}
 
 
@@ -45,9 +50,8 @@ def is_numerical(error: Exception) -> bool:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    by_message = isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return by_message or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def summarise(error: BaseException) -> str:

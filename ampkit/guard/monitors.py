@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -24,6 +24,7 @@ _OVERFLOWS_AT_FLOOR = 10
 _MOSTLY_ZERO = 0.9
 _LOST = 0.25  # The share of a parameter's gradients that must underflow for it to be named.
 _ZERO_STEPS = 10
+_RESCUES, _RESCUE_WINDOW = 15, 30  # Warn when this many of this many last steps were rescued.
 _SAME_LOSS = 0.01  # The relative tolerance within which two losses count as equal.
 _COLLAPSED = 0.5  # Warn if this share of a mixture's weight is on components at the sigma floor.
 
@@ -37,6 +38,7 @@ class HealthMonitor:
         self._applied = self._at_floor = 0
         # For each objective, the steps in a row with a gradient norm of 0.
         self._zeros: Counter[str] = Counter()
+        self._rescued: deque[bool] = deque(maxlen=_RESCUE_WINDOW)
         self._given: set[str] = set()
         self._pending: list[str] = []
         self._groups: dict[str, tuple[list[float], bool]] = {}
@@ -52,6 +54,18 @@ class HealthMonitor:
                 "floor",
                 f"The loss scale is stuck at its floor of 1, where the gradients of "
                 f"{self._at_floor} steps have still overflowed. Use {self._safer}.",
+            )
+
+    def note_rescue(self, reason: str | None) -> None:
+        """Count a step. `reason` is why it needed rescuing in fp32, or None if it did not."""
+        self._rescued.append(reason is not None)
+        if sum(self._rescued) >= _RESCUES:
+            self._warn_once(
+                "rescues",
+                f"{_RESCUES} of the last {len(self._rescued)} steps failed in "
+                f"{self._precision.name} and were run again, which is slower than training in "
+                f"fp32. Put the code that fails in an fp32_island, or use precision=fp32. The last "
+                f"cause was: {reason}",
             )
 
     @contextmanager

@@ -16,7 +16,9 @@ from ampkit.guard.scaler import ScaledTwice, recording_scaled, refuse_scaled_los
 from ampkit.guard.snapshot import Snapshot
 from ampkit.loss import Loss
 from ampkit.numerics.islands import autocast_off, widen
+from ampkit.precision.cuda import safe_kernels, true_fp32
 from ampkit.precision.emulation import emulated_half
+from ampkit.precision.execution import on_plain_path
 from ampkit.precision.hardware import DTYPES, Precision
 from ampkit.tensors import map_tensors
 from ampkit.torch_private import foreach_mul_
@@ -139,7 +141,10 @@ class StepRunner:
     ) -> PassResult:
         """Run the step, or other closures, from the start. A scale of None skips backward."""
         self.rewind()
-        return self._forward_backward(closures or self.closures, precision, scale, catch_bugs=True)
+        with true_fp32(self.device):
+            return self._forward_backward(
+                closures or self.closures, precision, scale, catch_bugs=True
+            )
 
     def rewind(self) -> None:
         """Go back to the start of the step, so that the next pass has the same random state."""
@@ -184,9 +189,12 @@ class StepRunner:
             parameter.grad = None
         means, dtype = _WeightedMeans(self.parameters), DTYPES[precision.name]
         half, in_backward = precision.name != "fp32", False
+        emulation = emulated_half() if precision.emulated else nullcontext()
+        # On a GPU's backward thread, a checkpointed layer would be run again off the plain path.
+        threads = torch.autograd.set_multithreading_enabled
         try:
             # Turn off any autocast block of the caller's, which must not cover the backward pass.
-            with autocast_off(), emulated_half() if precision.emulated else nullcontext():
+            with autocast_off(), emulation, safe_kernels(self.device), threads(not on_plain_path()):
                 for index, closure in enumerate(closures):
                     in_backward = False
                     autocast = torch.autocast(self.device.type, dtype) if half else nullcontext()

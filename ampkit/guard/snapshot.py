@@ -52,9 +52,12 @@ class Snapshot:
         # Multiplying by 1 copies all the parameters in a few kernels.
         self._values = foreach_mul(live, 1) if live else ()
         self._cpu_random = torch.get_rng_state()
-        self._device_random = (
-            None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        )
+        devices = {device, *(x.device for x in self._parameters)}
+        self._device_random = {
+            x: torch.get_device_module(x).get_rng_state(x)
+            for x in devices
+            if x.type not in ("cpu", "meta")
+        }
 
     @torch.no_grad()
     def restore_model(self) -> None:
@@ -73,8 +76,8 @@ class Snapshot:
 
     def restore_random_state(self) -> None:
         torch.set_rng_state(self._cpu_random)
-        if self._device_random is not None:
-            torch.get_device_module(self._device).set_rng_state(self._device_random, self._device)
+        for device, state in self._device_random.items():
+            torch.get_device_module(device).set_rng_state(state, device)
 
     @torch.no_grad()
     def may_be_non_finite(self) -> Tensor:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from ampkit.guard.promotion import RESCUES_TO_PROMOTE, Promotions
 from ampkit.guard.runner import FP32, Closure, Failure, PassResult, StepRunner
 from ampkit.guard.scaler import FLOOR, GROWTH_INTERVAL, LossScaler, is_scaler_state
 from ampkit.guard.spikes import SpikeDetector, no_history
+from ampkit.precision.cuda import true_fp32
 from ampkit.precision.emulation import wrap_kernels
 from ampkit.precision.hardware import Precision, choose_precision
 
@@ -184,8 +185,10 @@ class StepGuard:
         runner = self._make_runner(closure)
         names = [] if ids is None else list(map(str, ids))
         number = self._steps + 1 if number is None else number
+        # In half precision, whatever runs in fp32 does so for its accuracy, which TF32 would undo.
+        accuracy = nullcontext() if self.precision == "fp32" else true_fp32(runner.device)
         try:
-            with self._monitor.watching_sigmas():
+            with accuracy, self._monitor.watching_sigmas():
                 verdict = self._run_with_retry(runner)
             diagnosis = self._handle_fault(runner, verdict, number, names)
             if verdict.applied:
@@ -209,6 +212,9 @@ class StepGuard:
         self._update_scale(verdict)
         self._spikes.record(verdict.last)
         self._count_and_log(verdict, str(diagnosis or verdict.headline(number, names)), diagnosis)
+        self._monitor.note_rescue(
+            verdict.reason if verdict.applied and not verdict.routine else None
+        )
         notices += self._monitor.take_notices()
         for notice in notices:
             log.warning("%s", notice)

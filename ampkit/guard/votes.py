@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -33,16 +33,16 @@ class Vote:
 
     def encode(self) -> bytes:
         failure = self.result.failure and self.result.failure.name
-        result = vars(self.result) | {"failure": failure, "outputs": {}}
+        result: dict[str, Any] = vars(self.result) | {"failure": failure, "outputs": {}}
         return json.dumps(vars(self) | {"result": result}).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Vote":
         fields = json.loads(data)
         stored = fields.pop("result")
-        result = PassResult(**{k: tuple(x) if type(x) is list else x for k, x in stored.items()})
-        failure = Failure[stored["failure"]] if stored["failure"] else None
-        return cls(replace(result, failure=failure), **fields)
+        stored |= {name: tuple(x) for name, x in stored.items() if isinstance(x, list)}
+        stored["failure"] = stored["failure"] and Failure[stored["failure"]]
+        return cls(PassResult(**stored), **fields)
 
 
 def control_group(group: "distributed.ProcessGroup") -> "distributed.ProcessGroup":

@@ -1,6 +1,8 @@
 """Choosing a device, and the fastest precision that is safe on it."""
 
 import logging
+import os
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -15,6 +17,9 @@ log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_FLAGS = {"bf16": ("avx512_bf16", "amx_bf16"), "fp16": ("avx512_fp16", "amx_fp16")}
 _AMPERE = (8, 0)
+_TURING_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|\bT\d{3,4}\b|\bMX ?(450|550)")
+_AMD, _AMD_WITH_MATRIX_CORES = re.compile("AMD|Radeon"), re.compile(r"\bMI\d{3}")
+_BUILDS = "https://pytorch.org/get-started/locally/"
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Precision:
     emulated: bool = False
 
 
-def set_up(device: str, precision: str, *, tf32: bool) -> tuple[torch.device, Precision]:
+def set_up(device: str, precision: str, *, tf32: bool = False) -> tuple[torch.device, Precision]:
     """Choose the device and the precision, and set what torch keeps for the whole process."""
     chosen = choose_device(device)
     allow_tf32(chosen, tf32)
@@ -35,15 +40,19 @@ def set_up(device: str, precision: str, *, tf32: bool) -> tuple[torch.device, Pr
 
 
 def choose_device(requested: str) -> torch.device:
-    """Resolve `auto` to a CUDA GPU if there is one, and check that any other choice exists."""
+    """Resolve `auto` to a CUDA GPU that works, if any, and check that any other choice does."""
     if requested == "auto":
         if torch.cuda.is_available():
-            return torch.device("cuda")
-        if shutil.which("nvidia-smi"):
+            problem = _problem_with_gpu(torch.device("cuda"))
+            if not problem:
+                return torch.device("cuda")
+            log.warning("%s Until then, the CPU is used.", problem)
+        elif shutil.which("nvidia-smi"):
             log.warning(
                 "This machine has NVIDIA's driver, but torch %s cannot use a GPU, so the CPU is "
-                "used. Install a CUDA build of torch: https://pytorch.org/get-started/locally/",
+                "used. Install a CUDA build of torch: %s",
                 torch.__version__,
+                _BUILDS,
             )
         return torch.device("cpu")
     known = devices()
@@ -52,7 +61,10 @@ def choose_device(requested: str) -> torch.device:
             f"device={requested}: torch {torch.__version__} finds no such device here. "
             f"Choose from {', '.join(known)}."
         )
-    return torch.device(requested)
+    device = torch.device(requested)
+    if device.type == "cuda" and (problem := _problem_with_gpu(device)):
+        raise UsageError(f"device={requested}: {problem}")
+    return device
 
 
 def devices() -> list[str]:
@@ -115,16 +127,39 @@ def _fastest(device: torch.device) -> Precision:
     name = torch.cuda.get_device_name(device)
     if _gpu_has_bf16(device):
         return Precision("bf16", f"{name} has bf16 tensor cores, which need no loss scale")
-    # The GTX 16 series has the compute capability of a T4, but no tensor cores.
-    if torch.cuda.get_device_capability(device) >= (7, 0) and "GTX 16" not in name:
+    if _has_tensor_cores(device):
         return Precision("fp16", f"{name} has tensor cores for fp16 but not for bf16")
     return Precision("fp32", f"{name} has no tensor cores, so half precision gains little")
 
 
+def _problem_with_gpu(device: torch.device) -> str | None:
+    """Run a kernel, since torch also lists GPUs that it has none for. Say what went wrong."""
+    # Under torchrun, try only this rank's GPU: a context on another would take memory there.
+    rank = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+    index = rank if device.index is None else device.index
+    try:
+        torch.ones(1, device=torch.device("cuda", index)).exp().item()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        if "no kernel image" in cause or "invalid device function" in cause:
+            remedy = f"Install a build of torch that supports this GPU ({_BUILDS})"
+        else:
+            remedy = "Check the driver, and what else is using the GPU, with nvidia-smi"
+        return f"torch {torch.__version__} cannot run on GPU {index} ({cause}). {remedy}."
+    return None
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    if torch.version.hip or _AMD.search(name):
+        # Here the capability is AMD's own number. Radeons have matrix cores from gfx11 (RDNA 3) on.
+        return capability >= (11, 0) or bool(_AMD_WITH_MATRIX_CORES.search(name))
+    return capability >= (7, 0) and not _TURING_WITHOUT_TENSOR_CORES.search(name)
+
+
 def _gpu_has_bf16(device: torch.device) -> bool:
-    # Do not use torch.cuda.is_bf16_supported(), which is also true on a T4 that emulates bf16
-    # slowly.
-    return torch.cuda.get_device_capability(device) >= _AMPERE
+    # torch.cuda.is_bf16_supported() is no use here: it is also true on a T4, which emulates bf16.
+    return _has_tensor_cores(device) and torch.cuda.get_device_capability(device) >= _AMPERE
 
 
 def _cpu_has(name: str) -> bool:

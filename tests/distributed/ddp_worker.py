@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import json
 import math
 import sys
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -13,9 +15,13 @@ import torch
 from torch import distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from ampkit import Loss, StepGuard
+from ampkit.cli.hydra_app import compose
 from ampkit.engine.distributed import joined
+from ampkit.engine.recipe import load_split
+from ampkit.engine.registry import recipe_class, typed
 
 PLACES = ("before", "forward", "after", "backward", "last in backward", "inf", "inf gradient")
 # Each fault happens once, in half precision, so that every step is rescued. The first comes before
@@ -153,13 +159,57 @@ def slow_handler(rank):
     return guard.step(micro_batches(model, 0, rank, 1, "inf")).applied, model.shared.item()
 
 
-def main(folder):
+class FailingPartWay(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.calls += 1
+        return fail() if self.calls == 40 else func(*args, **(kwargs or {}))
+
+
+def recipe_through_faults(ranks, overrides, count):
+    """Rank 1 meets each fault in its first micro-batch, and then each in its last."""
+    config = typed(compose(overrides))
+    kind = recipe_class(config.recipe)
+    torch.manual_seed(0)
+    recipe = kind(config, ranks.broadcast(ranks.is_main and kind.prepare(config)))
+    clips, parameters = load_split(recipe, "train"), list(recipe.parameters())
+    options = {"precision": "bf16", "diagnose": False, "process_group": distributed.group.WORLD}
+    guard, log = StepGuard(recipe, torch.optim.SGD(parameters, 1e-3), **options), []
+
+    def closure(index, event):
+        event = event if ranks.rank == 1 and torch.is_autocast_enabled("cpu") else None
+        if event == "before":
+            fail()
+        batch = recipe.collate([clips[(ranks.rank + index) % len(clips)]])
+        with FailingPartWay() if event == "forward" else nullcontext():
+            loss = recipe.loss(batch)
+        if event == "backward":
+            hooks.append(parameters[len(parameters) // 2].register_hook(fail_once))
+        extra = {"injected": parameters[0].sum() * math.inf} if event == "inf" else {}
+        return Loss({**loss.terms, **extra}, loss.frames)
+
+    def fail_once(_):
+        hooks.pop().remove()
+        fail()
+
+    hooks = []
+    for where, event in itertools.product({0, count - 1}, ("before", "forward", "backward", "inf")):
+        steps = [functools.partial(closure, i, i == where and event) for i in range(count)]
+        result = guard.step(steps)
+        log.append((result.applied, result.retried, result.reason.startswith("on rank 1, ")))
+    return log, {name: x.clone() for name, x in recipe.state_dict().items()}
+
+
+def main(folder, recipes):
     with joined(2) as ranks:
         seen = {case: through_events(ranks.rank, *case) for case in CASES}
+        for overrides, count in itertools.product(recipes, (1, 2)):
+            seen[overrides[0], count] = recipe_through_faults(ranks, overrides, count)
         seen["plain"] = beside_plain_ddp(ranks.rank)
         seen["slow"] = slow_handler(ranks.rank)
         torch.save(seen, folder / f"rank{ranks.rank}.pt")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

@@ -1,5 +1,7 @@
 """The guard on DistributedDataParallel's own reducer."""
 
+import itertools
+import json
 import sys
 
 import pytest
@@ -11,17 +13,25 @@ from ampkit import StepGuard
 from ampkit import torch_private as private
 from tests.distributed import ddp_worker as worker
 from tests.distributed.launch import torchrun
-from tests.helpers import assert_same
+from tests.helpers import TINY, TINY_SPEECH, assert_same
 
 
-def test_two_ranks(tmp_path):
+def test_two_ranks(tmp_path, songs, sentences, cache):
     """These checks share one test because launching the ranks takes most of their time."""
-    result = torchrun("tests.distributed.ddp_worker", tmp_path)
+    recipes = [
+        ["recipe=mdn_svs", f"data.root={songs}", f"data.cache={cache}", *TINY],
+        ["recipe=tacotron2", f"data.root={sentences}", f"data.cache={cache}", *TINY_SPEECH],
+    ]
+    result = torchrun("tests.distributed.ddp_worker", tmp_path, json.dumps(recipes))
     assert result.returncode == 0, result.stderr
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     for wrap, count in worker.CASES:
         assert_same(first[wrap, count], second[wrap, count])
         check_against_one_process(wrap, count, *first[wrap, count])
+
+    for case in itertools.product((overrides[0] for overrides in recipes), (1, 2)):
+        assert_same(first[case], second[case])
+        assert first[case][0] == [(True, True, True)] * 4 * case[1], case
 
     sent_early, guarded, plain = first["plain"]
     assert sum(sent_early) > len(sent_early) / 2 > 1, "The user's hook sends during backward."

@@ -54,37 +54,39 @@ def test_a_nan_gradient_is_traced_to_the_layer_and_the_term(device, precision):
     assert "Terms:    fit\n" in report
 
 
-def test_a_mask_and_a_value_that_is_thrown_away_are_not_blamed():
+def test_a_mask_and_a_value_that_is_thrown_away_are_not_blamed(device):
     def attend(x):
-        return x.masked_fill(torch.eye(3, 4).bool(), -math.inf).softmax(-1)
+        return x.masked_fill(torch.eye(3, 4).bool().to(device), -math.inf).softmax(-1)
 
     def discard(x):
         return torch.where(x > -9, x, (-x.detach().abs()).log()) + torch.empty_like(x).zero_()
 
-    report = diagnose(attend, discard, lambda x: (x - 9).log())
+    report = diagnose(attend, discard, lambda x: (x - 9).log(), device=device)
     assert "Where:    3," in report
     assert "log gave NaN" in report
 
 
-def test_a_row_that_is_all_masked_is_blamed_on_the_softmax():
-    report = diagnose(lambda x: x.masked_fill(x < 99, -math.inf), lambda x: x.softmax(-1))
+def test_a_row_that_is_all_masked_is_blamed_on_the_softmax(device):
+    report = diagnose(
+        lambda x: x.masked_fill(x < 99, -math.inf), lambda x: x.softmax(-1), device=device
+    )
     assert "Where:    2," in report
     assert "softmax gave NaN from inputs of -inf to -inf" in report
 
 
-def test_a_value_is_followed_through_views_and_writes_in_place():
+def test_a_value_is_followed_through_views_and_writes_in_place(device):
     def spoil(x):
         x = x.clone()
         x[:, 0].div_(0)
         return x
 
-    assert "Where:    1," in diagnose(spoil, lambda x: x.flip(0).T.mul_(2).T)
+    assert "Where:    1," in diagnose(spoil, lambda x: x.flip(0).T.mul_(2).T, device=device)
 
 
-def test_a_nan_in_the_data_names_its_row():
+def test_a_nan_in_the_data_names_its_row(device):
     x = torch.randn(3, 4)
     x[1, 2] = math.nan
-    report = diagnose(x=x)
+    report = diagnose(x=x, device=device)
     assert "was given an input of shape (3, 4)" in report
     assert "Clips:    b\n" in report
 
@@ -99,11 +101,11 @@ def test_an_exception_of_half_precision_alone_is_placed():
     assert report.endswith("keep 1 in fp32, with fp32_island")
 
 
-def test_an_exception_is_traced_to_what_made_the_nan():
+def test_an_exception_is_traced_to_what_made_the_nan(device):
     def check(x):
         return torch.distributions.Normal(x, 1.0).mean
 
-    assert "Where:    1," in diagnose(lambda x: x / 0 * 0, check)
+    assert "Where:    1," in diagnose(lambda x: x / 0 * 0, check, device=device)
     assert "Where:    1," in diagnose(lambda x: torch.linalg.cholesky(0 * x.T @ x) + x)
 
 
@@ -115,8 +117,8 @@ def test_an_exception_is_traced_to_what_made_the_nan():
         ("poisoned_buffer", "Where:    1,"),
     ],
 )
-def test_faults_outside_the_layers(fault, named):
-    rig = Rig("fp32")
+def test_faults_outside_the_layers(device, fault, named):
+    rig = Rig("fp32", device)
     assert named in rig.guard.step(getattr(rig, fault)).diagnosis
 
 

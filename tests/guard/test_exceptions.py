@@ -10,7 +10,7 @@ from tests.helpers import PRECISIONS, assert_same
 
 
 def singular_cholesky(loss):
-    return torch.linalg.cholesky(loss * torch.zeros(2, 2)).sum()
+    return torch.linalg.cholesky(loss * loss.new_zeros(2, 2)).sum()
 
 
 def nan_mean(loss):
@@ -18,7 +18,8 @@ def nan_mean(loss):
 
 
 def nan_probability(loss):
-    return torch.nn.functional.binary_cross_entropy(loss * math.nan, torch.ones(()))
+    with torch.autocast(loss.device.type, enabled=False):  # CUDA's autocast refuses it.
+        return torch.nn.functional.binary_cross_entropy(loss * math.nan, loss.new_ones(()))
 
 
 def own_message(loss):
@@ -77,9 +78,9 @@ def shape_check_after_a_nan_check(loss):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("raiser", "message"), NUMERICAL)
 def test_a_numerical_exception_is_a_skip_with_its_message(
-    caplog, precision, retry, raiser, message
+    caplog, device, precision, retry, raiser, message
 ):
-    rig = Rig(precision, retry=retry)
+    rig = Rig(precision, device, retry=retry)
     before, scale = rig.state(), rig.guard.scale
     result = rig.guard.step(lambda: raiser(rig.loss()), ids=["clip9"])
     assert not result.applied
@@ -90,8 +91,8 @@ def test_a_numerical_exception_is_a_skip_with_its_message(
     assert rig.guard.scale == (scale / 2 if precision == "fp16" and not retry else scale)
 
 
-def test_an_exception_that_only_half_precision_raises_is_rescued(caplog):
-    rig = Rig("fp16")
+def test_an_exception_that_only_half_precision_raises_is_rescued(caplog, device):
+    rig = Rig("fp16", device)
     result = rig.guard.step(
         lambda: -torch.distributions.Normal(rig.model(1e6 * rig.x), 1.0).log_prob(rig.y).mean()
     )
@@ -100,8 +101,8 @@ def test_an_exception_that_only_half_precision_raises_is_rescued(caplog):
 
 
 @pytest.mark.parametrize("retry", [True, False])
-def test_anomaly_mode_still_lets_the_scale_come_down(retry):
-    rig = Rig("fp16", retry=retry)
+def test_anomaly_mode_still_lets_the_scale_come_down(device, retry):
+    rig = Rig("fp16", device, retry=retry)
     with torch.autograd.set_detect_anomaly(True), pytest.warns(UserWarning, match="Error detected"):
         result = rig.guard.step(rig.backward_overflow)
     assert (result.applied, rig.guard.scale) == (retry, 2.0**15)
@@ -110,8 +111,8 @@ def test_anomaly_mode_still_lets_the_scale_come_down(retry):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("bug", [shape_error, missing_key, shape_check_after_a_nan_check])
-def test_a_bug_is_raised_after_the_undo(precision, bug):
-    rig = Rig(precision)
+def test_a_bug_is_raised_after_the_undo(device, precision, bug):
+    rig = Rig(precision, device)
     before = rig.state()
     with pytest.raises((RuntimeError, KeyError, ValueError), match=r"shape|nan"):
         rig.guard.step(lambda: bug(rig.loss()))
@@ -172,3 +173,26 @@ def test_a_message_that_only_shares_a_word_with_numerical_faults_is_raised(messa
 )
 def test_a_message_about_values_is_a_skip(message):
     assert message in step_that_raises(message).reason
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "MPS backend out of memory (MPS allocated: 9 GB)",
+        "HIP error: out of memory",
+    ],
+)
+def test_running_out_of_memory_is_never_retried_whichever_library_says_so(message):
+    calls = []
+
+    def closure():
+        calls.append(None)
+        raise RuntimeError(message)
+
+    with pytest.raises(RuntimeError):
+        Rig("fp16").guard.step(closure)
+    assert len(calls) == 1

@@ -51,21 +51,21 @@ def test_a_layer_that_always_overflows_is_promoted_and_the_loss_follows_fp32(dev
     assert list(dtypes.values()) == [torch.float16] * 2
 
 
-def test_a_promotion_survives_a_resume_and_can_be_turned_off():
-    guard, _ = fit(Loud(), 10)
-    resumed, results = fit(Loud(), 3, guard.state_dict())
+def test_a_promotion_survives_a_resume_and_can_be_turned_off(device):
+    guard, _ = fit(Loud().to(device), 10)
+    resumed, results = fit(Loud().to(device), 3, guard.state_dict())
     assert (resumed.promoted, any(x.diagnosis for x in results)) == (guard.promoted, False)
-    off, results = fit(Loud(), 6, guard.state_dict(), promote=False)
+    off, results = fit(Loud().to(device), 6, guard.state_dict(), promote=False)
     assert (off.promoted, all(x.retried for x in results)) == ((), True)
 
 
-def test_an_overflow_between_layers_promotes_the_layer_before_and_not_the_model():
+def test_an_overflow_between_layers_promotes_the_layer_before_and_not_the_model(device):
     class Squares(Loud):
         def forward(self, x):
             hidden = 100 * self.first(x)
             return self.last(hidden * hidden / 1e6)
 
-    assert fit(Squares(), 5)[0].promoted == ("first",)
+    assert fit(Squares().to(device), 5)[0].promoted == ("first",)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -78,8 +78,8 @@ def test_an_overflow_in_the_loss_promotes_only_the_last_layer(wrapped):
     assert guard.promoted == ("0." * wrapped + "1.1",)
 
 
-def test_earlier_rescues_do_not_put_a_promotion_off():
-    rig = Rig("fp16")
+def test_earlier_rescues_do_not_put_a_promotion_off(device):
+    rig = Rig("fp16", device)
     for _ in range(30):
         rig.guard.step(rig.backward_overflow)
         rig.guard.step(rig.loss)
@@ -95,8 +95,8 @@ def test_a_promotion_survives_a_change_of_wrapper():
     assert resumed.promoted == tuple(f"module.{name}" for name in guard.promoted)
 
 
-def test_a_generators_overflow_does_not_poison_the_critic_of_another_guard():
-    critic, generator = Rig("fp16"), nn.Linear(4, 4)
+def test_a_generators_overflow_does_not_poison_the_critic_of_another_guard(device):
+    critic, generator = Rig("fp16", device), nn.Linear(4, 4).to(device)
     guard = StepGuard(generator, torch.optim.Adam(generator.parameters()))
     critic.guard.step(critic.loss)
     assert guard.step(lambda: critic.model(generator(1e6 * critic.x)).float().mean()).retried

@@ -15,6 +15,13 @@ CPU = torch.device("cpu")
         ("Tesla T4", (7, 5), "fp16"),
         ("GeForce GTX 1660", (7, 5), "fp32"),
         ("GeForce GTX 1080", (6, 1), "fp32"),
+        ("NVIDIA T1000 8GB", (7, 5), "fp32"),
+        ("NVIDIA GeForce MX450", (7, 5), "fp32"),
+        ("Quadro RTX 4000", (7, 5), "fp16"),
+        ("AMD Radeon RX 6800", (10, 3), "fp32"),
+        ("AMD Radeon RX 7900 XTX", (11, 0), "bf16"),
+        ("AMD Instinct MI50", (9, 0), "fp32"),
+        ("AMD Instinct MI250X", (9, 0), "bf16"),
     ],
 )
 def test_auto_on_a_gpu(monkeypatch, name, capability, expected):

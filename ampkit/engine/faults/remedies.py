@@ -11,7 +11,7 @@ from pathlib import Path
 from ampkit.config.sections import RunConfig
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.registry import source_file
-from ampkit.errors import UsageError
+from ampkit.errors import in_place_of
 from ampkit.guard.diagnosis import Diagnosis
 from ampkit.guard.exceptions import is_out_of_memory
 
@@ -99,7 +99,7 @@ def explaining_out_of_memory(config: RunConfig) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         message = "The device ran out of memory. Choose a smaller model, or halve each batch with "
-        raise UsageError.in_place_of(error, f"{message}{smaller_batches(config)}.") from error
+        raise in_place_of(error, f"{message}{smaller_batches(config)}.") from error
 
 
 def listing(key: str, names: Iterable[str]) -> str:
