@@ -71,9 +71,26 @@ def set_own_parameters(module: nn.Module, tensors: Sequence[Tensor]) -> None:
     own.update({str(index): tensor for index, tensor in enumerate(tensors)})
 
 
-def ddp_parameters(ddp: DistributedDataParallel) -> tuple[list[Tensor], int]:
-    """Return the parameters that DDP does not ignore, and how many were trainable at its start."""
-    return list(ddp._module_parameters), ddp._get_ddp_logging_data()["num_parameter_tensors"]
+def ddp_parameters(ddp: DistributedDataParallel) -> list[Tensor] | None:
+    """Return the parameters that DDP averages: those that were trainable when it was made.
+
+    With sparse gradients, torch only tells how many they are. If that does not settle which, the
+    result is None.
+    """
+    everything = list(ddp._module_parameters)
+    count = ddp._get_ddp_logging_data()["num_parameter_tensors"]
+    if len(everything) == count:
+        return everything
+    try:
+        held = {x for each in ddp.reducer._get_zeros_like_grad_buckets() for x in each.parameters()}
+    except RuntimeError:
+        held = {x for x in everything if x.requires_grad}
+    return [x for x in everything if x in held] if len(held) == count else None
+
+
+def fill_buckets_in_order(ddp: DistributedDataParallel) -> None:
+    """Have `rebuild_buckets` follow the order of the module's parameters."""
+    ddp.reducer._push_all_rebuilt_params()
 
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:
@@ -82,5 +99,5 @@ def rebuild_buckets(ddp: DistributedDataParallel) -> None:
 
 
 def reset_reducer(ddp: DistributedDataParallel) -> None:
-    """Make DDP forget a backward pass that did not end normally, and the order that it saw."""
+    """Make DDP expect no backward pass, and forget the order that it saw. Its buckets stay."""
     ddp.reducer._reset_state()

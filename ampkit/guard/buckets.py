@@ -7,6 +7,7 @@ guard notes which gradients the reducer has seen, and back-propagates zeros into
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +17,13 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from ampkit.torch_private import ddp_parameters, set_own_parameters
+from ampkit.torch_private import (
+    ddp_parameters,
+    fill_buckets_in_order,
+    rebuild_buckets,
+    reset_reducer,
+    set_own_parameters,
+)
 
 # A DDP that the guard makes has about this many buckets, of 1 to 25 MB. With DDP's usual 25 MB, a
 # small model has one large bucket, which can be sent only when the backward pass is nearly over.
@@ -26,10 +33,21 @@ _guarded: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 
 
 class Buckets:
-    """One DDP's gradient buckets. In each pass, call `start`, run backward, and call `finish`."""
+    """One DDP's gradient buckets.
 
-    def __init__(self, ddp: DistributedDataParallel) -> None:
-        self.ddp, self.parameters = ddp, _reduced_parameters(ddp)
+    In each pass, all ranks call `open`, then `start` before the last backward pass and `finish`
+    after it, and then `close`.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, *, ordered: bool = False) -> None:
+        parameters = ddp_parameters(ddp)
+        if parameters is None:
+            raise ValueError(
+                "Parameters were frozen or unfrozen after DistributedDataParallel wrapped the "
+                "model, so StepGuard cannot tell which it averages. Wrap the model again."
+            )
+        self.ddp, self.parameters = ddp, parameters
+        self._ordered = ordered  # Whether the buckets have their final order.
         self._sparse = {module.weight for module in _sparse_modules(ddp)}
         with _unfrozen(self.parameters):
             # This tensor depends on every parameter, so DDP takes none of them for unused.
@@ -38,6 +56,12 @@ class Buckets:
         self._accumulators = [node for node, _ in self._all_used.grad_fn.next_functions]
         self._waiting: set[int] | None = None  # The indices of the gradients that are still due.
         self._hooks: list[RemovableHandle] = []
+
+    def open(self) -> None:
+        """Clear what a use of the module outside the guard has left pending."""
+        rebuild_buckets(self.ddp)
+        # A forward pass outside the closures would make the first micro-batch start the averaging.
+        reset_reducer(self.ddp)
 
     def start(self) -> None:
         """Have the next backward pass average the gradients, as DDP's forward pass would."""
@@ -62,6 +86,13 @@ class Buckets:
         if missing:
             with _unfrozen(missing):
                 self._zero_from(missing).backward()
+
+    def close(self, *, completed: bool) -> None:
+        """Leave nothing pending, so that one rank can then run a pass alone."""
+        if completed and not self._ordered:
+            rebuild_buckets(self.ddp)
+            self._ordered = True
+        reset_reducer(self.ddp)
 
     def _zero_from(self, parameters: Sequence[Tensor]) -> Tensor:
         with torch.enable_grad():
@@ -100,22 +131,27 @@ def make_buckets(
     parameters: Sequence[Tensor], model: nn.Module, group: "distributed.ProcessGroup"
 ) -> Buckets:
     """Put `parameters` under a new DDP, which only averages and never runs forward."""
+    # DDP expects a sparse gradient only of a weight that it finds in a sparse embedding. One that
+    # another layer shares has a dense gradient.
+    owners = Counter(x for module in model.modules() for x in module.parameters(recurse=False))
     wanted, dense = set(parameters), nn.Module()
-    set_own_parameters(dense, parameters)
-    # DDP expects a sparse gradient only if the first module in which it meets a weight says so.
-    sparse = [module for module in _sparse_modules(model) if module.weight in wanted]
+    sparse = [x for x in _sparse_modules(model) if x.weight in wanted and owners[x.weight] == 1]
+    wanted.difference_update(module.weight for module in sparse)
+    # Backward reaches the last layers first.
+    set_own_parameters(dense, [x for x in reversed(parameters) if x in wanted])
     megabytes = sum(x.numel() * x.element_size() for x in parameters) / 2**20
     with _unfrozen(parameters):
         ddp = DistributedDataParallel(
-            nn.ModuleList([*sparse, dense]),
+            nn.ModuleList([dense, *sparse]),
             process_group=group,
             init_sync=False,
             bucket_cap_mb=min(max(megabytes / _BUCKETS, _FEWEST_MB), _MOST_MB),
-            # With this, DDP never reorders its buckets. That would change the order of its sums
-            # after the first step, and a resumed run would have other bits.
-            find_unused_parameters=True,
         )
-        return Buckets(ddp)
+        # Fix the buckets now. If they followed the first backward pass, that step would add up in
+        # another order than later ones, and a resumed run would have other bits.
+        fill_buckets_in_order(ddp)
+        rebuild_buckets(ddp)
+        return Buckets(ddp, ordered=True)
 
 
 class _Zero(torch.autograd.Function):
@@ -134,18 +170,6 @@ class _Zero(torch.autograd.Function):
 
 def _cross_off(waiting: set[int], index: int, *_: object) -> None:
     waiting.discard(index)
-
-
-def _reduced_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
-    """Return the parameters that were trainable when `ddp` was made, since it averages those."""
-    everything, count = ddp_parameters(ddp)
-    for candidates in (everything, [x for x in everything if x.requires_grad]):
-        if len(candidates) == count:
-            return candidates
-    raise ValueError(
-        "Parameters were frozen or unfrozen after DistributedDataParallel wrapped the model, so "
-        "StepGuard cannot tell which of them it averages. Make the guard before you do that."
-    )
 
 
 def _sparse_modules(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:

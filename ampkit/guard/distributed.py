@@ -7,6 +7,7 @@ Whatever happens to it, each rank takes part in the same collectives, in the sam
 3. After it, the ranks exchange votes on how the pass went (votes.py).
 """
 
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from ampkit.guard.runner import NO_FRAMES, Averaging, Failure, PassResult, StepR
 from ampkit.guard.scaler import FLOOR
 from ampkit.guard.votes import Vote, control_group, exchange
 from ampkit.precision.hardware import Precision
-from ampkit.torch_private import foreach_copy_, is_persistent, rebuild_buckets, reset_reducer
+from ampkit.torch_private import foreach_copy_, is_persistent
 
 T = TypeVar("T")
 
@@ -60,7 +61,10 @@ class GradientReducer:
 def make_reducer(model: nn.Module, group: "distributed.ProcessGroup | None") -> GradientReducer:
     """Reduce over the ranks of any DDP in `model`, or else over `group`, or else not at all."""
     ddps = find_ddps(model)
-    group = ddps[0].process_group if ddps else group
+    groups = [ddp.process_group for ddp in ddps] + ([] if group is None else [group])
+    if len({tuple(distributed.get_process_group_ranks(each)) for each in groups}) > 1:
+        raise ValueError("A guard's DDP modules and its process_group must have the same ranks.")
+    group = groups[0] if groups else None
     if group is None or group.size() == 1:
         return GradientReducer()
     return _DdpReducer(model, group, ddps)
@@ -82,6 +86,9 @@ class _DdpReducer(GradientReducer):
         self._thawed: set[Tensor] = set()  # The parameters that a closure unfreezes by itself.
         # The modules whose buffers each rank keeps to itself.
         self._unshared = {x for ddp in ddps if not _shares_buffers(ddp) for x in ddp.modules()}
+        # SyncBatchNorm's backward pass has collectives too. If buckets went out between them, a
+        # rank with an unused parameter would send them in another order.
+        self._overlap = not any(isinstance(x, nn.SyncBatchNorm) for x in model.modules())
         self._pass: _DdpAveraging  # The latest pass.
 
     @contextmanager
@@ -89,11 +96,13 @@ class _DdpReducer(GradientReducer):
         control_group(self._group)  # Make it now, while no collective is under way.
         buckets = self._buckets_for(runner.parameters)
         for each in buckets:
-            rebuild_buckets(each.ddp)
-        self._pass = _DdpAveraging(buckets, runner, self._group)
+            each.open()
+        self._pass = _DdpAveraging(buckets, runner, self._group, overlap=self._overlap)
         try:
             yield self._pass
         except Exception as error:
+            if is_out_of_memory(error):  # Free the activations, to make room for the buckets.
+                traceback.clear_frames(error.__traceback__)
             self._vote(PassResult(Failure.FORWARD, None, raised=True), error)
             raise
 
@@ -146,22 +155,18 @@ class _DdpReducer(GradientReducer):
                 foreach_copy_(buffers, list(map(Tensor.view_as, parts, buffers)))
 
     def _vote(self, result: PassResult, error: Exception | None = None) -> list[Vote]:
-        """Finish the pass's collectives, and return every rank's vote.
-
-        Each DDP is left with nothing pending, so that one rank can then run a pass alone.
-        """
+        """Finish the pass's collectives, and return every rank's vote."""
         self._pass.finish()
         own = Vote(result, self._pass.unused, self._pass.thawed)
         if error:
             own = replace(own, error=summarise(error), out_of_memory=is_out_of_memory(error))
         votes = exchange(own, control_group(self._group))
-        if any(vote.result.raised for vote in votes):
+        raised = any(vote.result.raised for vote in votes)
+        if raised:
             # A backward pass that raised after its last gradient has not waited for its buckets.
             distributed.barrier(self._group)
-            for each in self._pass.buckets:
-                reset_reducer(each.ddp)
         for each in self._pass.buckets:
-            rebuild_buckets(each.ddp)
+            each.close(completed=not raised)
         return votes
 
     def _buckets_for(self, parameters: Sequence[Tensor]) -> list[Buckets]:
@@ -208,9 +213,17 @@ class _DdpAveraging:
     """One rank's share of the collectives in one pass."""
 
     def __init__(
-        self, buckets: Sequence[Buckets], runner: StepRunner, group: "distributed.ProcessGroup"
+        self,
+        buckets: Sequence[Buckets],
+        runner: StepRunner,
+        group: "distributed.ProcessGroup",
+        *,
+        overlap: bool,
     ) -> None:
         self.buckets, self._runner, self._group = buckets, runner, group
+        # Only one DDP sends during backward. The buckets of two would go out in an order that
+        # depends on the graph, which a rank that has raised could not follow.
+        self._leader = buckets[0] if overlap and buckets else None
         self._started = self._finished = False
         self.unused: list[int] = []
         self.thawed: list[int] = []
@@ -220,10 +233,8 @@ class _DdpAveraging:
         own = frames if isinstance(frames, Tensor) else torch.full((), float(frames), device=device)
         total = own.to(device, copy=True)
         distributed.all_reduce(total, group=self._group)
-        # Only one DDP sends during backward. The buckets of two would go out in an order that
-        # depends on the graph, which a rank that has raised could not follow.
-        for each in self.buckets[:1]:
-            each.start()
+        if self._leader:
+            self._leader.start()
         return own * self._group.size() / total.clamp(min=1e-30)
 
     def finish(self) -> None:

@@ -48,13 +48,13 @@ class LossScaler:
             scaler = GradScaler(
                 device.type, INITIAL, growth_interval=growth_interval, enabled=enabled
             )
-        elif growth_interval not in (GROWTH_INTERVAL, scaler.get_growth_interval()):
-            raise ValueError("Give growth_interval to your GradScaler, and not to StepGuard too.")
         elif enabled and not scaler.is_enabled():
             raise ValueError(
                 "fp16 needs a loss scale, but the GradScaler is disabled. One made for CUDA "
                 f'disables itself where there is no GPU. Pass GradScaler("{device.type}").'
             )
+        elif growth_interval != GROWTH_INTERVAL:
+            raise ValueError("Give growth_interval to your GradScaler, and not to StepGuard too.")
         self.scaler, self.enabled = scaler, enabled
         self._kept = {"scale": INITIAL, "clean_steps": 0}  # A disabled GradScaler holds nothing.
         self._one = torch.ones((), device=device)
@@ -101,8 +101,10 @@ class LossScaler:
         if state:
             # A scale that has collapsed to 0 would never grow again.
             scale = min(max(state["scale"], FLOOR), CAP)
-            self._kept = {"scale": scale, "clean_steps": state["_growth_tracker"]}
-            self.scaler.load_state_dict(state | {"scale": scale})
+            # GradScaler grows only when its count equals the interval, which may have been lowered.
+            count = min(state["_growth_tracker"], state.get("growth_interval", math.inf) - 1)
+            self._kept = {"scale": scale, "clean_steps": count}
+            self.scaler.load_state_dict(state | {"scale": scale, "_growth_tracker": count})
 
     def _update(self, *, overflowed: bool) -> None:
         self._verdict.grad = self._one * (math.inf if overflowed else 0.0)

@@ -212,9 +212,9 @@ class StepGuard:
         self._update_scale(verdict)
         self._spikes.record(verdict.last)
         self._count_and_log(verdict, str(diagnosis or verdict.headline(number, names)), diagnosis)
-        self._monitor.note_rescue(
-            verdict.reason if verdict.applied and not verdict.routine else None
-        )
+        # Overflows that the scale causes have an alarm of their own.
+        rescued = verdict.applied and not verdict.scale_at_fault
+        self._monitor.note_rescue(verdict.reason if rescued else None)
         notices += self._monitor.take_notices()
         for notice in notices:
             log.warning("%s", notice)

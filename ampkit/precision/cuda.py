@@ -111,19 +111,42 @@ def _checked(name: str, native: Any, keyset: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _safe_rnn(name: str, native: Any, keyset: Any, /, *args: Any) -> Any:
-    """Run an RNN so that cuDNN can take its gradient, and does not lose it.
+    """Run an RNN so that its gradient exists, does not underflow, and can be repeated.
 
     This applies outside a guarded pass too, since an activation checkpoint runs the RNN again on
     autograd's thread, where no flag of ours is visible.
     """
     at = _DROPOUT_AT[name.partition(".")[2]]
-    if torch.is_grad_enabled() and not args[at + 1]:
-        # cuDNN has no backward pass in eval mode. Training mode with no dropout computes the same.
-        args = (*args[:at], 0.0, True, *args[at + 2 :])
-    if not (
-        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
-    ):
-        return native.call_boxed(keyset, *args)
-    # Under bf16 autocast cuDNN would use fp16, where gradients underflow without a loss scale.
-    with torch.autocast("cuda", enabled=False):
-        return native.call_boxed(keyset, *map_tensors(widen, args))
+    layers, dropout, train = args[at - 1 : at + 2]
+    bf16 = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
+
+    def run(*arguments: Any) -> Any:
+        # Dropout is never cuDNN's, and without it training mode computes the same as eval mode.
+        # That is the only mode in which cuDNN has a backward pass.
+        arguments = (*arguments[:at], 0.0, train or torch.is_grad_enabled(), *arguments[at + 2 :])
+        if not bf16:
+            return native.call_boxed(keyset, *arguments)
+        # Under bf16 autocast cuDNN would use fp16, where gradients underflow without a loss scale.
+        with torch.autocast("cuda", enabled=False):
+            return native.call_boxed(keyset, *map_tensors(widen, arguments))
+
+    return _layer_by_layer(run, args, at) if train and dropout and layers > 1 else run(*args)
+
+
+def _layer_by_layer(run: Callable[..., Any], args: tuple[Any, ...], at: int) -> tuple[Tensor, ...]:
+    """Run a stacked RNN with torch's dropout between its layers.
+
+    cuDNN's dropout has a random state of its own. A retry cannot restore it, and it is rebuilt,
+    slowly, after each `manual_seed`, which the trainer calls for every micro-batch.
+    """
+    # cuDNN copies one layer's weights out of the flat buffer, and would advise flattening them.
+    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+    x, (hidden, weights, has_biases, layers, dropout), states = args[0], args[at - 4 : at + 1], []
+    count = len(weights) // layers
+    for layer in range(layers):
+        start = map_tensors(lambda state: state.chunk(layers)[layer], hidden)  # noqa: B023
+        own = weights[layer * count :][:count]
+        x = torch.nn.functional.dropout(x, dropout) if layer else x
+        x, *last = run(x, *args[1 : at - 4], start, own, has_biases, 1, *args[at:])
+        states.append(last)
+    return x, *(torch.cat(parts) for parts in zip(*states, strict=True))

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ampkit import Recipe, StepGuard
 from ampkit.cli.hydra_app import compose
 from ampkit.cli.overrides import for_hydra
-from ampkit.config.sections import Config
+from ampkit.config.sections import RunConfig
 from ampkit.data.dataset import Batch
 from ampkit.engine.distributed import Ranks, joined
 from ampkit.engine.loader import TrainLoader
@@ -43,7 +43,7 @@ class TotalLoss(nn.Module):
         return torch.stack(list(self.recipe.loss(batch).terms.values())).sum()
 
 
-def compare(config: Config, ranks: Ranks, rounds: int) -> str:
+def compare(config: RunConfig, ranks: Ranks, rounds: int) -> str:
     device, _ = set_up(config.device, "fp32")
     group, kind = ranks.gradient_group(device), recipe_class(config.recipe)
     torch.manual_seed(0)

@@ -102,6 +102,29 @@ def test_gradients_pass_through_a_frozen_rnn_in_eval_mode_without_dropout(precis
     assert (first.applied, first.retried, first.loss) == (True, False, second.loss)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_stacked_rnn_takes_its_dropout_from_torchs_generator(kind):
+    allow_tf32(CUDA, False)
+    rnn = kind(6, 3, num_layers=2, dropout=0.5, bidirectional=True, batch_first=True).to(CUDA)
+    first, second = (kind(6, 3, bidirectional=True, batch_first=True).to(CUDA) for _ in range(2))
+    for layer, name in ((first, "_l0"), (second, "_l1")):
+        weights = {k.replace(name, "_l0"): x for k, x in rnn.state_dict().items() if name in k}
+        layer.load_state_dict(weights)
+    x = torch.randn(2, 5, 6, device=CUDA)
+    torch.manual_seed(1)
+    hidden, early = first(x)
+    output, late = second(functional.dropout(hidden, 0.5))
+    torch.manual_seed(1)
+    seen = []
+    guard_for(rnn, "fp32").step(lambda: seen.append(rnn(x)) or seen[-1][0].mean())
+    state = (
+        torch.cat([early, late])
+        if kind is nn.GRU
+        else tuple(map(torch.cat, zip(early, late, strict=True)))
+    )
+    torch.testing.assert_close(seen[0], (output, state))
+
+
 def binary_cross_entropy(p):
     with torch.autocast("cuda", enabled=False):
         return functional.binary_cross_entropy(p, torch.ones_like(p))

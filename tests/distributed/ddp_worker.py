@@ -117,6 +117,8 @@ def through_events(rank, wrap, count):
     model = WRAPS[wrap](Net())
     guard, log = guard_for(model, process_group=distributed.group.WORLD), []
     for step, event in enumerate(FAULTS + ODDITIES):
+        if step % 2:
+            model(torch.ones(1, 16))  # With no backward pass, as for logging.
         result = guard.step(micro_batches(model, step, rank, count, event))
         log.append((result.applied, result.retried, result.reason, result.loss, result.frames))
     return log, weights(model)
@@ -147,6 +149,22 @@ def beside_plain_ddp(rank):
             model(x).square().mean().backward()
             optimizer.step()
     return sent_early, *map(weights, models)
+
+
+def tied_and_refrozen(rank):
+    """A sparse embedding is tied to a dense layer, and the frozen layer changes under a DDP."""
+    torch.manual_seed(0)
+    table, head = nn.Embedding(4, 4, sparse=True), nn.Linear(4, 4)
+    head.weight = table.weight
+    middle = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+    model = nn.Sequential(table, DistributedDataParallel(middle), head)
+    middle[0].requires_grad_()
+    middle[1].requires_grad_(False)
+    before = weights(model)
+    guard = StepGuard(model, torch.optim.SGD(model.parameters(), 0.1), precision="fp32")
+    for _ in range(2):
+        guard.step(lambda: model(torch.tensor([rank])).square().mean())
+    return [not torch.equal(*x) for x in zip(before, weights(model), strict=True)], weights(model)
 
 
 def slow_handler(rank):
@@ -207,6 +225,7 @@ def main(folder, recipes):
         for overrides, count in itertools.product(recipes, (1, 2)):
             seen[overrides[0], count] = recipe_through_faults(ranks, overrides, count)
         seen["plain"] = beside_plain_ddp(ranks.rank)
+        seen["tied"] = tied_and_refrozen(ranks.rank)
         seen["slow"] = slow_handler(ranks.rank)
         torch.save(seen, folder / f"rank{ranks.rank}.pt")
 

@@ -38,6 +38,9 @@ def test_two_ranks(tmp_path, songs, sentences, cache):
     assert_same(guarded, plain)
     assert_same(guarded, second["plain"][1])
 
+    assert_same(first["tied"], second["tied"])
+    assert first["tied"][0] == [True, True, True, False, False, True]
+
     assert first["slow"] == second["slow"] == (True, 0.0)
 
 
@@ -69,7 +72,10 @@ def test_torchs_private_reducer_calls_do_what_the_guard_expects():
     model = nn.Linear(2, 2)
     model.bias.requires_grad_(False)
     ddp = DistributedDataParallel(model)
-    assert [len(private.ddp_parameters(ddp)[0]), private.ddp_parameters(ddp)[1]] == [2, 1]
+    model.bias.requires_grad_()
+    assert [x is model.weight for x in private.ddp_parameters(ddp)] == [True]
+    private.fill_buckets_in_order(ddp)
+    assert ddp.reducer._rebuild_buckets()
     holder, tensor = nn.Module(), torch.ones(1, requires_grad=True)
     private.set_own_parameters(holder, [tensor])
     assert next(holder.parameters()) is tensor

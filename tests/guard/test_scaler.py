@@ -156,3 +156,10 @@ def test_there_is_no_scale_outside_fp16(precision):
     for closure in (rig.loss, rig.nan_input):
         rig.guard.step(closure)
         assert rig.guard.scale == 1.0
+
+
+def test_the_scale_still_grows_after_a_resume_with_a_shorter_interval():
+    first, second = Rig("fp16"), Rig("fp16", growth_interval=2)
+    second.guard.load_state_dict(first.guard.state_dict() | {"scale": 4.0, "clean_steps": 5})
+    second.guard.step(second.loss)
+    assert second.guard.scale == 8

@@ -50,10 +50,10 @@ def test_tensorboard_shows_the_three_questions_each_curve_once_and_the_sweep(swe
 def look_at(address):
     if not shutil.which("chromedriver"):
         pytest.skip("needs chromium and chromedriver")
-    with browser() as page:
+    with browser(height=2200) as page:  # TensorBoard draws only the cards that are in view.
         page.open(address, "timeseries")
         assert page.texts(".group-title", at_least=4)[1:4] == [LEARNING, PRECISION, SOUND]
-        assert shows(page, "scalar-card .tag", "validation mcd_db", "steps skipped")
+        assert shows(page, "scalar-card .tag", "validation mcd_db", "steps skipped", "rollbacks")
         page.open(address, "audio")
         assert len(page.texts("tf-audio-loader", at_least=4)) == 4
         page.open(address, "custom_scalars")
