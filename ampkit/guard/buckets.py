@@ -56,6 +56,8 @@ class Buckets:
         self._accumulators = [node for node, _ in self._all_used.grad_fn.next_functions]
         self._waiting: set[int] | None = None  # The indices of the gradients that are still due.
         self._hooks: list[RemovableHandle] = []
+        # The parameters that the last backward pass reached with no gradient. DDP gives them zeros.
+        self.zeroed: set[Tensor] = set()
 
     def open(self) -> None:
         """Clear what a use of the module outside the guard has left pending."""
@@ -67,10 +69,10 @@ class Buckets:
         """Have the next backward pass average the gradients, as DDP's forward pass would."""
         self.ddp.reducer.prepare_for_forward()
         self.ddp.reducer.prepare_for_backward([self._all_used])
-        waiting = self._waiting = set(range(len(self.parameters)))
+        self._waiting, self.zeroed = set(range(len(self.parameters))), set()
         # Each hook runs just after the reducer's own, which is on the same autograd node.
         self._hooks = [
-            node.register_hook(functools.partial(_cross_off, waiting, index))
+            node.register_hook(functools.partial(self._cross_off, index))
             for index, node in enumerate(self._accumulators)
             if node
         ]
@@ -93,6 +95,12 @@ class Buckets:
             rebuild_buckets(self.ddp)
             self._ordered = True
         reset_reducer(self.ddp)
+
+    def _cross_off(self, index: int, *_: object) -> None:
+        assert self._waiting is not None
+        self._waiting.discard(index)
+        if self.parameters[index].grad is None:
+            self.zeroed.add(self.parameters[index])
 
     def _zero_from(self, parameters: Sequence[Tensor]) -> Tensor:
         with torch.enable_grad():
@@ -133,7 +141,9 @@ def make_buckets(
     """Put `parameters` under a new DDP, which only averages and never runs forward."""
     # DDP expects a sparse gradient only of a weight that it finds in a sparse embedding. One that
     # another layer shares has a dense gradient.
-    owners = Counter(x for module in model.modules() for x in module.parameters(recurse=False))
+    owners = Counter[Tensor](
+        x for module in model.modules() for x in module.parameters(recurse=False)
+    )
     wanted, dense = set(parameters), nn.Module()
     sparse = [x for x in _sparse_modules(model) if x.weight in wanted and owners[x.weight] == 1]
     wanted.difference_update(module.weight for module in sparse)
@@ -166,10 +176,6 @@ class _Zero(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         zeros = zip(map(torch.zeros_like, ctx.parameters), ctx.sparse, strict=True)
         return None, *(x.to_sparse(1) if sparse else x for x, sparse in zeros)
-
-
-def _cross_off(waiting: set[int], index: int, *_: object) -> None:
-    waiting.discard(index)
 
 
 def _sparse_modules(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:

@@ -245,7 +245,7 @@ class _DdpAveraging:
         self._finished = True
         averaged = {x for each in self.buckets for x in each.parameters}
         for index, parameter in enumerate(self._runner.parameters):
-            if parameter.grad is None:
+            if parameter.grad is None or (self._leader and parameter in self._leader.zeroed):
                 self.unused.append(index)
             elif parameter not in averaged:
                 self.thawed.append(index)
