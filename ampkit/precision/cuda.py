@@ -89,7 +89,8 @@ def _wrap_kernels() -> torch.library.Library:
 
     def wrap(name: str, key: str, wrapper: Callable[..., Any]) -> None:
         native = torch.library.get_kernel(f"aten::{name}", key)
-        library.impl(name, functools.partial(wrapper, name, native), key, with_keyset=True)
+        kernel = functools.partial(wrapper, name, native)
+        library.impl(name, kernel, key, with_keyset=True, allow_override=True)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
