@@ -1,10 +1,8 @@
 """`StepGuard`: an optimizer step that never writes NaN into the model."""
 
-import copy
 import logging
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -26,6 +24,7 @@ from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.promotion import RESCUES_TO_PROMOTE, Promotions
 from ampkit.guard.runner import FP32, Closure, Failure, PassResult, StepRunner
 from ampkit.guard.scaler import FLOOR, GROWTH_INTERVAL, LossScaler, is_scaler_state
+from ampkit.guard.skips import SkipBudget
 from ampkit.guard.spikes import SpikeDetector, no_history
 from ampkit.precision.cuda import true_fp32
 from ampkit.precision.emulation import wrap_kernels
@@ -38,7 +37,6 @@ OnFault = Callable[[Diagnosis], Diagnosis | None]
 # This note is added to any exception raised before the optimizer update.
 UNDONE = "StepGuard has undone the step."
 _FORMAT = Format("StepGuard state", [lambda state: state | {"spikes": no_history()}])
-_SKIP_WINDOW = 200
 _on_this_thread = threading.local()  # Holds the guards that have stepped on this thread.
 
 
@@ -462,36 +460,6 @@ class _Verdict:
             )
         fate = "rescued in fp32" if self.applied else "skipped"
         return f"{step} was {fate}: {self.reason} in {self.failed_precision}."
-
-
-class SkipBudget:
-    """Tolerates skips until there are `in_a_row` together, or `in_window` among the last 200."""
-
-    def __init__(self, in_a_row: int, in_window: int) -> None:
-        self._in_a_row, self._in_window = in_a_row, in_window
-        self._recent: deque[bool] = deque(maxlen=_SKIP_WINDOW)
-        self._streak = 0
-
-    def record(self, *, skipped: bool) -> str | None:
-        """Count a step. If it has reached a limit, say which."""
-        self._recent.append(skipped)
-        self._streak = self._streak + 1 if skipped else 0
-        if self._streak >= self._in_a_row:
-            return f"{self._streak} steps in a row were skipped"
-        if skipped and sum(self._recent) >= self._in_window:
-            return f"{sum(self._recent)} of the last {len(self._recent)} steps were skipped"
-        return None
-
-    def is_last_skip(self) -> bool:
-        """Tell whether one more skip would reach a limit."""
-        return bool(copy.deepcopy(self).record(skipped=True))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"recent": list(self._recent), "streak": self._streak}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._recent = deque(state["recent"], maxlen=_SKIP_WINDOW)
-        self._streak = state["streak"]
 
 
 def _check_positive(**options: float | None) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ampkit.flags import Flag
 from ampkit.numerics.islands import widen
+from ampkit.precision.kernels import wrap_kernel
 from ampkit.tensors import map_tensors
 
 _RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -83,23 +84,13 @@ def _turn_tf32_off(stack: ExitStack) -> None:
 
 
 @functools.cache
-def _wrap_kernels() -> torch.library.Library:
+def _wrap_kernels() -> None:
     """Install the wrappers, for good. A model that calls none of these operations pays nothing."""
-    library = torch.library.Library("aten", "IMPL")
-
-    def wrap(name: str, key: str, wrapper: Callable[..., Any]) -> None:
-        native = torch.library.get_kernel(f"aten::{name}", key)
-        kernel = functools.partial(wrapper, name, native)
-        library.impl(name, kernel, key, with_keyset=True, allow_override=True)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in _ASSERTS:
-            wrap(name, "CUDA", _checked)
-        for name in _RNNS:
-            for overload in _DROPOUT_AT:
-                wrap(f"{name}.{overload}", "AutogradCUDA", _safe_rnn)
-    return library
+    for name in _ASSERTS:
+        wrap_kernel(name, "CUDA", _checked)
+    for name in _RNNS:
+        for overload in _DROPOUT_AT:
+            wrap_kernel(f"{name}.{overload}", "AutogradCUDA", _safe_rnn)
 
 
 def _checked(name: str, native: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,6 @@ the dtype, and hence the overflow and underflow, that it would have had.
 """
 
 import functools
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ampkit.flags import Flag
+from ampkit.precision.kernels import wrap_kernel
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPERATORS = (
@@ -39,20 +39,14 @@ def emulated_half() -> Iterator[None]:
 
 
 @functools.cache
-def wrap_kernels() -> torch.library.Library:
+def wrap_kernels() -> None:
     """Install the wrappers, for good: removing one under another thread's matmul crashes.
 
     Outside `emulated_half` they only pass the call on, which costs some microseconds.
     """
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in _OPERATORS + (
-            _ONEDNN_OPERATORS if torch.backends.mkldnn.is_available() else ()
-        ):
-            native = torch.library.get_kernel(f"aten::{name}", "CPU")
-            library.impl(name, functools.partial(_kernel, name, native), "CPU", with_keyset=True)
-    return library
+    onednn = _ONEDNN_OPERATORS if torch.backends.mkldnn.is_available() else ()
+    for name in _OPERATORS + onednn:
+        wrap_kernel(name, "CPU", _kernel)
 
 
 def _kernel(name: str, native: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ampkit import TrainingDiverged
-from ampkit.guard.step import SkipBudget
+from ampkit.guard.skips import SkipBudget
 from tests.guard.rig import Rig
 from tests.helpers import PRECISIONS, assert_same
 
