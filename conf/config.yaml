@@ -21,13 +21,16 @@ data:
   root: null
   cache: null
   encoding: null
+  batch_size: null
   exclude: []
   valid: []
   workers: null
   prepare_workers: null
 
 train:
+  max_epochs: null
   max_minutes: null
+  patience: null
   checkpoint_every: 1000
   log_every: 10
   keep: 2

@@ -44,11 +44,10 @@ PathText = Annotated[str, Rule(bool, "a path", lambda text: str(full_path(text))
 
 # Other trainers' names for settings, mapped to ours for "Did you mean" hints.
 _ELSEWHERE = {
-    **dict.fromkeys(("epochs", "max_epochs", "nepochs"), "train.max_steps"),
+    **dict.fromkeys(("epochs", "nepochs", "num_epochs"), "train.max_epochs"),
     **dict.fromkeys(("out", "output", "out_dir", "output_path", "resume"), "run"),
     **dict.fromkeys(("data", "dataset", "corpus"), "data.root"),
     **dict.fromkeys(("amp", "use_amp", "mixed_precision"), "precision"),
-    "batch_size": "data.batch_frames",
     "learning_rate": "optimizer.lr",
 }
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -33,6 +33,7 @@ class DataConfig:
     valid: list[str]
     workers: Whole | None
     prepare_workers: Count | None
+    batch_size: Count | None = field(default=None, kw_only=True)
 
     def check_batch(self, least: int, unit: str) -> None:
         """Catch a batch size that was meant as a number of clips."""
@@ -59,6 +60,8 @@ class TrainConfig:
     tf32: bool
     rehearse: bool
     compile: bool = False
+    max_epochs: Count | None = None
+    patience: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class SgdConfig:
 class SchedulerConfig:
     """The `scheduler` section: the learning rate's warm-up and decay."""
 
-    name: Literal["cosine", "linear", "exponential", "constant"]
+    name: Literal["cosine", "linear", "exponential", "constant", "noam"]
     warmup: Whole
     steps: Count
     final_ratio: Annotated[float, Rule(lambda ratio: 0 <= ratio <= 1, "from 0 to 1")]
