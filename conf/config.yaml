@@ -54,11 +54,12 @@ guard:
   max_rollbacks: 3
 
 hydra:
-  # ampkit keeps the run's folder itself, so Hydra is given nothing to write.
+  # A run writes its own config.yaml. Unless the user names them, cli/ chooses Hydra's folders.
   output_subdir: null
   run:
     dir: .
   sweep:
+    dir: .
     subdir: .
   job:
     chdir: false

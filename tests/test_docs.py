@@ -103,6 +103,10 @@ def test_a_pages_code_and_commands_run(call, home, tmp_path, cache, monkeypatch,
         exec(code, names)
         if "class MyModel" in code:
             (tmp_path / "my_model.py").write_text(code)
+    for text in blocks(page, "yaml"):  # Each has its path in a comment.
+        path = tmp_path / re.search(r"^# (\S+\.yaml)$", text, re.MULTILINE)[1]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
     try:
         for words in commands(page):
             run(call, words, cache)

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from ampkit import outputs
-from ampkit.cli.hydra_app import compose
-from ampkit.cli.overrides import for_hydra, given_value, key_of
+from ampkit.cli.hydra_app import read_command
+from ampkit.cli.overrides import given_value, key_of
 from ampkit.cli.shell import figure_path, run_command
 from ampkit.data.stats import CorpusReport
 from ampkit.engine.registry import built_in, resolve, typed
@@ -44,12 +44,20 @@ def _checks() -> dict[str, str]:
 
 
 def _check(arguments: list[str]) -> None:
-    overrides = [for_hydra(x, sweep=False) for x in arguments if key_of(x) not in ("out", "recipe")]
-    recipe, checks = given_value(arguments, "recipe"), _checks()
-    if recipe not in checks:
-        choices = ", or ".join(f"recipe={name} for {built_in()[name].purpose}" for name in checks)
+    checks = _checks()
+    choices = ", or ".join(f"recipe={name} for {built_in()[name].purpose}" for name in checks)
+    if given_value(arguments, "recipe") not in (None, *checks):
         raise UsageError(f"Set {choices}.")
-    config = typed(compose([f"recipe={recipe}", *overrides]))
+    command = read_command([argument for argument in arguments if key_of(argument) != "out"])
+    if command.print_if_asked():
+        return
+    if command.flags.multirun:
+        raise UsageError("ampkit-check takes no --multirun. Check one corpus at a time.")
+    settings = command.compose()
+    recipe = settings.raw("recipe")
+    if recipe not in checks:
+        raise UsageError(f"Set {choices}.")
+    config = typed(settings.values())
     out = figure_path(full_path(given_value(arguments, "out") or config.run or "runs"), "check")
     outputs.claim([out, out.with_suffix(".json")])
     if not config.data.root:

@@ -1,47 +1,26 @@
 """Reading `key=value` arguments as the shell delivers them, and quoting them for Hydra."""
 
-import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from difflib import get_close_matches
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping
 from types import NoneType
 from typing import Any, get_origin
 
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
 
-from ampkit.config.schema import (
-    Values,
-    choices,
-    convert_like,
-    leaf_types,
-    parse_list,
-    strip_quotes,
-    unknown_key,
-)
-from ampkit.config.sections import RunConfig
-from ampkit.engine.registry import (
-    OWN_SECTIONS,
-    built_in,
-    config_class,
-    is_file_recipe,
-    load_recipe,
-    stored_name,
-    typed_recipes,
-)
-from ampkit.errors import UsageError, suggest
+from ampkit.config.defaults import shared_key
+from ampkit.config.schema import choices, escaped, leaf_types, parse_list, strip_quotes, unknown_key
+from ampkit.engine.registry import config_class, is_file_recipe, typed_recipes
+from ampkit.errors import UsageError
 
 GROUPS = ("recipe", "size", "precision", "optimizer", "scheduler", "debug")
-GROUP_NAMES = ("optimizer.name", "scheduler.name")
+_FOLDERS = ("run", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 _NOT_TEXT = re.compile(r"\[.*\]|true|false|null|[-+\d.e,]+")
-
-
-_DOTTED = (
-    'They take keys with a section, such as "train.max_steps", and new ones such as "model.width" '
-    'or "loss.weight". Give any other on the command line.'
-)
+_SWEEP_CALL = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float|str)\(.*\)")
+# Text that Hydra reads as text without quotes.
+_BARE = re.compile(r"(?!(true|false|null|inf|nan)$|\.\d)[a-z_./][\w./:-]*", re.ASCII | re.I)
 
 
 def key_types() -> dict[str, Any]:
@@ -52,13 +31,6 @@ def key_types() -> dict[str, Any]:
 def given_value(arguments: Iterable[str], key: str) -> str | None:
     """Return the last value that the command line gives to `key`."""
     return dict(split_argument(x, [key]) for x in arguments if key_of(x) == key).get(key)
-
-
-def literal(value: Any) -> str:
-    """Write a plain value as Hydra reads it."""
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(literal, value))}]"
-    return _quote(value) if isinstance(value, str) else json.dumps(value)
 
 
 def key_of(override: str) -> str:
@@ -85,109 +57,77 @@ def split_argument(argument: str, known: Collection[str]) -> tuple[str, str]:
     return key, strip_quotes(value)
 
 
+def parse(override: str) -> Override:
+    """Parse one override in Hydra's grammar."""
+    try:
+        return OverridesParser.create().parse_overrides([override])[0]
+    except HydraException as error:
+        raise UsageError(f"{override}: this value cannot be read. See --help.") from error
+
+
 def for_hydra(argument: str, *, sweep: bool, types: Mapping[str, Any] | None = None) -> str:
-    """Check an argument's key, and write it so that Hydra reads what the user meant."""
-    if key_of(argument).startswith(("hydra.", "hydra/")):
+    """Add the quotes and brackets that Hydra needs to read an argument as the user meant it."""
+    if argument.startswith("~") and "=" not in argument:
         return argument
     types = types or key_types()
-    key, value = split_argument(argument, dict.fromkeys([*types, *GROUPS]))
+    key, (written, equals, typed) = key_of(argument), argument.partition("=")
+    if not equals or key.startswith("-"):
+        split_argument(argument, [*types, *GROUPS])  # This raises, and says how to write it.
+    value, kind = strip_quotes(typed), types.get(shared_key(key.lstrip("~")))
     if key in GROUPS:
-        names = value.split(",")
-        for name in names:
-            if name not in choices(key):
-                raise UsageError(f"{key}={name} is not a choice. {suggest(name, choices(key))}")
-    if key in GROUP_NAMES:
-        raise UsageError(f"{key} follows from its group. Write {key.split('.')[0]}={value}.")
-    # A key whose default is None has no type, so its value is read as text.
-    if types.get(key) is NoneType and not _NOT_TEXT.fullmatch(value):
-        types = {key: str}
-    if types.get(key) == list[str]:
-        lists = re.split(r"(?<=\]),(?=\[)", value) if sweep else [value]
-        parsed = (parse_list("" if text == "null" else text) for text in lists)
-        value = ",".join(f"[{','.join(map(_quote, each))}]" for each in parsed)
-    elif get_origin(types.get(key)) is list and not value.startswith(("[", "${")):
-        value = f"[{value}]"
-    elif types.get(key) is str and key not in GROUPS and value != "null":
-        several = sweep and key != "run" and not Path(value).exists()
-        value = ",".join(map(_quote, parse_list(value) if several else [value]))
-    elif "," in value and not sweep and not value.startswith(("[", "${")):
+        kind = str if key == "recipe" and is_file_recipe(value) else None
+    if key in _FOLDERS:
+        value = value if value == "null" else _quoted(value)
+    elif key.startswith(("hydra.", "hydra/")):
+        return argument
+    elif kind is str or (kind is NoneType and not _NOT_TEXT.fullmatch(value)):
+        value = _text(value, sweep)
+    elif get_origin(kind) is list:
+        value = _list(value, sweep, of_text=kind == list[str])
+    elif kind is None:
+        value = _untyped(typed, sweep)
+    if not sweep and parse(f"{written}={value}").is_sweep_override():
         digits = " A number takes no commas." if re.fullmatch(r"\d{1,3}(,\d{3})+", value) else ""
-        raise UsageError(
-            f"{key}={value} gives several values.{digits} To try each, add --multirun."
-        )
-    # Prefix ++, so that Hydra also accepts keys that exist only in a resumed run's stored config.
-    return f"{key}={value}" if key in GROUPS else f"++{key}={value}"
+        raise UsageError(f"{argument} gives several values.{digits} To try each, add --multirun.")
+    return f"{written}={value}"
 
 
-def _quote(text: str) -> str:
-    # Escape ${ and any backslashes before it, since OmegaConf expands ${...} even in quotes.
-    escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return QuotedString(escaped, Quote.single).with_quotes()
+def _text(value: str, sweep: bool) -> str:
+    if value == "null":
+        return value
+    if os.path.exists(value):  # noqa: PTH110 (Path.exists may raise.)
+        return _quoted(escaped(value))
+    if _SWEEP_CALL.fullmatch(value) and value.startswith("choice("):
+        # Hydra's choice() would drop the quotes, and a plain a,b keeps them.
+        return _joined(value.removeprefix("choice(")[:-1])
+    if _SWEEP_CALL.fullmatch(value) and sweep:
+        return value
+    return _joined(value) if sweep and "," in value else _quoted(value)
 
 
-@dataclass(frozen=True)
-class Request:
-    """What a command line asks `ampkit-train` for: a recipe, and overrides in Hydra's grammar."""
-
-    overrides: list[str]
-    # The recipe's name as the user typed it. Set only if its defaults come from its class.
-    recipe: str | None = None
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def _implied(self) -> list[str]:
-        """The class's defaults as overrides. They apply to a new run, not to a resumed one."""
-        given = set(map(key_of, self.overrides))
-        return [f"++{key}={literal(x)}" for key, x in self.defaults.items() if key not in given]
-
-    @property
-    def in_full(self) -> list[str]:
-        """What Hydra composes the config from."""
-        return [*self._implied, *self.overrides]
-
-    def keys_given(self, overrides: Sequence[str]) -> list[str]:
-        """Return the keys in `overrides` that the user typed, and not the class's defaults."""
-        implied = self._implied
-        return [key_of(override) for override in overrides if override not in implied]
-
-    def complete(self, values: Values) -> Values:
-        """For a user's recipe, add its name to `values` and check its own settings."""
-        if not self.recipe:
-            return values
-        for key, default in self.defaults.items():
-            section, _, name = key.partition(".")
-            if section in OWN_SECTIONS:
-                values[section][name] = convert_like(default, values[section][name], key)
-        return values | {"recipe": stored_name(self.recipe)}
+def _list(value: str, sweep: bool, *, of_text: bool) -> str:
+    if _SWEEP_CALL.fullmatch(value) and value.startswith("choice(["):
+        return _list(value.removeprefix("choice(")[:-1], True, of_text=of_text)
+    if _SWEEP_CALL.fullmatch(value) or re.fullmatch(r"\$\{[^,]*\}", value):
+        return value
+    if not of_text:
+        return value if value.startswith(("[", "${")) else f"[{value}]"
+    lists = re.split(r"(?<=\]), *(?=\[)", value) if sweep else [value]
+    return ",".join(f"[{'' if text == 'null' else _joined(text)}]" for text in lists)
 
 
-def read_request(arguments: Sequence[str], *, sweep: bool) -> Request:
-    recipe = given_value(arguments, "recipe") or ""
-    untyped = built_in().keys() - set(typed_recipes())
-    if not (is_file_recipe(recipe) or untyped.intersection(recipe.split(","))):
-        return Request([for_hydra(argument, sweep=sweep) for argument in arguments])
-    if sweep and "," in recipe:
-        raise UsageError(
-            f"recipe={recipe}: only {' and '.join(typed_recipes())} can share a sweep."
-        )
-    defaults, types = load_recipe(recipe).defaults, dict(leaf_types(RunConfig))
-    for key, value in defaults.items():
-        section, _, name = key.partition(".")
-        if section in OWN_SECTIONS and name.isidentifier():
-            types[key] = list[Any] if isinstance(value, list | tuple) else type(value)
-        elif key not in types or "." not in key or key in GROUP_NAMES:
-            near = get_close_matches(key, types.keys() - {key}, n=1, cutoff=0.8)
-            hint = f"Did you mean {near[0]}?" if near else _DOTTED
-            raise UsageError(f"The recipe's defaults cannot set {key}. {hint}")
-        if not _is_plain(value):
-            raise UsageError(f"The recipe's default for {key} must be a number, text or a list.")
-    rest = [for_hydra(x, sweep=sweep, types=types) for x in arguments if key_of(x) != "recipe"]
-    return Request(
-        [f"recipe={'own' if is_file_recipe(recipe) else recipe}", *rest], recipe, defaults
-    )
+def _untyped(value: str, sweep: bool) -> str:
+    """Leave a group's or a helper's value to Hydra, unless it can only be text."""
+    try:
+        is_sentence = parse(f"key={value}").is_sweep_override() and not sweep and ", " in value
+    except UsageError:
+        is_sentence = True
+    return _text(value, sweep) if is_sentence else value
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return value is None or type(value) in (bool, int, float, str)
+def _joined(texts: str) -> str:
+    return ",".join(text if text == "null" else _quoted(text) for text in parse_list(texts))
+
+
+def _quoted(text: str) -> str:
+    return text if _BARE.fullmatch(text) else QuotedString(text, Quote.single).with_quotes()

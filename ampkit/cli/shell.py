@@ -12,7 +12,7 @@ from ampkit.cli.overrides import given_value, key_of
 from ampkit.errors import TrainingDiverged, UsageError
 from ampkit.report.console import console, printable, showing_messages
 
-MISTAKE, DIVERGED, INTERRUPTED = 2, 3, 130
+CRASHED, MISTAKE, DIVERGED, INTERRUPTED = 1, 2, 3, 130
 # The keys of every command that opens a run.
 RUN_KEYS_HELP = """  run             the folder that ampkit-train made
   recipe          FILE.py:CLASS, if the run is of your own recipe
@@ -20,6 +20,10 @@ RUN_KEYS_HELP = """  run             the folder that ampkit-train made
   device          auto (the default), cpu, cuda or cuda:N
   overwrite       true replaces files that ampkit did not write, or that were edited since"""
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+class JobsCrashed(Exception):
+    """Raised after a sweep in which a job hit a bug or was killed. The job has said which."""
 
 
 def run_command(
@@ -36,18 +40,27 @@ def run_command(
     try:
         with showing_messages(), outputs.overwriting(_wants_overwrite(arguments)):
             command([argument for argument in arguments if key_of(argument) != "overwrite"])
-    except UsageError as error:
-        return _fail(f"Error: {_with_notes(error)}", MISTAKE)
+    except JobsCrashed as error:
+        return _fail(f"Error: {error}", CRASHED)
     except TrainingDiverged as error:
         return _fail(str(error), DIVERGED)
-    except OSError as error:
-        if error.filename is None and error.errno not in _DISK_ERRORS:
-            raise  # The error names no file, so the user needs its traceback.
-        remedy = ". Check the path, its permissions and free space."
-        return _fail(f"Error: {_with_notes(error, remedy)}", MISTAKE)
+    except (UsageError, OSError) as error:
+        mistake = as_mistake(error)
+        if mistake is None:
+            raise
+        return _fail(f"Error: {mistake}", MISTAKE)
     except KeyboardInterrupt as stop:
         return _fail(f"{str(stop) or 'Stopped'}. What was finished is kept.", INTERRUPTED)
     return 0
+
+
+def as_mistake(error: BaseException) -> str | None:
+    """Word an error that the user can fix. Return None for one that needs its traceback."""
+    if isinstance(error, UsageError):
+        return _with_notes(error)
+    if isinstance(error, OSError) and (error.filename is not None or error.errno in _DISK_ERRORS):
+        return _with_notes(error, ". Check the path, its permissions and free space.")
+    return None
 
 
 def figure_path(out: Path, stem: str) -> Path:

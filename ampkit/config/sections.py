@@ -3,11 +3,12 @@
 A key that is added after a release needs a default here too, so that stored runs still load.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from ampkit.config.schema import (
+    REST,
     Count,
     Encoding,
     Fraction,
@@ -16,9 +17,12 @@ from ampkit.config.schema import (
     Positive,
     Rule,
     Section,
+    Values,
     Whole,
+    build,
+    plain_values,
 )
-from ampkit.errors import UsageError
+from ampkit.errors import UsageError, suggest
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,38 @@ class GuardConfig:
 
 
 @dataclass(frozen=True)
-class AdamConfig:
+class OptimizerConfig:
+    """What the `optimizer` sections share: the settings that differ by objective."""
+
+    objectives: dict[str, Values] = field(default_factory=dict, kw_only=True, metadata=REST)
+
+    def of(self, objective: str) -> Self:
+        """Return an objective's complete settings: its own, laid over the shared ones."""
+        shared = plain_values(replace(self, objectives={}))
+        own = self.objectives.get(objective, {})
+        return build(type(self), shared | own, f"optimizer.{objective}")
+
+    def with_rest(self, sections: dict[str, Values | None]) -> Self:
+        """Check and add the objectives' settings. One that is null is the shared one."""
+        shared, objectives = plain_values(self), {}
+        keys = [key for key in shared if key != "name"]
+        for objective, section in sections.items():
+            place = f"optimizer.{objective}"
+            own = {key: value for key, value in (section or {}).items() if value is not None}
+            unknown = sorted(own.keys() - set(keys))
+            if unknown:
+                raise UsageError(
+                    f"optimizer={shared['name']} has no {place}.{unknown[0]}. "
+                    f"{suggest(unknown[0], keys)}"
+                )
+            if own:
+                checked = build(type(self), shared | own, place)
+                objectives[objective] = {key: getattr(checked, key) for key in own}
+        return replace(self, objectives=objectives)
+
+
+@dataclass(frozen=True)
+class AdamConfig(OptimizerConfig):
     """The `optimizer` section, for Adam and its variants."""
 
     name: Literal["adamw", "adam", "radam"]
@@ -93,7 +128,7 @@ class AdamConfig:
 
 
 @dataclass(frozen=True)
-class SgdConfig:
+class SgdConfig(OptimizerConfig):
     """The `optimizer` section, for SGD."""
 
     name: Literal["sgd"]
@@ -177,8 +212,25 @@ OWN = "own:"  # In `recipe`, this prefix marks the name of a user's class.
 
 
 @dataclass(frozen=True)
-class OwnConfig(RunConfig):
-    """The config of a recipe that declares its `model` and `loss` settings in `defaults`."""
+class OwnDataConfig(DataConfig):
+    """The `data` section, with the keys that a recipe's `defaults` add to it."""
 
+    _own: Section = field(default_factory=Section, kw_only=True, metadata=REST)
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(self).get("_own", {})  # An instance that is being unpickled has none yet.
+        if name not in own:
+            raise AttributeError(f"The recipe's defaults have no setting data.{name}.")
+        return own[name]
+
+    def with_rest(self, values: Values) -> Self:
+        return replace(self, _own=Section(values))
+
+
+@dataclass(frozen=True)
+class OwnConfig(RunConfig):
+    """The config of a recipe that declares its own settings in `defaults`."""
+
+    data: OwnDataConfig
     model: Section
     loss: Section

@@ -1,14 +1,23 @@
 """The rules for stored settings: what a resume may change, and what a sweep may not."""
 
 import copy
-import functools
 import logging
 import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from ampkit.config.schema import Values, assign, build, flatten, plain_values, unknown_key
+from ampkit.config.defaults import is_own
+from ampkit.config.schema import (
+    Values,
+    assign,
+    build,
+    flatten,
+    is_within,
+    lookup,
+    plain_values,
+    unknown_key,
+)
 from ampkit.config.sections import OwnConfig, RunConfig
 from ampkit.data.cache import is_marked
 from ampkit.errors import UsageError
@@ -23,6 +32,7 @@ _PATHS = ("root", "cache", "audio", "sentences")  # The keys of `data` that hold
 _INCIDENTAL = (
     *("run", "device", "data.cache", "data.workers", "data.prepare_workers", "train.keep"),
     *("train.max_steps", "train.max_minutes", "train.log_every", "train.checkpoint_every"),
+    *("train.max_epochs", "train.patience"),
 )
 
 
@@ -40,7 +50,7 @@ def resumed_config(
         vet_cache(values, run)
     # Sort, so that a config group is applied before overrides of its keys.
     for key in sorted(overridden):
-        value = functools.reduce(dict.__getitem__, key.split("."), composed)
+        value = lookup(composed, key)
         if key in ("optimizer", "scheduler"):
             if value["name"] == stored[key]["name"]:
                 continue  # Naming the same group again must not reset it to today's defaults.
@@ -49,14 +59,14 @@ def resumed_config(
             value = stored[key] | {"faults": False} | value
         assign(values, key, value)
     config = build(schema, values)
-    before, after = dict(flatten(stored)), dict(flatten(plain_values(config)))
-    new = [key for key in after if key not in before and key.startswith(("model.", "loss."))]
+    before, after = _compared(stored, config)
+    new = [key for key in after if key not in before and is_own(key)]
     # A user's recipe has no schema to reject unknown keys.
     if new and isinstance(config, OwnConfig):
         raise unknown_key(new[0], list(before))
     changed = [key for key in after if key != "run" and before.get(key, after[key]) != after[key]]
     for key in changed:
-        if _is_among(key, _FIXED):
+        if is_within(key, _FIXED):
             raise UsageError(
                 f"{key.removesuffix('.name')}={after[key]}: this run was started with "
                 f"{before[key]}, which cannot change. Leave it out, or choose a new run folder."
@@ -68,14 +78,14 @@ def resumed_config(
 
 def check_same_job(stored: Values, job: RunConfig, overridden: Collection[str], run: Path) -> None:
     """Refuse a sweep's job if its folder holds a run with other settings."""
-    before, after = dict(flatten(stored)), dict(flatten(plain_values(job)))
+    before, after = _compared(stored, job)
     steps = before["scheduler.steps"]
     stretched = steps == before["train.max_steps"] or "scheduler.steps" not in overridden
     if stretched and steps > after["scheduler.steps"]:
         del before["scheduler.steps"]
     for key, value in after.items():
         # A job that fine-tunes takes its parent's settings wherever the sweep gives none.
-        inherited = after["init_from"] and not _is_among(key, overridden)
+        inherited = after["init_from"] and not is_within(key, overridden)
         moved = (
             key in [f"data.{name}" for name in _PATHS] and not Path(before.get(key) or "").exists()
         )
@@ -86,9 +96,14 @@ def check_same_job(stored: Values, job: RunConfig, overridden: Collection[str], 
             )
 
 
-def _is_among(key: str, names: Collection[str]) -> bool:
-    """Tell whether `names` holds `key` or its whole section."""
-    return key in names or key.split(".")[0] in names
+def _compared(stored: Values, config: RunConfig) -> tuple[Values, Values]:
+    """Return both by dotted key. Where only one sets an objective's key, the other's is shared."""
+    before, after = dict(flatten(stored)), dict(flatten(plain_values(config)))
+    for key in [*before, *after]:
+        if key.startswith("optimizer.") and key.count(".") == 2:
+            for values in (before, after):
+                values.setdefault(key, values.get(f"optimizer.{key.split('.')[2]}"))
+    return before, after
 
 
 def vet_cache(values: Values, run: Path) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ampkit import outputs
-from ampkit.config.schema import build
+from ampkit.config.schema import build, plain_values
 from ampkit.config.sections import OWN, RunConfig
 from ampkit.data.identity import Fingerprint
 from ampkit.engine.recipe import Checkpoint
@@ -124,8 +124,8 @@ class CheckpointManager:
         """Give best.pt a resume's data settings, so that ampkit-eval finds a corpus that moved."""
         if self.run_dir.best.exists():
             best = load_checkpoint(self.run_dir.best)
-            if best["config"]["data"] != asdict(config.data):
-                best["config"]["data"] = asdict(config.data)
+            if best["config"]["data"] != plain_values(config.data):
+                best["config"]["data"] = plain_values(config.data)
                 self.save_best(best)
 
     def step_back(self, applied: int) -> None:

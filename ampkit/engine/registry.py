@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ampkit.config.defaults import add_new_settings, read_defaults
 from ampkit.config.schema import Values, build, choices
 from ampkit.config.sections import OWN, OwnConfig, RunConfig
 from ampkit.errors import BadFile, UsageError, suggest
@@ -22,9 +23,6 @@ from ampkit.io import full_path, open_file
 
 if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe
-
-
-OWN_SECTIONS = ("model", "loss")  # A recipe's `defaults` may add new settings to these.
 
 
 @dataclass(frozen=True)
@@ -145,10 +143,7 @@ def recipe_of(values: dict[str, Any], given: str | None, source: Path) -> type["
         cause = f"was made with {wanted}, and not with recipe={given}"
         raise BadFile(source, cause, "Give that recipe, or name another run")
     kind = load_recipe(given) if given else recipe_class(stored)
-    for key, default in kind.defaults.items():
-        section, _, name = key.partition(".")
-        if section in OWN_SECTIONS:
-            values[section].setdefault(name, default)
+    add_new_settings(values, read_defaults(kind.defaults))
     return kind
 
 

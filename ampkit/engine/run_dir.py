@@ -14,12 +14,16 @@ import yaml
 from filelock import FileLock, Timeout
 
 from ampkit import outputs
+from ampkit.config.schema import escaped
 from ampkit.config.sections import OWN
 from ampkit.errors import UsageError
 from ampkit.io import remove_partial_files, unwritable
 
 FORMAT_VERSION = 1
 _HEADER = "# A record of this run's settings. To change one, resume with an override.\n"
+_EXPONENT = re.compile(
+    r"[-+]?[\d_.]+[eE][-+]?\d+"
+)  # Hydra takes 1e3 for a number; PyYAML does not.
 _NUMBERED = re.compile(r"step-\d{8,}\.pt")
 _INCIDENT = re.compile(r"step-\d{8,}-\w+\.pt")
 
@@ -29,6 +33,22 @@ def new_run_path(name: str) -> Path:
     stem = Path("runs", f"{name.removeprefix(OWN)}-{time.strftime('%Y%m%d-%H%M%S')}").resolve()
     candidates = itertools.chain([stem], (Path(f"{stem}-{n}") for n in itertools.count(2)))
     return next(path for path in candidates if not path.exists())
+
+
+@contextmanager
+def temporary_if_empty(folder: Path) -> Iterator[None]:
+    """Make `folder`. Afterwards, remove it and its new parents if nothing was put in them."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable(folder, error) from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in created:
+                path.rmdir()
 
 
 def to_json(values: Mapping[str, Any], indent: int | None = None) -> str:
@@ -70,10 +90,17 @@ class RunDir:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes out. If no checkpoint is written, no folder is left behind."""
-        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        with temporary_if_empty(self.path), self._lock():
+            self._check_nothing_would_be_lost()
+            # Delete the large, half-written files that a killed process may have left.
+            for folder in (self.last.parent, self.incidents):
+                remove_partial_files(folder)
+            yield
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
         lock = FileLock(self.path / ".ampkit-lock")
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
             raise UsageError(
@@ -82,18 +109,12 @@ class RunDir:
         except OSError as error:
             raise unwritable(self.path, error) from error
         try:
-            self._check_nothing_would_be_lost()
-            # Delete the large, half-written files that a killed process may have left.
-            for folder in (self.last.parent, self.incidents):
-                remove_partial_files(folder)
             yield
         finally:
             lock.release()
             if not self.checkpoints():
                 with suppress(OSError):
                     Path(lock.lock_file).unlink(missing_ok=True)
-                    for path in created:
-                        path.rmdir()
 
     def claim_files(self, sample_files: Sequence[str]) -> None:
         """Refuse, before any work, if the run would replace a file of the user's."""
@@ -159,8 +180,20 @@ class RunDir:
             )
 
 
+class _ConfigDumper(yaml.SafeDumper):
+    """Writes text so that Hydra reads the same text back, and not an interpolation or a number."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = "'" if _EXPONENT.fullmatch(text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", escaped(text), style)
+
+
+_ConfigDumper.add_representer(str, _ConfigDumper.represent_text)
+
+
 def _config_text(config: Mapping[str, Any]) -> str:
-    return _HEADER + yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+    text = yaml.dump(dict(config), Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
+    return _HEADER + text
 
 
 def _matching(folder: Path, name: re.Pattern[str]) -> list[Path]:

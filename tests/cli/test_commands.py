@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ampkit.cli import evaluate, hydra_app
+from ampkit.cli import evaluate, sweep
 from ampkit.cli.hydra_app import compose
 from ampkit.cli.overrides import GROUPS, for_hydra, key_types
 from ampkit.config.schema import choices
@@ -72,7 +72,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(train, tmp_path, argu
 def test_hydras_own_flags_and_keys_work(train, tmp_path):
     assert "monitor: mcd_db" in train("--cfg", "job", "--resolve")[1]
     assert train("hydra.output_subdir=kept", "train.max_steps=1")[0] == 0
-    assert (tmp_path / "kept" / "overrides.yaml").is_file()
+    assert (tmp_path / "run" / "kept" / "overrides.yaml").is_file()
 
 
 def test_with_no_arguments_it_asks_for_a_recipe(train):
@@ -80,11 +80,19 @@ def test_with_no_arguments_it_asks_for_a_recipe(train):
 
 
 @pytest.mark.parametrize(
-    "text", ["歌 (1), [a]=b", "it's", "~/x", "001", "1e3", "${x}", r"C:\a\${b}\ ", "C:\\dir\\"]
+    "text", ["歌 (1), [a]=b", "it's", "~/x", "001", "1e3", "true", "a, b", "tag(1)x", "C:\\dir\\"]
 )
 def test_text_reaches_the_config_as_typed(text):
     for argument in (f"data.root={text}", f'data.root="{text}"'):
         assert compose([for_hydra(argument, sweep=False)])["data"]["root"] == text
+
+
+def test_a_path_that_exists_is_no_interpolation_and_any_other_can_be_escaped(tmp_path):
+    (tmp_path / "${x}").mkdir()
+    for typed_as, text in ((tmp_path / "${x}", tmp_path / "${x}"), (r"a\${b}", "a${b}")):
+        assert compose([for_hydra(f"data.root={typed_as}", sweep=False)])["data"]["root"] == str(
+            text
+        )
 
 
 def test_lists_hold_text():
@@ -167,12 +175,8 @@ def test_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_path)
 
 
 def test_a_sweep_survives_a_diverged_job_and_returns_each_metric(train, tmp_path, monkeypatch):
-    returned, launch = [], hydra_app.launch
-
-    def watched(job, arguments):
-        launch(lambda *args: returned.append(job(*args)), arguments)
-
-    monkeypatch.setattr(hydra_app, "launch", watched)
+    returned, job = [], sweep._job
+    monkeypatch.setattr(sweep, "_job", lambda *args: returned.append(job(*args)))
     status, output = train("optimizer.lr=1e6,0.001", "train.max_steps=30", "--multirun")
     bad, good = sorted(path for path in (tmp_path / "run").iterdir() if path.is_dir())
     assert (status, "diverged" in output) == (0, True)

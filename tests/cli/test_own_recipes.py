@@ -137,11 +137,12 @@ def test_it_sweeps_and_a_run_may_have_its_own_name(train, tmp_path):
 def test_two_ranks_with_loader_workers_match_one_process(train, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     place = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    own = [RECIPE, *PINNED[:2], "optimizer=sgd", "data.workers=1", "run=two"]
+    own = [RECIPE, *PINNED[:2], "optimizer=sgd", "data.workers=1"]
+    own.append("hydra.run.dir=two/${now:%f}")  # Each rank's clock gives another name.
     done = subprocess.run([*launch, *place, "-m", "ampkit", *own], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     train("optimizer=sgd", "train.accumulate=2")
-    one, two = (summary(tmp_path / name) for name in ("run", "two"))
+    one, two = map(summary, [tmp_path / "run", *(tmp_path / "two").iterdir()])
     assert two["world_size"] == 2
     assert two["valid"]["loss"] == pytest.approx(one["valid"]["loss"], rel=1e-4)
 
@@ -164,7 +165,10 @@ def test_two_ranks_with_loader_workers_match_one_process(train, tmp_path):
         ('{"mse": mse}', '{"mse": mse.item()}', "not a tensor"),
         ("    defaults", "    collate = staticmethod(tuple)\n    defaults", "Return a dict"),
         ("    defaults", "    metric_names = ('mae',)\n    defaults", "every name in metric_names"),
-        ('"model.width": 4', '"model": {"width": 4}', "keys with a section"),
+        ('"model.width": 4', '"width": 4', "keys with a section"),
+        ('"data.batch_frames"', '"data.batch_frame"', "Did you mean data.batch_frames?"),
+        ('"loss.bad"', '"optimizer.critic.lrr"', "cannot set optimizer.critic.lrr"),
+        ('"loss.bad"', '"loss.gain.low"', "a value and a section"),
         ("self.net = ", "net = ", "has no parameters"),
         ("return Ramps(", "return [{}] or (", "has no id"),
         ("return Ramps(", "return iter(", "Return a list or a Dataset"),

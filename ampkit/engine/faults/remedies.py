@@ -11,6 +11,7 @@ from pathlib import Path
 from ampkit.config.sections import RunConfig
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.registry import source_file
+from ampkit.engine.run_dir import RunDir
 from ampkit.errors import in_place_of
 from ampkit.guard.diagnosis import Diagnosis
 from ampkit.guard.exceptions import is_out_of_memory
@@ -23,7 +24,9 @@ def command(*words: str) -> str:
 
 def short(path: Path) -> Path:
     """Return `path` relative to the working directory, if it is inside it."""
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    # hydra.job.chdir moves the process into the run's folder, but not the user's shell.
+    is_near = path.is_relative_to(Path.cwd()) and not RunDir(Path.cwd()).last.exists()
+    return path.relative_to(Path.cwd()) if is_near else path
 
 
 @dataclass(frozen=True)
