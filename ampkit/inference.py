@@ -40,7 +40,8 @@ def open_run(given: Mapping[str, str]) -> "Recipe":
     if "data.cache" not in given:
         vet_cache(values, full_path(given.get("run") or str(path)))
     if "data.root" in given:
-        values["data"] |= {key: x for key, x in _OF_A_CORPUS.items() if key in values["data"]}
+        shared = vars(typed(values).data)  # A recipe's own data keys are not among these.
+        values["data"] |= {key: x for key, x in _OF_A_CORPUS.items() if key in shared}
     for key in given.keys() & set(DATA_KEYS):
         text = None if given[key] == "null" else given[key]
         assign(values, key, parse_list(text or "") if key == "data.exclude" else text)

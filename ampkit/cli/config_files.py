@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,10 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from ampkit.cli.overrides import GROUPS
-from ampkit.config.schema import Values, assign
+from ampkit.config.schema import Values, assign, discard, flatten, lookup
 from ampkit.engine.registry import is_file_recipe
 from ampkit.errors import BadFile, UsageError, suggest
 
@@ -62,6 +63,11 @@ def explained() -> Iterator[None]:
         mark = error.problem_mark
         path, line = (Path(mark.name), mark.line + 1) if mark else (Path(), None)
         raise BadFile(path, f"is not YAML: {error.problem}", "Correct it", line) from error
+    except GrammarParseError as error:
+        raise UsageError(
+            f"{error.full_key}: has a broken interpolation ({str(error).splitlines()[0]}). Correct "
+            "it, or write \\${ if the text itself has ${."
+        ) from error
     except UnicodeDecodeError as error:
         raise UsageError(f"A config file is not UTF-8 ({error}). Save it as UTF-8.") from error
     except (HydraException, OmegaConfBaseException) as error:
@@ -116,7 +122,7 @@ class ConfigFiles:
         """Tell whether a file's defaults list has a group that is not one of ampkit's."""
         if self._primary == MAIN and not lines:
             return False
-        return group in self.load(lines, RunMode.MULTIRUN).config.hydra.runtime.choices
+        return group in unresolved(self.load(lines, RunMode.MULTIRUN).config.hydra.runtime.choices)
 
     def load(self, lines: Sequence[str], mode: RunMode) -> Loaded:
         """Have Hydra compose a config from `lines`, which choose options or set its own keys."""
@@ -193,7 +199,15 @@ class ConfigFiles:
 
 def _config_file(source: ConfigSource, name: str, package: str | None) -> ConfigFile:
     values = _read(source, name)
-    groups = [_group_of(entry) for entry in values.pop("defaults", [])]
+    entries = values.pop("defaults", [])
+    if _INTERNAL_GROUPS[0] in map(_group_of, entries):
+        # This is an edited copy of ampkit's config.yaml. Only the edits are the user's choice.
+        original = yaml.safe_load(_original(MAIN).read_bytes())
+        entries = [entry for entry in entries if entry not in original["defaults"]]
+        for key, value in flatten(original):
+            if lookup(values, key) == value:
+                discard(values, key)
+    groups = list(map(_group_of, entries))
     packaged: Values = {}
     if package:
         assign(packaged, package, values)
@@ -230,11 +244,15 @@ def _path(source: ConfigSource, name: str) -> Path:
     return Path(source.path, name.removesuffix(".yaml") + ".yaml")
 
 
+def _original(name: str) -> Traversable:
+    return resources.files("ampkit.conf").joinpath(f"{name}.yaml")
+
+
 def _is_shipped(source: ConfigSource | None, name: str) -> bool:
     """Tell whether a file is ampkit's, or an unchanged copy of it."""
     if source is None or source.scheme() != "file":
         return source is not None and source.provider == "main"
-    original = resources.files("ampkit.conf").joinpath(f"{name}.yaml")
+    original = _original(name)
     return original.is_file() and original.read_bytes() == _path(source, name).read_bytes()
 
 

@@ -80,7 +80,7 @@ class Loader(ConfigLoader):
             return True
         name = key.partition("@")[0]
         # A setting stays one, even if the config folder has a subfolder of its name.
-        if "." in name or (name in key_types() and name not in GROUPS):
+        if not name or "." in name or (name in key_types() and name not in GROUPS):
             return False
         return bool(self._files.options(name, _search_path(hydra_overrides)))
 
@@ -158,7 +158,9 @@ class Loader(ConfigLoader):
             else:
                 doubtful.append((key, line))
         # Hydra wants a + exactly when a group is not in the defaults list. Either way is taken.
-        for key, line in sorted(doubtful, key=lambda pair: not pair[1].startswith("+")):
+        # Those with a + and experiments go first, since they may list the others.
+        doubtful.sort(key=lambda pair: not pair[1].startswith(("+", "experiment=")))
+        for key, line in doubtful:
             earlier = [x for x in lines if x.startswith("+")] + search_path
             is_listed = self._files.is_listed(key, earlier)
             lines.append(line.lstrip("+") if is_listed else f"+{line.lstrip('+')}")

@@ -14,8 +14,9 @@ import re
 import tempfile
 import traceback
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,7 @@ class Outcome:
     """How one job ended. Until it has ended, this says what is true if its process dies."""
 
     folder: str
+    note: str  # The swept values, unless the folder's name shows them.
     status: str = "killed"  # Or finished, diverged, failed, crashed or stopped.
     value: float = math.inf
     cause: str = "Its process ended early, as it does when memory or a launcher's time runs out."
@@ -70,20 +72,49 @@ def sweep(command: Command, train: Callable[[Loader, Settings], float]) -> None:
     written = {root / name: start for name, start in _SWEEPERS_FILES.items()}
     outputs.claim(x for x in written if x.is_file() and not x.read_bytes().startswith(written[x]))
     master.set("hydra.sweep.dir", str(root))
-    loader.prepared = master.config
-    lost = None
     with temporary_if_empty(root), tempfile.TemporaryDirectory("", ".jobs-", root) as records:
-        task = functools.partial(_job, loader, train, swept, Path(records), outputs.may_overwrite())
-        try:
-            with explained():
-                command.app.multirun(MAIN, task, command.overrides)
-        except (Exception, KeyboardInterrupt) as error:
-            lost = error
-        outcomes = _outcomes(Path(records))
+        task = _Task(loader, train, swept, Path(records), outputs.may_overwrite())
+        lost = _launch(command, master, task)
+        if is_grid and isinstance(lost, BrokenExecutor):
+            lost = _launch_survivors(command, master, task, len(jobs))
+        outcomes = list(_outcomes(task.records).values())
     _print_table(outcomes, root, configs, len(jobs) if is_grid else len(outcomes))
     if not (is_grid or lost or any(math.isfinite(outcome.value) for outcome in outcomes)):
         (root / _OPTUNAS_RESULT).unlink(missing_ok=True)  # It names a failure as the best trial.
     _conclude(outcomes, root, lost)
+
+
+def _launch(command: Command, master: Settings, task: "_Task") -> BaseException | None:
+    """Have Hydra run the sweep. Return the error that ended it early, if one did."""
+    command.loader.prepared = master.config
+    try:
+        with explained():
+            command.app.multirun(MAIN, task, command.overrides)
+    except (Exception, KeyboardInterrupt) as error:
+        return error
+    return None
+
+
+def _launch_survivors(
+    command: Command, master: Settings, task: "_Task", count: int
+) -> BaseException | None:
+    """Go on after a job's process has died, for which joblib ends all the others.
+
+    The jobs that were running resume one at a time, to tell the one that dies from its victims.
+    """
+    ended: set[int] = set()
+    while True:
+        outcomes = _outcomes(task.records)
+        killed = [n for n, x in outcomes.items() if x.status == "killed" and n not in ended]
+        ended.update(outcomes)
+        for number in killed if len(killed) > 1 else ():
+            lost = _launch(command, master, replace(task, numbers={number}))
+            if lost and not isinstance(lost, BrokenExecutor):
+                return lost
+        waiting = set(range(count)) - ended
+        lost = _launch(command, master, replace(task, numbers=waiting)) if waiting else None
+        if not isinstance(lost, BrokenExecutor) or _outcomes(task.records).keys() == ended:
+            return lost
 
 
 def _sweep_lines(master: Settings, types: dict[str, Any]) -> tuple[list[str], bool]:
@@ -167,49 +198,61 @@ def _varied(overrides: list[str], swept: Collection[str]) -> list[str]:
     return [line.lstrip("+") for line in overrides if key_of(line) in swept]
 
 
-def _job(
-    loader: Loader,
-    train: Callable[[Loader, Settings], float],
-    swept: Collection[str],
-    records: Path,
-    overwrite: bool,
-    config: DictConfig,
-) -> float:
-    """Run one job, in whichever process the launcher has chosen. Return its value, or inf."""
-    hydra = HydraConfig.get()
-    outcome = Outcome(os.path.normpath(hydra.runtime.output_dir))
-    overrides = [*unresolved(hydra.overrides.hydra), *unresolved(hydra.overrides.task)]
-    is_worker = not logging.getLogger("ampkit").handlers
-    with ExitStack() as stack:
-        if is_worker:
-            for context in (surviving_the_console(), showing_messages()):
-                stack.enter_context(context)
-            stack.enter_context(outputs.overwriting(overwrite))
-            console.is_interactive = False  # Several jobs' progress bars would garble each other.
-        stack.enter_context(_recording(outcome, records / f"{hydra.job.num}.json"))
-        log.info("\nJob %s: %s", hydra.job.num, " ".join(_varied(overrides, swept)))
+@dataclass
+class _Task:
+    """What Hydra calls for each job, in whichever process the launcher has chosen."""
+
+    loader: Loader
+    train: Callable[[Loader, Settings], float]
+    swept: Collection[str]
+    records: Path
+    overwrite: bool
+    numbers: Collection[int] | None = None  # The jobs to run, if not all.
+
+    def __call__(self, config: DictConfig) -> float:
+        """Return the job's best value, or inf."""
+        hydra = HydraConfig.get()
+        if self.numbers is not None and hydra.job.num not in self.numbers:
+            return math.inf
+        overrides = [*unresolved(hydra.overrides.hydra), *unresolved(hydra.overrides.task)]
+        varied = " ".join(_varied(overrides, self.swept))
+        is_named = any(key in Path(hydra.runtime.output_dir).name for key in self.swept)
+        outcome = Outcome(os.path.normpath(hydra.runtime.output_dir), "" if is_named else varied)
+        is_worker = not logging.getLogger("ampkit").handlers
+        with ExitStack() as stack:
+            if is_worker:
+                stack.enter_context(surviving_the_console())
+                stack.enter_context(showing_messages())
+                stack.enter_context(outputs.overwriting(self.overwrite))
+                console.is_interactive = False  # Several progress bars would garble each other.
+            stack.enter_context(_recording(outcome, self.records / f"{hydra.job.num}.json"))
+            log.info("\nJob %s: %s", hydra.job.num, varied)
+            try:
+                self._run(config, overrides, outcome)
+            except KeyboardInterrupt as stop:
+                outcome.status, outcome.cause = "stopped", str(stop)
+                if not is_worker:
+                    raise
+        with suppress(OSError):
+            Path(outcome.folder).rmdir()  # Hydra has made it, even for a job that could not start.
+        return outcome.value
+
+    def _run(self, config: DictConfig, overrides: list[str], outcome: Outcome) -> None:
         try:
-            settings = loader.compose(overrides)
+            settings = self.loader.compose(overrides)
             settings.check_keys()
-            settings.continue_from(config, hydra)
+            settings.continue_from(config, HydraConfig.get())
             settings.set("run", outcome.folder)
-            outcome.value = train(loader, settings)
+            outcome.value = self.train(self.loader, settings)
             outcome.status, outcome.cause = "finished", ""
         except TrainingDiverged as error:
             log.warning("%s", error)
             outcome.status, outcome.cause = "diverged", ""
-        except KeyboardInterrupt as stop:
-            outcome.status, outcome.cause = "stopped", str(stop)
-            if not is_worker:
-                raise
         except (Exception, SystemExit) as error:
             mistake = as_mistake(error)
             log.warning("%s", f"Error: {mistake}" if mistake else traceback.format_exc())
             outcome.status = "failed" if mistake else "crashed"
             outcome.cause = (mistake or f"{type(error).__name__}: {error}").partition("\n")[0]
-    with suppress(OSError):
-        Path(outcome.folder).rmdir()  # Hydra has made it, even for a job that could not start.
-    return outcome.value
 
 
 @contextmanager
@@ -229,13 +272,13 @@ def _recording(outcome: Outcome, path: Path) -> Iterator[None]:
             write()
 
 
-def _outcomes(records: Path) -> list[Outcome]:
-    """Read the outcomes. A launcher that has lost one job returns while others still run."""
+def _outcomes(records: Path) -> dict[int, Outcome]:
+    """Wait for any jobs that still run, as when a launcher has lost one, and read them all."""
     outcomes: dict[int, Outcome] = {}
     while True:
         new = [path for path in records.glob("*.json") if int(path.stem) not in outcomes]
         if not new:
-            return [outcomes[number] for number in sorted(outcomes)]
+            return dict(sorted(outcomes.items()))
         for path in new:
             with FileLock(path.with_suffix(".lock")):
                 outcomes[int(path.stem)] = Outcome(**json.loads(path.read_text()))
@@ -253,7 +296,8 @@ def _print_table(outcomes: list[Outcome], root: Path, configs: list[RunConfig], 
     log.info("\nBest %s of each job in %s:", monitors, root)
     for outcome in sorted(outcomes, key=lambda outcome: outcome.value):
         result = f"{outcome.value:.4f}" if outcome.status == "finished" else outcome.status
-        log.info("%s", f"  {result:>10}  {_name(outcome, root)}  {outcome.cause}".rstrip())
+        cells = filter(None, [_name(outcome, root), outcome.note, outcome.cause])
+        log.info("  %10s  %s", result, "  ".join(cells))
     if count > len(outcomes):
         log.info("%d of the %d jobs did not start.", count - len(outcomes), count)
 

@@ -97,9 +97,10 @@ def _train(arguments: list[str]) -> None:
     if _world_size() > 1 and os.environ["RANK"] != "0":
         _follow(settings.recipe)
         return
-    if settings.raw("hydra.sweeper.params") or settings.names_a_folder("hydra.sweep.dir"):
-        log.warning("This is one run. The settings of its sweep take effect with --multirun.")
     names = [settings.raw(x) for x in ("run", "hydra.run.dir") if settings.names_a_folder(x)]
+    is_misplaced = settings.names_a_folder("hydra.sweep.dir") and not names
+    if is_misplaced or settings.raw("hydra.sweeper.params"):
+        log.warning("This is one run. The settings of its sweep take effect with --multirun.")
     if settings.get("init_from") and (not names or "${" in str(names)):
         # The folder's name depends on settings that the parent may decide.
         settings, parent = _with_inherited_settings(command.loader, settings)

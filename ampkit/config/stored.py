@@ -86,9 +86,8 @@ def check_same_job(stored: Values, job: RunConfig, overridden: Collection[str], 
     for key, value in after.items():
         # A job that fine-tunes takes its parent's settings wherever the sweep gives none.
         inherited = after["init_from"] and not is_within(key, overridden)
-        moved = (
-            key in [f"data.{name}" for name in _PATHS] and not Path(before.get(key) or "").exists()
-        )
+        is_path = key in [f"data.{name}" for name in _PATHS] and isinstance(before.get(key), str)
+        moved = is_path and not Path(before[key]).exists()
         if before.get(key, value) != value and not (inherited or moved or key in _INCIDENTAL):
             raise UsageError(
                 f"{run}: holds a job of an earlier sweep, which had {key}={before[key]} and not "
@@ -124,7 +123,7 @@ def _follow_a_move(values: Values, run: Path) -> None:
         values["device"] = "auto"
     for key in _PATHS if values["run"] else ():
         path = values["data"].get(key)
-        if path and not Path(path).exists():
+        if path and isinstance(path, str) and not Path(path).exists():
             # relpath raises on Windows if the two paths are on different drives.
             with suppress(ValueError):
                 beside = (run / os.path.relpath(path, values["run"])).resolve()

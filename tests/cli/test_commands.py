@@ -175,8 +175,8 @@ def test_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_path)
 
 
 def test_a_sweep_survives_a_diverged_job_and_returns_each_metric(train, tmp_path, monkeypatch):
-    returned, job = [], sweep._job
-    monkeypatch.setattr(sweep, "_job", lambda *args: returned.append(job(*args)))
+    returned, job = [], sweep._Task.__call__
+    monkeypatch.setattr(sweep._Task, "__call__", lambda *args: returned.append(job(*args)))
     status, output = train("optimizer.lr=1e6,0.001", "train.max_steps=30", "--multirun")
     bad, good = sorted(path for path in (tmp_path / "run").iterdir() if path.is_dir())
     assert (status, "diverged" in output) == (0, True)

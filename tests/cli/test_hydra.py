@@ -11,12 +11,12 @@ import pytest
 import yaml
 from joblib.externals.loky import get_reusable_executor
 
-from ampkit.cli import check
+from ampkit.cli import check, evaluate
 from ampkit.cli import train as command
 from ampkit.cli.hydra_app import compose, read_command
 from ampkit.config.schema import build, choices, flatten, plain_values
 from ampkit.engine.registry import typed
-from tests.helpers import last_checkpoint, summary
+from tests.helpers import ROOT, last_checkpoint, summary
 
 MODEL = """
 import os
@@ -31,7 +31,7 @@ def layers(channels, dilations):
 class Quick(Recipe):
     defaults = {
         "model": {"generator": {"channels": 2, "dilations": ((1, 3), (1, 5))}},
-        "data.segment_size": 4,
+        "data": {"segment_size": 4, "audio": {"rate": 8}},
         "loss.fate": "fine",
         "train": {"max_steps": 1, "keep": 5},
     }
@@ -46,6 +46,7 @@ class Quick(Recipe):
 
     def dataset(self, split):
         fate, size = self.config.loss.fate, self.config.data.segment_size
+        assert self.config.data.audio.rate == 8
         assert fate != "bug", "a bug in the recipe"
         if fate == "killed":
             os._exit(9)
@@ -114,6 +115,8 @@ def table(output):
         "-cd conf -cn including",
         "-cd conf -cn listing",
         "-cd other",
+        "-cd conf -cn needing experiment=mine",
+        "-cp copied recipe=mdn_svs size=base optimizer.lr=0.25",
         "hydra.searchpath=[file://conf] +experiment=mine",
     ],
 )
@@ -124,6 +127,8 @@ def test_every_way_to_name_a_file_gives_its_settings(line):
     write("conf/mine.yaml", f"recipe: mdn_svs\nsize: base\n{body}")
     write("conf/including.yaml", f"defaults:\n  - config\n  - _self_\n{choice}{body}")
     write("conf/listing.yaml", f"defaults: [recipe: mdn_svs, size: base]\n{body}")
+    write("conf/needing.yaml", "defaults:\n  - config\n  - experiment: ???")
+    write("copied/config.yaml", (ROOT / "conf/config.yaml").read_text("utf-8") + "# Mine.")
     write("other/config.yaml", f"defaults:\n  - config\n{choice}{body}")
     assert composed(line) == composed("recipe=mdn_svs size=base optimizer.lr=0.25")
 
@@ -188,6 +193,7 @@ def test_helpers_interpolation_and_removal(monkeypatch):
         ("", "~optimizer.lr", "optimizer.lr must be a number"),
         ("", "run=runs/${optimiser.lr}", "'optimiser.lr' not found"),
         ("", "data.root=${oc.env:NOT_SET_HERE}", "NOT_SET_HERE"),
+        ("", "data.root=a${b", "data.root: has a broken interpolation"),
         ("", "run=a hydra.run.dir=b", "Give only one"),
         ("", "seed=choice(1,2)", "add --multirun"),
         ("", "-m optimizer.lr=interval(0.1,1)", "hydra/sweeper=optuna"),
@@ -286,6 +292,7 @@ def test_a_file_is_applied_on_a_resume_and_with_init_from(train):
     )
     assert "Changed optimizer.main.lr from 0.2 to 0.5" in train("run=run", "~optimizer.main")[1]
     assert "optimizer.main.lr" not in stored("run")
+    assert evaluate.main([RECIPE, "run=run", "data.root=elsewhere"]) == 0
 
     child = "run=child_${model.generator.channels}"
     assert train("-cd", "conf", "+experiment=x", "init_from=run", child)[0] == 0
@@ -340,25 +347,20 @@ def test_optuna_names_the_best_job_and_never_a_failed_one(train):
     assert not Path("bad/optimization_results.yaml").exists()
 
 
-def test_joblib_reports_each_job_and_passes_on_overwrite(capfd):
+def test_joblib_goes_on_past_a_killed_job_and_passes_on_overwrite(capfd):
     write("out/1_loss.fate-fine/config.yaml", "mine")
-    words = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "loss.fate=empty,fine", "-m"]
+    words = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "loss.fate=killed,fine", "-m"]
     try:
         status = command.main([RECIPE, "device=cpu", "run=out", "overwrite=true", *words])
     finally:
         get_reusable_executor(reuse=True).shutdown()
     output = capfd.readouterr().out
     value = f"{summary(Path('out/1_loss.fate-fine'))['best']['value']:.4f}"
-    assert table(output) == {"1_loss.fate-fine": value, "0_loss.fate-empty": "failed"}
-    assert (status, "validation loss" in output) == (2, True)
+    assert table(output) == {"1_loss.fate-fine": value, "0_loss.fate-killed": "killed"}
+    assert (status, "validation loss" in output) == (1, True)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="submitit needs POSIX signals")
-def test_submitit_keeps_the_other_results_when_a_job_is_killed(train, monkeypatch):
-    monkeypatch.setattr("submitit.Job._results_timeout_s", 0)  # It would wait for the dead job.
-    status, output = train(
-        "-m", "hydra/launcher=submitit_local", "loss.fate=killed,fine", "run=out"
-    )
-    value = f"{summary(Path('out/1_loss.fate-fine'))['best']['value']:.4f}"
-    assert table(output) == {"1_loss.fate-fine": value, "0_loss.fate-killed": "killed"}
-    assert status == 1
+def test_submitit_fails_when_every_job_does_and_gives_the_cause(train):
+    status, output = train("-m", "hydra/launcher=submitit_local", "loss.fate=empty", "run=out")
+    assert (status, table(output), "The train set is empty" in output) == (2, {"0": "failed"}, True)
