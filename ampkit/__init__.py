@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from ampkit.loss import Loss as Loss
     from ampkit.numerics import fp32_island as fp32_island
     from ampkit.report.tensorboard import TensorBoardLogger as TensorBoardLogger
+    from ampkit.synthesiser import Synthesiser as Synthesiser
+    from ampkit.voice import Voice as Voice
+    from ampkit.voice import load as load
 
 # Each public name is imported on first use, so that `--help` and feature workers start without
 # torch, and the guard works where nothing but torch is installed.
@@ -32,10 +35,13 @@ _MODULES = {
     "Recipe": "engine.recipe",
     "StepGuard": "guard.step",
     "StepResult": "guard.step",
+    "Synthesiser": "synthesiser",
     "TensorBoardLogger": "report.tensorboard",
     "TrainingDiverged": "errors",
     "UsageError": "errors",
+    "Voice": "voice",
     "fp32_island": "numerics",
+    "load": "voice",
 }
 __all__ = list(_MODULES)
 

@@ -1,12 +1,14 @@
-"""Finding a run's checkpoint, and rebuilding its model for a command that reads it."""
+"""Finding a run's checkpoint, and rebuilding its model for a command or a voice."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ampkit.config.schema import Values, assign, parse_list
 from ampkit.config.stored import vet_cache
-from ampkit.engine.registry import built_in, recipe_of, resolve, stored_values, typed
+from ampkit.engine.registry import built_in, recipe_of, resolve, source_file, stored_values, typed
 from ampkit.engine.run_dir import RunDir
 from ampkit.errors import UsageError, some_of
 from ampkit.io import full_path
@@ -27,25 +29,41 @@ DATA_KEYS = ("data.root", "data.cache", *(f"data.{key}" for key in _OF_A_CORPUS 
 
 
 def open_run(given: Mapping[str, str]) -> "Recipe":
-    """Rebuild the model that `given` names, with the changes that it gives to the settings."""
+    """Rebuild the model that `given` names, and set the process up for a command to use it."""
     path = find_checkpoint(given.get("run"), given.get("checkpoint", "best"))
 
-    from ampkit.engine.checkpoint import load_checkpoint
-    from ampkit.engine.recipe import restore
+    from ampkit.precision.hardware import set_up
 
-    checkpoint = load_checkpoint(path)
-    values = stored_values(checkpoint, path)
-    values["device"] = given.get("device", "auto")
-    kind = recipe_of(values, given.get("recipe"), path)
-    if "data.cache" not in given:
-        vet_cache(values, full_path(given.get("run") or str(path)))
-    if "data.root" in given:
-        shared = vars(typed(values).data)  # A recipe's own data keys are not among these.
-        values["data"] |= {key: x for key, x in _OF_A_CORPUS.items() if key in shared}
-    for key in given.keys() & set(DATA_KEYS):
-        text = None if given[key] == "null" else given[key]
-        assign(values, key, parse_list(text or "") if key == "data.exclude" else text)
-    return restore(kind, typed(values), checkpoint)
+    recipe = _open(path, given, given.get("recipe"))
+    set_up(recipe.config.device, "fp32")
+    return recipe
+
+
+def open_for_synthesis(given: Mapping[str, str], kind: "str | type[Recipe] | None") -> "Recipe":
+    """Rebuild a model in eval mode, and leave the process as it was. Use it in `synthesising`."""
+    path = find_checkpoint(given.get("run"), given.get("checkpoint", "best"))
+
+    import torch
+
+    from ampkit.precision.isolation import isolated
+
+    with isolated(torch.device("cpu"), seed=0):
+        return _open(path, {**given, "data.cache": "null"}, kind).eval()
+
+
+@contextmanager
+def synthesising(recipe: "Recipe", seed: int | None) -> Iterator[None]:
+    """Run a recipe's hooks in fp32 and without gradients, apart from the caller's state."""
+    import torch
+
+    from ampkit.precision.isolation import isolated
+
+    with isolated(next(recipe.parameters()).device, seed), torch.no_grad():
+        source = source_file(type(recipe))
+        if source:
+            # A user's hook may import the files beside its own. `isolated` restores the path.
+            sys.path.insert(0, str(source[0].parent))
+        yield
 
 
 def open_pretrained(values: Values, own: str | None) -> tuple["PretrainedSource", dict[str, str]]:
@@ -81,3 +99,23 @@ def find_checkpoint(run: str | None, name: str) -> Path:
     if runs:
         raise UsageError(f"{folder}: holds runs. Name one of them: {some_of(runs)}.")
     raise UsageError(f"{folder}: holds no checkpoints. Name a folder that ampkit-train made.")
+
+
+def _open(path: Path, given: Mapping[str, str], named: "str | type[Recipe] | None") -> "Recipe":
+    """Rebuild a checkpoint's model, with the changes that `given` makes to its settings."""
+    from ampkit.engine.checkpoint import load_checkpoint
+    from ampkit.engine.recipe import restore
+
+    checkpoint = load_checkpoint(path)
+    values = stored_values(checkpoint, path)
+    values["device"] = given.get("device", "auto")
+    kind = recipe_of(values, named, path)
+    if "data.cache" not in given:
+        vet_cache(values, full_path(given.get("run") or str(path)))
+    if "data.root" in given:
+        shared = vars(typed(values).data)  # A recipe's own data keys are not among these.
+        values["data"] |= {key: x for key, x in _OF_A_CORPUS.items() if key in shared}
+    for key in given.keys() & set(DATA_KEYS):
+        text = None if given[key] == "null" else given[key]
+        assign(values, key, parse_list(text or "") if key == "data.exclude" else text)
+    return restore(kind, typed(values), checkpoint)

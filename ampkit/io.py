@@ -16,8 +16,12 @@ from numpy.typing import NDArray
 
 from ampkit import limits
 from ampkit.errors import BadFile, UsageError
+from ampkit.flags import Flag
 
 log = logging.getLogger(__name__)
+
+# Within `with from_python():`, messages name a function's argument in place of a command's key.
+from_python = Flag("from_python")
 
 TITLE_LINES = 5  # Readers look for a title or a header in this many lines at the top of a file.
 
@@ -119,7 +123,8 @@ def decode(
         declared = found["mime_type"] == "text/xml"
         if name and not (guess or declared or name.lower().startswith("utf")):
             name = code_pages[0]
-    remedy = "Save it as UTF-8, or name its encoding with data.encoding"
+    key = "the encoding argument" if from_python.is_on() else "data.encoding"
+    remedy = f"Save it as UTF-8, or name its encoding with {key}"
     if name is None:
         raise BadFile(path, "is not text in a known encoding", remedy)
     try:
@@ -129,7 +134,7 @@ def decode(
         raise BadFile(path, f"is not valid {name}", remedy, line) from error
     if not encoding and not name.lower().startswith("utf") and not text.isascii():
         sample = next(line for _, line in numbered_lines(text) if not line.isascii())[:80]
-        log.warning("%s: read as %s. If this is garbled, set data.encoding: %s", path, name, sample)
+        log.warning("%s: read as %s. If this is garbled, set %s: %s", path, name, key, sample)
     return text.removeprefix("\ufeff")
 
 

@@ -51,6 +51,8 @@ def home(tmp_path_factory, songs, cache):
         speaker = ["recipe=tacotron2", "data.root=my-speech", "run=runs/speaker", *TINY_SPEECH]
         assert train.main([*singer, *usual]) == 0
         assert train.main([*speaker, *usual, "features.english=true"]) == 0
+        shutil.copytree("runs/singer", "runs/demo")
+        shutil.copy("song.musicxml", "runs/demo/samples/try-me.musicxml")
         assert export.main(["run=runs/singer", "format=nnsvs", "out=packed-voice"]) == 0
         write_prepared(songs, cache, home / "my-recipe" / "data")
         write_dump(home / "runs" / "singer", home / "made", relative_f0=False)
@@ -94,7 +96,9 @@ def run(call, words, cache):
         assert words[:2] in (["tensorboard", "--logdir"], ["pip", "install"])
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if commands(x) or blocks(x, "python")], ids=lambda page: page.name
+)
 def test_a_pages_code_and_commands_run(call, home, tmp_path, cache, monkeypatch, no_previews, page):
     shutil.copytree(home, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(sys, "path", [*sys.path])

@@ -105,10 +105,15 @@ def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArra
     return librosa.resample(samples, orig_sr=native_rate, target_sr=sample_rate)
 
 
-def encode_wav(samples: NDArray[np.float64], sample_rate: int) -> bytes:
+def without_clipping(samples: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Turn the samples down if their peak is over full scale."""
+    return samples / max(1.0, np.abs(samples).max(initial=0.0))
+
+
+def encode_wav(samples: NDArray[np.floating], sample_rate: int) -> bytes:
     """Return a 16-bit mono WAV file, turned down if it would clip."""
-    peak, buffer = max(1.0, np.abs(samples).max(initial=0.0)), io.BytesIO()
-    soundfile.write(buffer, samples / peak, sample_rate, format="WAV", subtype="PCM_16")
+    buffer = io.BytesIO()
+    soundfile.write(buffer, without_clipping(samples), sample_rate, format="WAV", subtype="PCM_16")
     return buffer.getvalue()
 
 

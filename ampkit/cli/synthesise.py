@@ -1,18 +1,25 @@
 """`ampkit-synth`."""
 
+import logging
 import re
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ampkit import outputs
 from ampkit.cli.overrides import key_of, split_argument
 from ampkit.cli.shell import RUN_KEYS_HELP, run_command
 from ampkit.config.schema import build, leaf_types
-from ampkit.config.sections import SynthesisOptions
+from ampkit.config.sections import Synthesis, SynthesisOptions
 from ampkit.engine.registry import built_in, source_file
 from ampkit.errors import UsageError, suggest
-from ampkit.inference import RUN_KEYS, open_run
+from ampkit.inference import RUN_KEYS, open_for_synthesis, synthesising
 from ampkit.io import full_path
+
+if TYPE_CHECKING:
+    from ampkit.voice import Voice
+
+log = logging.getLogger(__name__)
 
 _HELP = f"""
 Sing a score, or speak a text, with a trained voice.
@@ -36,19 +43,53 @@ def _synthesise(arguments: list[str]) -> None:
     given = dict(split_argument(argument, keys) for argument in arguments)
     if "out" not in given:
         raise UsageError("Name the file to write, as in out=voice.wav.")
-    recipe = open_run(
-        {key: given[key] for key in RUN_KEYS if key in given} | {"data.cache": "null"}
-    )
+    which = {key: given[key] for key in RUN_KEYS if key in given}
+    recipe = open_for_synthesis(which, given.get("recipe"))
     own = {key: text for key, text in given.items() if key not in RUN_KEYS}
     request = _options(recipe.synthesis_options, own, recipe.config.recipe)
 
-    from ampkit.engine.validation import evaluating
+    from ampkit.engine.recipe import Recipe
+    from ampkit.voice import Voice
 
+    kind = type(recipe)
+    has_only_a_voice = (
+        kind.synthesise is Recipe.synthesise
+        and kind.make_synthesiser is not Recipe.make_synthesiser
+    )
+    if has_only_a_voice and isinstance(request, Synthesis):
+        _write_sound(Voice(recipe), request)
+        return
     # Built-in recipes check their outputs for overwrites themselves. For a user's recipe, this
     # command does the check.
     named = request.files() if isinstance(request, SynthesisOptions) else [full_path(request.out)]
-    with evaluating(recipe), outputs.delegating(named if source_file(type(recipe)) else []):
+    with synthesising(recipe, None), outputs.delegating(named if source_file(kind) else []):
         recipe.synthesise(request)
+
+
+def _write_sound(voice: "Voice", request: Synthesis) -> None:
+    """Write what a voice speaks or sings, for a recipe that has no `synthesise` of its own."""
+    from ampkit.audio.io import encode_wav
+
+    out, speaker, seed = Path(request.out), request.speaker, request.seed
+    for key in ("text_file", "figure", "labels"):
+        if getattr(request, key):
+            raise UsageError(f"{key} needs a synthesise method in the recipe. Leave it out.")
+    if (request.text is None) == (request.score is None):
+        raise UsageError('Give either text="a sentence" or score=FILE.')
+    if out.suffix.lower() != ".wav":
+        raise UsageError(f"out={out} must end in .wav.")
+    outputs.claim([out])
+    of_a_score = {key: getattr(request, key) for key in ("transpose", "part", "table", "encoding")}
+    if request.score:
+        samples = voice.sing(request.score, speaker, seed=seed, **of_a_score)
+    elif any(of_a_score.values()):
+        raise UsageError(
+            "transpose, part, table and data.encoding are for a score. Leave them out."
+        )
+    else:
+        samples = voice.speak(request.text or "", speaker, seed)
+    outputs.write(out, encode_wav(samples, voice.sample_rate))
+    log.info("Wrote %s, %.1f s.", out, len(samples) / voice.sample_rate)
 
 
 def _options(schema: type[Any], given: dict[str, str], recipe: str) -> Any:

@@ -157,13 +157,17 @@ class DebugConfig:
     fault_layer: str | None = None
 
 
+Seed = Annotated[int, Rule(lambda seed: 0 <= seed < 2**63, "from 0 to 2^63")]
+Semitones = Annotated[int, Rule(lambda n: abs(n) <= 48, "from -48 to 48 semitones")]
+
+
 @dataclass(frozen=True)
 class SynthesisOptions:
     """The keys of `ampkit-synth` that every recipe has. A recipe extends this with its own."""
 
     out: PathText
     encoding: Encoding | None = None  # On the command line this key is `data.encoding`.
-    seed: Annotated[int, Rule(lambda seed: 0 <= seed < 2**63, "from 0 to 2^63")] = 0
+    seed: Seed = 0
 
     def files(self) -> list[Path]:
         """Return the paths that are to be written."""
@@ -180,7 +184,7 @@ class Synthesis(SynthesisOptions):
     score: PathText | None = None
     part: str | None = None
     table: PathText | None = None
-    transpose: Annotated[int, Rule(lambda n: abs(n) <= 48, "from -48 to 48 semitones")] = 0
+    transpose: Semitones = 0
     figure: PathText | None = None
     labels: PathText | None = None
 

@@ -16,7 +16,8 @@ from ampkit.errors import BadFile, UsageError, suggest
 from ampkit.guard.exceptions import summarise
 from ampkit.loss import Loss
 from ampkit.numerics import fp32_island
-from ampkit.precision.hardware import set_up
+from ampkit.precision.hardware import choose_device
+from ampkit.synthesiser import Synthesiser
 
 if TYPE_CHECKING:
     from ampkit.report.tensorboard import TensorBoardLogger
@@ -111,9 +112,16 @@ class Recipe(nn.Module, ABC):
     def set_step(self, applied: int) -> None:
         """Move any schedule of the recipe's own to `applied` steps."""
 
+    def make_synthesiser(self) -> Synthesiser | None:
+        """Return the functions with which `ampkit.load`'s voice speaks or sings."""
+        return None
+
     def synthesise(self, request: Any) -> None:
         """Write what `ampkit-synth` is asked for, in fp32 and eval mode, without gradients."""
-        raise UsageError(f"{type(self).__name__} has no synthesise method. Add one to its class.")
+        raise UsageError(
+            f"{type(self).__name__} has no synthesise method. Add that, or make_synthesiser, to "
+            "its class."
+        )
 
     def synthesis_example(self, samples: Path) -> dict[str, Path]:
         """Return input files to try the voice on, by their keys of `ampkit-synth`."""
@@ -161,7 +169,7 @@ def rebuild(kind: type[Recipe], config: RunConfig, stored: Mapping[str, Any]) ->
 
 def restore(kind: type[Recipe], config: RunConfig, checkpoint: Checkpoint) -> Recipe:
     """Return the model with the weights that users get: averaged, if the run kept an average."""
-    device, _ = set_up(config.device, "fp32")
+    device = choose_device(config.device)
     recipe, average = rebuild(kind, config, checkpoint), checkpoint["ema"] or {}
     # Copy parameter by parameter. With `load_state_dict`, a tied weight's second name would
     # overwrite the average with the raw weight.
@@ -179,7 +187,7 @@ def blaming_stored_file(kind: type[Recipe]) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        if kind._origin:
+        if kind._origin or not kind.__module__.startswith("ampkit."):
             raise
         raise UsageError(
             f"The stored file does not hold what its recipe needs ({summarise(error)}). It has "

@@ -131,7 +131,9 @@ def load_recipe(given: str) -> type["Recipe"]:
     return found[name]
 
 
-def recipe_of(values: dict[str, Any], given: str | None, source: Path) -> type["Recipe"]:
+def recipe_of(
+    values: dict[str, Any], given: "str | type[Recipe] | None", source: Path
+) -> type["Recipe"]:
     """Return the class that `source` was made with, and add to its `values` any new defaults."""
     stored = values["recipe"]
     own = stored.startswith(OWN)
@@ -139,10 +141,11 @@ def recipe_of(values: dict[str, Any], given: str | None, source: Path) -> type["
     if given is None and own:
         cause = "was made with a recipe of its author's, which is never loaded unless you name it"
         raise BadFile(source, cause, f"Add {wanted}")
-    if given is not None and stored_name(given) != stored:
-        cause = f"was made with {wanted}, and not with recipe={given}"
+    name = f"{given.__module__}.py:{given.__name__}" if isinstance(given, type) else given
+    if name is not None and stored_name(name) != stored:
+        cause = f"was made with {wanted}, and not with recipe={name}"
         raise BadFile(source, cause, "Give that recipe, or name another run")
-    kind = load_recipe(given) if given else recipe_class(stored)
+    kind = given if isinstance(given, type) else load_recipe(given or stored)
     add_new_settings(values, read_defaults(kind.defaults))
     return kind
 

@@ -89,9 +89,9 @@ class Validator:
             return
         best, ids = load_checkpoint(path), self._clips.ids
         clips = self._clips.select([index for index, x in enumerate(ids) if x not in left_out])
-        scores = validate(
-            restore(type(self._state.recipe), self._config, best), clips, self._config
-        )
+        recipe = restore(type(self._state.recipe), self._config, best)
+        with true_fp32(next(recipe.parameters()).device):
+            scores = validate(recipe, clips, self._config)
         self._left_out_of_best = [*left_out, *scores.left_out]
         value = scores.values[self._config.train.monitor]
         if math.isfinite(value):

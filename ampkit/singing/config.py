@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from ampkit.config.schema import PathText, Rule
-from ampkit.config.sections import RunConfig, SynthesisOptions
+from ampkit.config.sections import RunConfig, Semitones, SynthesisOptions
 from ampkit.errors import UsageError
 
 _SAMPLE_RATE = Rule(
@@ -14,7 +14,6 @@ _SAMPLE_RATE = Rule(
 )
 _PITCH = Rule(lambda hz: 30 <= hz <= 2000, "from 30 to 2000 Hz")
 _SHORTEST_BATCH = 200
-_TRANSPOSITION = Rule(lambda semitones: abs(semitones) <= 48, "from -48 to 48 semitones")
 _SUFFIXES = {"out": (".wav",), "figure": (".png", ".svg", ".pdf"), "labels": (".lab",)}
 
 
@@ -53,7 +52,7 @@ class SingingOptions(SynthesisOptions):
     score: PathText | None = None
     part: str | None = None
     table: PathText | None = None
-    transpose: Annotated[int, _TRANSPOSITION] = 0
+    transpose: Semitones = 0
     figure: PathText | None = None
     labels: PathText | None = None
 

@@ -1,38 +1,34 @@
-"""What `ampkit-synth` does with a singing voice: read a score, sing it, and write the files."""
+"""What a singing voice does with a score: read it, sing it, and write the files."""
 
+import functools
 import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ampkit import outputs
 from ampkit.audio import world
 from ampkit.audio.io import encode_wav
 from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams
 from ampkit.errors import UsageError
-from ampkit.report.figures import encode_figure, lettering
 from ampkit.singing.config import SingingOptions
 from ampkit.singing.dataset import FeatureSpec
-from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, label_text, note_name
+from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, label_text
 from ampkit.singing.labels.from_score import labels_from_file, labels_from_score
 from ampkit.singing.phonemes import SILENCES
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table
-from ampkit.singing.score.melody import hz_to_midi
+from ampkit.synthesiser import SingRequest, Synthesiser
 
 log = logging.getLogger(__name__)
 
 _FADE_SECONDS = 0.005  # This fade avoids a click where the score starts or ends on a note.
-_ROW_SECONDS, _MOST_ROWS = 12, 30  # The layout of the pitch figure.
 
 
 class Singer(Protocol):
-    """What `synthesise` needs from a recipe's trained models."""
+    """What this module needs from a recipe's trained models."""
 
     spec: FeatureSpec
 
@@ -43,17 +39,52 @@ class Singer(Protocol):
         """Predict WORLD's features from the first label's start to the last one's end."""
 
 
+class _Performance(NamedTuple):
+    """A sung score."""
+
+    samples: Array
+    seconds: float
+    written: list[Label]  # The phonemes at the score's times.
+    sung: list[Label]
+    f0: Array  # It starts at the first `sung` label.
+
+
+def make_synthesiser(voice: Singer) -> Synthesiser:
+    """Offer a singing model to `ampkit.load`."""
+    rate = voice.spec.prepared["sample_rate"]
+    return Synthesiser(sample_rate=rate, sing=functools.partial(_sing, voice))
+
+
 def synthesise(voice: Singer, request: SingingOptions) -> None:
     """Sing `request.score`, and write the audio and any labels or figure that were asked for."""
     if request.score is None:
         raise UsageError("Name what to sing, as in score=song.musicxml.")
+    outputs.claim(request.files())
+    samples, seconds, written, sung, f0 = _perform(voice, Path(request.score), request)
+    outputs.write(Path(request.out), encode_wav(samples, voice.spec.prepared["sample_rate"]))
+    log.info("Wrote %s, %.1f s.", request.out, seconds)
+    if request.labels:
+        outputs.write(Path(request.labels), label_text(sung, round(seconds * TICKS_PER_SECOND)))
+    if request.figure:
+        # Imported late, since matplotlib is slow to load, and writes a cache of fonts.
+        from ampkit.report.figures import encode_figure
+        from ampkit.singing.figure import pitch_figure
+
+        figure, target = pitch_figure(written, sung, f0, seconds), Path(request.figure)
+        outputs.write(target, encode_figure(figure, target.suffix[1:].lower()))
+
+
+def _sing(voice: Singer, request: SingRequest) -> Array:
+    return _perform(voice, Path(request.score), request).samples
+
+
+def _perform(voice: Singer, score: Path, request: SingRequest | SingingOptions) -> _Performance:
     if voice.spec.layout.codec != "world":
         raise UsageError(
-            "This voice was trained with features.codec=sptk, and ampkit-synth cannot decode "
-            "SPTK's mel-cepstrum. Export it with format=nnsvs, and sing it there."
+            "This voice was trained with features.codec=sptk, and ampkit cannot decode SPTK's "
+            "mel-cepstrum. Export it with ampkit-export format=nnsvs, and sing it there."
         )
-    outputs.claim(request.files())
-    notes, seconds, timed = _read_notes(voice.spec, Path(request.score), request)
+    notes, seconds, timed = _read_notes(voice.spec, score, request)
     written = [label for note in notes for label in note]
     span = range(round(seconds * FRAMES_PER_SECOND))
     labels = written if timed else voice.time(notes, span)
@@ -63,17 +94,11 @@ def synthesise(voice: Singer, request: SingingOptions) -> None:
     last = max(x.end for x in labels if x.phoneme not in SILENCES) / TICKS_PER_SECOND
     start, seconds = labels[0].start_frame / FRAMES_PER_SECOND, max(seconds, last)
     samples = _cut(world.synthesise(streams, rate), start, seconds, rate)
-    outputs.write(Path(request.out), encode_wav(samples, rate))
-    log.info("Wrote %s, %.1f s.", request.out, seconds)
-    if request.labels:
-        outputs.write(Path(request.labels), label_text(labels, round(seconds * TICKS_PER_SECOND)))
-    if request.figure:
-        figure, target = _pitch_figure(written, labels, streams.f0, seconds), Path(request.figure)
-        outputs.write(target, encode_figure(figure, target.suffix[1:].lower()))
+    return _Performance(samples, seconds, written, labels, streams.f0)
 
 
 def _read_notes(
-    spec: FeatureSpec, path: Path, request: SingingOptions
+    spec: FeatureSpec, path: Path, request: SingRequest | SingingOptions
 ) -> tuple[Sequence[Sequence[Label]], float, bool]:
     """Return labels grouped by note, the length in seconds, and whether they have sung times."""
     if path.suffix.lower() == ".lab":
@@ -106,35 +131,3 @@ def _cut(samples: Array, start: float, seconds: float, rate: int) -> Array:
     result[: len(fade)] *= fade
     result[len(result) - len(fade) :] *= fade[::-1]
     return result
-
-
-def _pitch_figure(
-    written: Sequence[Label], sung: Sequence[Label], f0: Array, seconds: float
-) -> Figure:
-    """Draw the sung pitch over the written notes. `f0` starts at the first `sung` label."""
-    rows = min(math.ceil(seconds / _ROW_SECONDS), _MOST_ROWS)
-    figure = Figure(figsize=(13, 0.7 + 2.6 * rows), layout="constrained")
-    times = (sung[0].start_frame + np.arange(len(f0))) / FRAMES_PER_SECOND
-    midi = hz_to_midi(np.where(f0 > 0, f0, np.nan))
-    notes = [
-        (x[0].start / TICKS_PER_SECOND, x[-1].end / TICKS_PER_SECOND, x[0].pitch, x)
-        for x in by_note(written)
-        if x[0].pitch and x[0].phoneme not in SILENCES
-    ]
-    low, high = min(note[2] for note in notes), max(note[2] for note in notes)
-    for row, axis in enumerate(figure.subplots(rows, squeeze=False)[:, 0]):
-        left, right = seconds * row / rows, seconds * (row + 1) / rows
-        shown = [note for note in notes if note[1] > left and note[0] < right]
-        starts, ends, pitches = (np.array([note[i] for note in shown]) for i in range(3))
-        axis.barh(pitches, ends - starts, 1, starts, color="#d9e4f1", edgecolor="#8fa8c8")
-        for start, _, pitch, labels in shown:
-            text = axis.text(max(start, left), pitch + 0.7, "", size=8, clip_on=True)
-            text.set(**lettering(" ".join(label.phoneme for label in labels)))
-        inside = (left <= times) & (times <= right)
-        axis.plot(times[inside], midi[inside], color="#c0392b", linewidth=1.1)
-        axis.set(xlim=(left, right), ylim=(low - 2.5, high + 2.5))
-        axis.yaxis.set_major_locator(MaxNLocator(8, integer=True))
-        axis.yaxis.set_major_formatter(FuncFormatter(lambda pitch, _: note_name(round(pitch))))
-    axis.set_xlabel("Seconds")
-    figure.suptitle("The sung pitch over the written notes")
-    return figure

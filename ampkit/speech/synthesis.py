@@ -1,10 +1,11 @@
-"""Writing a trained voice's output: speech from text, and teacher-forced mels for a vocoder."""
+"""A trained voice's output: speech from text, and teacher-forced mels for a vocoder."""
 
+import functools
 import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Protocol
@@ -23,10 +24,12 @@ from ampkit.speech.config import SpeechOptions
 from ampkit.speech.dataset import SpeechData
 from ampkit.speech.text.symbols import read_text_file
 from ampkit.speech.vocabulary import Vocabulary
+from ampkit.synthesiser import SpeakRequest, Synthesiser, choose_speaker
 
 log = logging.getLogger(__name__)
 
 Mel = NDArray[np.float32]  # (frames, mels), in natural logs.
+Line = tuple[str, list[list[str]]]  # Where a text is from, and the symbols of its sentences.
 
 _NUMBER = "{n}"  # In `out`, this asks for one numbered file for each line of text.
 _PAUSE_SECONDS = 0.25
@@ -41,30 +44,40 @@ class SpeechVoice(Protocol):
     preset: MelPreset
     vocabulary: Vocabulary
 
-    def infer(self, symbols: list[str], speaker: str, seed: int) -> tuple[Mel, bool]:
+    def infer(self, symbols: list[str], speaker: str | None, seed: int) -> tuple[Mel, bool]:
         """Return one sentence's mel, and whether the model stopped before its length limit."""
 
     def aligned_mels(self, batch: Batch) -> Tensor:
         """Predict (B, T, mels) log-mels that match the batch's recordings frame for frame."""
 
 
+def make_synthesiser(voice: SpeechVoice) -> Synthesiser:
+    """Offer a text-to-mel model to `ampkit.load`."""
+    return Synthesiser(
+        sample_rate=voice.preset.sample_rate,
+        speakers=list(voice.vocabulary.speakers),
+        speak=functools.partial(_speak, voice),
+        normalize=voice.vocabulary.normalize,
+    )
+
+
 def synthesise(voice: SpeechVoice, options: SpeechOptions) -> None:
     """Speak a text or a text file. All the text is checked before anything is written."""
-    out = _output_pattern(Path(options.out))
-    speaker = voice.vocabulary.choose_speaker(options.speaker)
+    out, preset = _output_pattern(Path(options.out)), voice.preset
+    speaker = choose_speaker(list(voice.vocabulary.speakers), options.speaker)
     lines = voice.vocabulary.tokenize(_texts(options))
     groups = [[line] for line in lines.items()] if _NUMBER in out.name else [list(lines.items())]
     names = (out.name.replace(_NUMBER, f"{number + 1:04}") for number in range(len(groups)))
     paths = [out.with_name(name) for name in names]
     outputs.claim(paths)
     for path, group in zip(paths, track(groups, "Speaking", len(groups)), strict=True):
-        mels = [
-            _infer(voice, sentence, speaker, options.seed, place)
-            for place, sentences in group
-            for sentence in sentences
-        ]
-        seconds = _write(mels, voice.preset, path, options.seed)
-        log.info("Wrote %s, %.1f s.", path, seconds)
+        mels = list(_mels(voice, group, speaker, options.seed))
+        if path.suffix.lower() == ".npy":
+            outputs.write(path, encode_mel(_joined(mels, preset)))
+        else:
+            outputs.write(path, encode_wav(_vocode(mels, preset, options.seed), preset.sample_rate))
+        frames = sum(map(len, mels)) + (len(mels) - 1) * _pause_frames(preset)
+        log.info("Wrote %s, %.1f s.", path, frames / preset.frames_per_second)
 
 
 def export_mels(voice: SpeechVoice, data: SpeechData, batches: Iterable[Batch], out: Path) -> None:
@@ -109,7 +122,24 @@ def _output_pattern(out: Path) -> Path:
     return out
 
 
-def _infer(voice: SpeechVoice, symbols: list[str], speaker: str, seed: int, place: str) -> Mel:
+def _speak(voice: SpeechVoice, request: SpeakRequest) -> NDArray[np.float64]:
+    lines = voice.vocabulary.tokenize({"text": request.text})
+    mels = _mels(voice, lines.items(), request.speaker, request.seed)
+    return _vocode(mels, voice.preset, request.seed)
+
+
+def _mels(
+    voice: SpeechVoice, lines: Iterable[Line], speaker: str | None, seed: int
+) -> Iterator[Mel]:
+    """Yield one sentence's mel at a time, so that the model's memory does not grow with a text."""
+    for place, sentences in lines:
+        for symbols in sentences:
+            yield _infer(voice, symbols, speaker, seed, place)
+
+
+def _infer(
+    voice: SpeechVoice, symbols: list[str], speaker: str | None, seed: int, place: str
+) -> Mel:
     mel, stopped = voice.infer(symbols, speaker, seed)
     if not np.isfinite(mel).all():
         raise UsageError(f"{place}: this voice gives NaN for it. Try another checkpoint.")
@@ -122,18 +152,21 @@ def _infer(voice: SpeechVoice, symbols: list[str], speaker: str, seed: int, plac
     return mel
 
 
-def _write(mels: Sequence[Mel], preset: MelPreset, path: Path, seed: int) -> float:
-    """Join the mels with pauses, write them as `path`'s suffix asks, and return the seconds."""
-    frames = round(_PAUSE_SECONDS * preset.frames_per_second)
-    pause = np.full((frames, preset.mels), math.log(preset.floor), dtype=np.float32)
-    parts = [part for mel in mels for part in (pause, mel)][1:]
-    if path.suffix.lower() == ".npy":
-        outputs.write(path, encode_mel(np.concatenate(parts)))
-    else:
-        silence = np.zeros(frames * preset.hop)
-        waves = [silence if x is pause else griffin_lim(x, preset, seed) for x in parts]
-        outputs.write(path, encode_wav(np.concatenate(waves), preset.sample_rate))
-    return sum(map(len, parts)) / preset.frames_per_second
+def _vocode(mels: Iterable[Mel], preset: MelPreset, seed: int) -> NDArray[np.float64]:
+    """Turn each sentence's mel into sound, and join them with pauses."""
+    silence = np.zeros(_pause_frames(preset) * preset.hop)
+    return np.concatenate(
+        [x for mel in mels for x in (silence, griffin_lim(mel, preset, seed))][1:]
+    )
+
+
+def _joined(mels: Iterable[Mel], preset: MelPreset) -> Mel:
+    pause = np.full((_pause_frames(preset), preset.mels), math.log(preset.floor), dtype=np.float32)
+    return np.concatenate([x for mel in mels for x in (pause, mel)][1:])
+
+
+def _pause_frames(preset: MelPreset) -> int:
+    return round(_PAUSE_SECONDS * preset.frames_per_second)
 
 
 def _file_stems(names: Iterable[str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampkit.errors import UsageError, suggest
+from ampkit.errors import UsageError
 from ampkit.report.console import report_excluded
 from ampkit.speech.corpus.clips import Clip, Corpus, require_clips
 from ampkit.speech.text.symbols import (
@@ -17,6 +17,7 @@ from ampkit.speech.text.symbols import (
     format_symbols,
     split_for_synthesis,
     unknown_symbols,
+    words_to_say,
 )
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Vocabulary:
         self.frames_per_symbol: float = prepared["frames_per_symbol"]
         self._prepared = prepared
 
-    def encode(self, symbols: Sequence[str], speaker: str) -> dict[str, Any]:
+    def encode(self, symbols: Sequence[str], speaker: str | None) -> dict[str, Any]:
         """Return the ids of a text and of its speaker, as a model's input."""
         return {
             "text": torch.tensor([self.symbols[symbol] for symbol in symbols]),
@@ -55,15 +56,9 @@ class Vocabulary:
             raise UsageError("\n".join(errors))
         return sentences
 
-    def choose_speaker(self, name: str | None) -> str:
-        """Check a speaker's name. It may be left out if the voice has only one."""
-        speakers = list(self.speakers)
-        if name is None and len(speakers) > 1:
-            hint = suggest("", speakers)
-            raise UsageError(f"This voice has several speakers. Set speaker. {hint}")
-        if name is not None and name not in speakers:
-            raise UsageError(f"This voice has no speaker {name}. {suggest(name, speakers)}")
-        return name or speakers[0]
+    def normalize(self, text: str) -> str:
+        """Return the words that `tokenize` would turn into symbols."""
+        return " ".join(words_to_say(text, self.rules, self.symbols, "text").split())
 
     def filter(self, corpus: Corpus) -> Corpus:
         """Exclude clips with an unknown symbol or speaker, such as ones added since training."""

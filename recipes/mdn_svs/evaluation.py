@@ -4,15 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ampkit.audio.io import read_audio, write_wav
 from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams, spectral_envelope, synthesise
-from ampkit.report.figures import heatmaps, line_curves
-from ampkit.report.tensorboard import SOUND, TensorBoardLogger
 from ampkit.singing.dataset import Phrase
+
+if TYPE_CHECKING:
+    from ampkit.report.tensorboard import TensorBoardLogger
 
 METRICS = (
     "mcd_db",
@@ -76,11 +77,15 @@ def score(
 def preview(
     prediction: Prediction,
     sample_rate: int | None,
-    log: TensorBoardLogger,
+    log: "TensorBoardLogger",
     step: int,
     samples: Path,
 ) -> None:
     """Log figures and audio for a phrase. `sample_rate` is None if only F0 can be decoded."""
+    # Imported late, so that synthesis loads neither matplotlib nor TensorBoard.
+    from ampkit.report.figures import heatmaps, line_curves
+    from ampkit.report.tensorboard import SOUND
+
     phrase, sung = prediction.phrase, prediction.mean
     real, frames = phrase.streams(), phrase.frames
     seconds = len(frames) / FRAMES_PER_SECOND

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -24,14 +24,17 @@ from ampkit.recipes.mdn_svs.nnsvs import export_nnsvs
 from ampkit.recipes.mdn_svs.transfer import transfer
 from ampkit.recipes.mdn_svs.voice import Voice, moments
 from ampkit.report.console import report_excluded, report_warnings
-from ampkit.report.tensorboard import TensorBoardLogger
 from ampkit.singing.config import SingingOptions
 from ampkit.singing.corpus.demo import example_score
 from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, pack
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.prepare import SongSource, check_corpus, load_source, load_split, prepare
-from ampkit.singing.synthesis import synthesise
+from ampkit.singing.synthesis import make_synthesiser, synthesise
 from ampkit.singing.transfer import PretrainedVoice
+from ampkit.synthesiser import Synthesiser
+
+if TYPE_CHECKING:
+    from ampkit.report.tensorboard import TensorBoardLogger
 
 __all__ = ["SingingRecipe", "check_corpus"]  # The parts that recipes/__init__.py names.
 
@@ -153,7 +156,7 @@ class SingingRecipe(Recipe):
         timing = {name: sum(x) / len(x) if x else math.nan for name, x in errors.items()}
         return scores | {f"{name}_error_ms": error for name, error in timing.items()}
 
-    def preview(self, batch: Batch, log: TensorBoardLogger, step: int, samples: Path) -> None:
+    def preview(self, batch: Batch, log: "TensorBoardLogger", step: int, samples: Path) -> None:
         rate = self.prepared["sample_rate"] if self._spec.layout.codec == "world" else None
         preview(next(self._sing(batch)), rate, log, step, samples)
 
@@ -165,6 +168,9 @@ class SingingRecipe(Recipe):
         if not score.exists():
             outputs.write(score, example_score())
         return {"score": score}
+
+    def make_synthesiser(self) -> Synthesiser:
+        return make_synthesiser(self.voice)
 
     def synthesise(self, request: SingingOptions) -> None:
         synthesise(self.voice, request)

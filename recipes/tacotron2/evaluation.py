@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import librosa
 import numpy as np
@@ -14,9 +15,10 @@ from ampkit.audio.mel import griffin_lim
 from ampkit.data.dataset import Batch
 from ampkit.recipes.tacotron2.model import steps_for
 from ampkit.recipes.tacotron2.voice import Voice
-from ampkit.report.figures import heatmaps, line_curves
-from ampkit.report.tensorboard import SOUND, TensorBoardLogger
 from ampkit.speech.synthesis import Mel
+
+if TYPE_CHECKING:
+    from ampkit.report.tensorboard import TensorBoardLogger
 
 METRICS = ("mel_l1", "align_error", "mcd_dtw_db", "speech_error")
 
@@ -61,11 +63,15 @@ def preview(
     voice: Voice,
     batch: Batch,
     sentences: Sequence[tuple[list[str], str]],
-    log: TensorBoardLogger,
+    log: "TensorBoardLogger",
     step: int,
     samples: Path,
 ) -> None:
     """Log figures and audio for one clip, and audio for each (symbols, speaker) in `sentences`."""
+    # Imported late, so that synthesis loads neither matplotlib nor TensorBoard.
+    from ampkit.report.figures import heatmaps, line_curves
+    from ampkit.report.tensorboard import SOUND
+
     torch.manual_seed(_SEED)
     batch = batch | {key: batch[key][:, : batch[f"{key}_lengths"][0]] for key in ("mel", "text")}
     preset, out, (free,) = voice.preset, voice.teacher_force(batch), voice.infer_batch(batch)

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
 from ampkit.audio.mel import PRESETS
 from ampkit.data.dataset import Batch, SizedDataset
 from ampkit.engine.recipe import Recipe
-from ampkit.engine.validation import batches_of
 from ampkit.errors import UsageError
 from ampkit.loss import Loss
 from ampkit.recipes.tacotron2.config import Tacotron2Config
@@ -18,11 +17,14 @@ from ampkit.recipes.tacotron2.evaluation import METRICS, preview, score
 from ampkit.recipes.tacotron2.losses import align_error, loss_terms
 from ampkit.recipes.tacotron2.model import Tacotron2, steps_for
 from ampkit.recipes.tacotron2.voice import Voice
-from ampkit.report.tensorboard import TensorBoardLogger
 from ampkit.speech.config import SpeechOptions
 from ampkit.speech.corpus.loading import corpus_report, load_corpus
 from ampkit.speech.dataset import MelScaler, SpeechData, pad_to_buckets, prepare
-from ampkit.speech.synthesis import export_mels, synthesise
+from ampkit.speech.synthesis import export_mels, make_synthesiser, synthesise
+from ampkit.synthesiser import Synthesiser
+
+if TYPE_CHECKING:
+    from ampkit.report.tensorboard import TensorBoardLogger
 
 __all__ = ["SpeechRecipe", "corpus_report"]  # The parts that recipes/__init__.py names.
 
@@ -107,12 +109,18 @@ class SpeechRecipe(Recipe):
     def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         return score(self.voice, batches)
 
-    def preview(self, batch: Batch, log: TensorBoardLogger, step: int, samples: Path) -> None:
+    def preview(self, batch: Batch, log: "TensorBoardLogger", step: int, samples: Path) -> None:
         preview(self.voice, batch, self.data.preview_sentences, log, step, samples)
+
+    def make_synthesiser(self) -> Synthesiser:
+        return make_synthesiser(self.voice)
 
     def synthesise(self, request: SpeechOptions) -> None:
         synthesise(self.voice, request)
 
     def export(self, format: str, out: Path) -> None:
+        # Imported late, since it loads TensorBoard, which synthesis does not need.
+        from ampkit.engine.validation import batches_of
+
         batches = batches_of(self, self.dataset("all"), self.config.data.batch_frames)
         export_mels(self.voice, self.data, batches, out)

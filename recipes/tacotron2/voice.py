@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ampkit.audio.mel import MelPreset
 from ampkit.data.dataset import Batch, pad_collate
+from ampkit.precision.isolation import seed_torch
 from ampkit.recipes.tacotron2.model import Generated, Prediction, Tacotron2
 from ampkit.speech.dataset import MelScaler
 from ampkit.speech.synthesis import Mel
@@ -41,11 +41,11 @@ class Voice:
         generated = self.model.infer(batch, max_frames)
         return [each._replace(mel=self.scaler.restore(each.mel)) for each in generated]
 
-    def infer(self, symbols: list[str], speaker: str, seed: int) -> tuple[Mel, bool]:
+    def infer(self, symbols: list[str], speaker: str | None, seed: int) -> tuple[Mel, bool]:
         """Return one sentence's mel, and whether the model stopped before its length limit."""
-        torch.manual_seed(seed)
-        batch = pad_collate([self.vocabulary.encode(symbols, speaker)])
         device = self.scaler.mean.device
+        seed_torch(seed, device)
+        batch = pad_collate([self.vocabulary.encode(symbols, speaker)])
         (generated,) = self.infer_batch({key: x.to(device) for key, x in batch.items()})
         return generated.mel.cpu().numpy(), generated.stopped
 

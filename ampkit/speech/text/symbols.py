@@ -108,12 +108,17 @@ def split_for_synthesis(
 
     `place` says where the text is from, for messages.
     """
-    text = _fit_to_vocabulary(rules.normalise(text), rules, vocabulary, place)
+    text = words_to_say(text, rules, vocabulary, place)
     parts = (part for one in _SENTENCE_END.split(text) for part in _split_long(one, rules, longest))
-    pieces = [symbols for symbols in map(rules.symbols, parts) if any(map(is_spoken, symbols))]
-    if not pieces:
+    return [symbols for symbols in map(rules.symbols, parts) if any(map(is_spoken, symbols))]
+
+
+def words_to_say(text: str, rules: TextRules, vocabulary: Collection[str], place: str) -> str:
+    """Normalise a user's text, and fit it to the vocabulary. Raise if it cannot be spoken."""
+    text = _fit_to_vocabulary(rules.normalise(text), rules, vocabulary, place)
+    if not any(map(is_spoken, text)):
         raise UsageError(f"{place}: has nothing to say. Write at least one word.")
-    return pieces
+    return text
 
 
 def _fit_to_vocabulary(text: str, rules: TextRules, vocabulary: Collection[str], place: str) -> str:

@@ -1,0 +1,104 @@
+"""Running a model inside someone else's program, so that neither affects the other."""
+
+import os
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ampkit.precision.cuda import true_fp32
+
+# The generators and most settings belong to the whole process, so threads have to take turns.
+_lock = threading.RLock()
+
+
+@contextmanager
+def isolated(device: torch.device, seed: int | None) -> Iterator[None]:
+    """Run the block in true fp32 under torch's defaults, and then put back the caller's state.
+
+    The block draws random numbers from `seed`, or else from where the caller's generators stand.
+    """
+    with _lock, ExitStack() as stack:
+        _keep_interpreter(stack)
+        _keep_generators(stack, device)
+        _use_defaults(stack, device)
+        _use_true_fp32(stack, device)
+        if seed is not None:
+            seed_torch(seed, device)
+            random.seed(seed)
+            np.random.seed(divmod(seed, 2**32))
+        yield
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed the CPU and `device`. `torch.manual_seed` would reseed every other GPU too."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def _keep_interpreter(stack: ExitStack) -> None:
+    """Undo what imports do. scipy, joblib and others add warning filters and set variables."""
+    stack.enter_context(warnings.catch_warnings())
+    stack.callback(_restore_environment, dict(os.environ))
+    stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
+
+
+def _restore_environment(saved: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved.items() - os.environ.items())
+
+
+def _keep_generators(stack: ExitStack, device: torch.device) -> None:
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    # Reading a GPU's generator initialises CUDA, after which the caller could not fork.
+    if device.type == "cuda" or torch.cuda.is_initialized():
+        for index in range(torch.cuda.device_count()):
+            stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(index), index)
+    if device.type == "mps":
+        stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+
+
+def _use_defaults(stack: ExitStack, device: torch.device) -> None:
+    stack.enter_context(np.errstate(all="warn", under="ignore"))
+    stack.enter_context(torch.inference_mode(False))  # This also turns gradients on.
+    for kind in {"cpu", device.type}:
+        stack.enter_context(torch.autocast(kind, enabled=False))
+    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float32)
+    # A device context slows every operation, so enter one only to override the caller's.
+    if torch.get_default_device().type != "cpu":
+        stack.enter_context(torch.device("cpu"))
+    if device.type == "cuda":
+        stack.enter_context(torch.cuda.device(device))
+
+
+def _use_true_fp32(stack: ExitStack, device: torch.device) -> None:
+    """Turn off TF32, and the bf16 in which a CPU multiplies at "medium" matmul precision."""
+    backends: Any = torch.backends
+    cpu = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
+    # A switch at "none" reads as its parent. Clear the parents first, so that an inherited value
+    # is not written back as the switch's own.
+    for switch in (backends, backends.cudnn, *cpu):
+        stack.callback(_set_precision, switch, switch.fp32_precision)
+        _set_precision(switch, "none")
+    # `true_fp32` restores the older switches, and that overwrites this newer one.
+    stack.callback(_set_precision, backends.cuda.matmul, backends.cuda.matmul.fp32_precision)
+    stack.enter_context(true_fp32(device))
+
+
+def _set_precision(switch: Any, value: str) -> None:
+    if switch.fp32_precision != value:
+        switch.fp32_precision = value
