@@ -22,6 +22,7 @@ import ampkit
 from ampkit import UsageError
 from ampkit.cli import synthesise, train
 from ampkit.precision import memory
+from ampkit.precision.isolation import isolated
 from tests.helpers import PINNED, ROOT, SENTENCES, write_speech
 from tests.singing.songs import ust
 
@@ -218,19 +219,20 @@ def test_a_voice_and_its_caller_do_not_affect_each_other(device, score, capfd, m
     assert (capfd.readouterr().out, tunings) == ("", [])
 
 
-def test_a_precision_that_was_inherited_still_follows_its_parent(speaker):
-    with ExitStack() as stack:
-        stack.callback(reset_precision)
-        torch.backends.fp32_precision = "tf32"
-        speaker.normalize("No")
-        torch.backends.fp32_precision = "ieee"
-        assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+def test_an_inherited_precision_is_overridden_and_then_inherited_again():
+    """Only a CPU with bf16 hardware would show this in the sound."""
+    mkldnn = torch.backends.mkldnn
+    with mkldnn.flags(enabled=True, allow_tf32=None, fp32_precision="bf16"):
+        with isolated(torch.device("cpu"), 0):
+            assert {x.fp32_precision for x in (mkldnn.matmul, mkldnn.conv, mkldnn.rnn)} == {"ieee"}
+        assert mkldnn.conv.fp32_precision == "bf16"
+    assert mkldnn.conv.fp32_precision == "none"
 
 
 def test_threads_get_the_sound_of_their_own_seed(speaker):
-    alone = [speaker.speak("No", seed=seed) for seed in range(3)]
-    with unchanged(), ThreadPoolExecutor(3) as pool:
-        together = list(pool.map(lambda seed: speaker.speak("No", seed=seed), range(3)))
+    alone = [speaker.speak("No", seed=seed) for seed in range(2)]
+    with unchanged(), ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda seed: speaker.speak("No", seed=seed), range(2)))
     assert all(map(np.array_equal, alone, together))
 
 

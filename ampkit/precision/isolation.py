@@ -91,14 +91,19 @@ def _use_true_fp32(stack: ExitStack, device: torch.device) -> None:
     cpu = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
     # A switch at "none" reads as its parent. Clear the parents first, so that an inherited value
     # is not written back as the switch's own.
-    for switch in (backends, backends.cudnn, *cpu):
-        stack.callback(_set_precision, switch, switch.fp32_precision)
-        _set_precision(switch, "none")
-    # `true_fp32` restores the older switches, and that overwrites this newer one.
-    stack.callback(_set_precision, backends.cuda.matmul, backends.cuda.matmul.fp32_precision)
+    for parent in (backends, backends.cudnn):
+        stack.callback(_restore_precision, parent, parent.fp32_precision)
+        parent.fp32_precision = "none"
+    # Save these before `true_fp32`, whose older switches overwrite them.
+    for switch in (backends.cuda.matmul, *cpu):
+        stack.callback(_restore_precision, switch, switch.fp32_precision)
     stack.enter_context(true_fp32(device))
+    for switch in cpu:
+        switch.fp32_precision = "ieee"
 
 
-def _set_precision(switch: Any, value: str) -> None:
+def _restore_precision(switch: Any, value: str) -> None:
+    """Have the switch inherit `value` if its parent has it, and otherwise set it."""
+    switch.fp32_precision = "none"
     if switch.fp32_precision != value:
         switch.fp32_precision = value

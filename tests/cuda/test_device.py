@@ -197,6 +197,7 @@ def test_the_trainer_uses_tf32_only_if_asked_and_never_to_validate(
 
     keys = ["device=cuda", "precision=fp32", "data.workers=0", "train.max_steps=2"]
     run(tmp_path, *keys, *overrides, kind=Watched)
+    run(tmp_path, *keys[:-1], "train.max_steps=3", *overrides, kind=Watched)  # This one resumes.
     assert seen == {(True, in_training, in_training), (False, False, False)}
 
 
