@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from ampkit.guard.diagnosis import Diagnosis as Diagnosis
     from ampkit.guard.runner import Failure as Failure
     from ampkit.guard.runner import PassResult as PassResult
+    from ampkit.guard.shared import SharedPass as SharedPass
     from ampkit.guard.step import StepGuard as StepGuard
-    from ampkit.guard.step import StepResult as StepResult
+    from ampkit.guard.verdict import StepResult as StepResult
     from ampkit.loss import Loss as Loss
     from ampkit.numerics import fp32_island as fp32_island
     from ampkit.report.tensorboard import TensorBoardLogger as TensorBoardLogger
@@ -33,8 +34,9 @@ _MODULES = {
     "Loss": "loss",
     "PassResult": "guard.runner",
     "Recipe": "engine.recipe",
+    "SharedPass": "guard.shared",
     "StepGuard": "guard.step",
-    "StepResult": "guard.step",
+    "StepResult": "guard.verdict",
     "Synthesiser": "synthesiser",
     "TensorBoardLogger": "report.tensorboard",
     "TrainingDiverged": "errors",

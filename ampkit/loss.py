@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ampkit.errors import UsageError
@@ -29,6 +30,11 @@ class Loss:
     frames: int | Tensor
     outputs: Mapping[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def idle(cls) -> "Loss":
+        """Return the loss of an objective that sits this batch out. That is not a skipped step."""
+        return IdleLoss({"loss": torch.zeros(())}, 0)
+
     def __post_init__(self) -> None:
         if not (isinstance(self.terms, Mapping) and self.terms):
             raise _Misuse(
@@ -45,3 +51,7 @@ class Loss:
         frames = self.frames
         if frames.numel() != 1 if isinstance(frames, Tensor) else frames < 0:
             raise _Misuse(f"Loss.frames must be one count, such as lengths.sum(), not {frames}.")
+
+
+class IdleLoss(Loss):
+    """What `Loss.idle` returns."""

@@ -22,7 +22,7 @@ from ampkit.cli.overrides import GROUPS, key_types
 from ampkit.config.schema import choices
 from ampkit.config.sections import Synthesis
 from ampkit.formats import Format, UnknownVersion
-from ampkit.guard.step import StepResult
+from ampkit.guard.verdict import StepResult
 from ampkit.numerics.mdn import Mixture
 from tests.guard.rig import Rig
 from tests.helpers import ROOT, last_checkpoint, summary

@@ -13,8 +13,12 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from ampkit.data.dataset import Batch
+from ampkit.data.seeds import seed_everything
 from ampkit.engine.recipe import Recipe
-from ampkit.guard.promotion import find_islands
+from ampkit.engine.turns import turn_loss, with_shared
+from ampkit.guard.optimizers import MAIN
+from ampkit.guard.overflows import find_hidden_overflow
+from ampkit.guard.promotion import find_islands, on_islands
 from ampkit.guard.runner import FP32, StepRunner
 from ampkit.guard.scaler import INITIAL
 from ampkit.loss import Loss
@@ -50,6 +54,7 @@ class Audit:
     peaks: dict[str, float]  # Each layer's largest output, in the order of the forward pass.
     readings: dict[str, dict[str, Reading]]  # By precision, then by layer.
     islands: dict[str, dict[str, str]]  # By precision: the layers to keep in fp32, and why.
+    hidden_overflow: str | None  # The first overflow in fp16, if the loss is finite all the same.
 
 
 @dataclass
@@ -62,8 +67,10 @@ def audit(recipe: Recipe, batch: Batch) -> Audit:
     """Run `batch` in each precision and measure every layer, leaving the recipe unchanged."""
 
     def loss() -> Loss:
-        torch.manual_seed(0)
-        return recipe.loss(dict(batch))
+        seed_everything(0)
+        shared = with_shared(recipe, batch)
+        turns = {turn: turn_loss(recipe, turn, shared).terms for turn in (MAIN, *recipe.turns())}
+        return Loss({f"{turn} {name}": x for turn in turns for name, x in turns[turn].items()}, 1)
 
     runner = StepRunner(recipe.train(), {"all": list(recipe.parameters())}, [loss])
     with runner.preserving_state():
@@ -75,18 +82,24 @@ def audit(recipe: Recipe, batch: Batch) -> Audit:
         # Use the largest loss scale at which the gradients fit fp16, up to the initial scale.
         fitting = 2.0 ** math.floor(math.log2(torch.finfo(torch.float16).max / (largest or 1.0)))
         scale = max(min(INITIAL, fitting), 1.0)
-        readings, islands = {}, {}
+        readings, islands, hidden = {}, {}, None
         for name in HALVES:
             precision = choose_precision(name, runner.device)
-            with _recording(recipe, gradients=False) as rounded:
-                overflows = runner.probe(precision, None).failure is not None
+            overflows = runner.probe(precision, None).failure is not None
+            if name == "fp16" and not overflows:
+                hidden = find_hidden_overflow(runner, precision)
+            cure = list(hidden.islands) if hidden and name == "fp16" else []
+            # Stop a hidden overflow first, or the layers after it would be blamed as inexact.
+            with on_islands(recipe, cure), _recording(recipe, gradients=False) as rounded:
+                runner.probe(precision, None)
             readings[name] = {
                 layer: _read(record, rounded[layer], DTYPES[name], scale if name == "fp16" else 1)
                 for layer, record in exact.items()
             }
-            cure = find_islands(runner, precision) if overflows else []
+            cure = find_islands(runner, precision) if overflows else cure
             islands[name] = _doubtful(readings[name], overflows) | dict.fromkeys(cure, "overflows")
-    return Audit(scale, {name: _peak(x.outputs) for name, x in exact.items()}, readings, islands)
+    peaks = {name: _peak(x.outputs) for name, x in exact.items()}
+    return Audit(scale, peaks, readings, islands, str(hidden) if hidden else None)
 
 
 @contextmanager

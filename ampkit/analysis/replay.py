@@ -9,12 +9,12 @@ from ampkit.config.sections import RunConfig
 from ampkit.data.loader import NamedBatch
 from ampkit.engine.faults.incidents import Incident
 from ampkit.engine.faults.remedies import suggest_override
-from ampkit.engine.loader import MicroBatches
 from ampkit.engine.recipe import Recipe, blaming_stored_file, rebuild
 from ampkit.engine.state import TrainingState
 from ampkit.engine.trainer import take_turn
+from ampkit.engine.turns import MicroBatches
 from ampkit.guard.diagnosis import Diagnosis
-from ampkit.guard.step import StepResult
+from ampkit.guard.verdict import StepResult
 from ampkit.precision.hardware import set_up
 from ampkit.tensors import map_tensors
 
@@ -53,7 +53,7 @@ def replay(kind: type[Recipe], config: RunConfig, incident: Incident) -> StepRes
             NamedBatch(ids, map_tensors(lambda x: x.to(device), batch), [])
             for ids, batch in zip(incident["ids"], incident["batches"], strict=True)
         ]
-        step = MicroBatches(turn, state.losses[turn], batches, incident["seeds"])
+        step = MicroBatches(recipe, turn, batches, incident["seeds"])
         result = take_turn(state, step, on_fault)
     if result.reason is None:
         log.info("The step is sound: loss %.6g, gradient norm %.4g.", result.loss, result.grad_norm)

@@ -56,6 +56,8 @@ def _audit(arguments: list[str]) -> None:
             f"These weights fail in fp32 too: {error}. Name another checkpoint."
         ) from None
     log.info("\n%s\n", table(result))
+    if result.hidden_overflow:
+        log.warning("%s", result.hidden_overflow)
     for name, layers in result.islands.items():
         reasons = "; ".join(f"{layer} {why}" for layer, why in layers.items())
         advice = f"{reasons}. Set {listing('guard.islands', [*islands, *layers])}" if layers else ""

@@ -78,6 +78,11 @@ class Settings:
         """Name the groups and settings that a resume or a fine-tuning must take from here."""
         return [*self.groups, *filter(self._is_setting, self.given)]
 
+    def precedence(self, *, is_new: bool) -> dict[str, int]:
+        """Rank the keys that were set: the command line over files, and those over `defaults`."""
+        defaults = dict.fromkeys(self.defaults if is_new else (), 1)
+        return defaults | {key: 2 if file else 3 for key, file in self.given.items()}
+
     def check_keys(self) -> None:
         """Refuse a key that is no setting, unless it is a helper for interpolation."""
         for key in self.given:

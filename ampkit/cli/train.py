@@ -147,7 +147,8 @@ def _job(
                 kind = load_recipe(settings.recipe or config.recipe)
             config = replace(config, run=str(run_dir.path))
             with chdir(workplace), explaining_out_of_memory(config):
-                summary = train(kind, config, checkpoints, checkpoint, parent, ranks)
+                given = settings.precedence(is_new=not checkpoint)
+                summary = train(kind, config, checkpoints, checkpoint, parent, ranks, given)
         if summary["status"] == "interrupted":
             raise KeyboardInterrupt(f"Stopped by {summary['cause']}")
         first_incident = min(run_dir.incidents.glob("*.pt"), default=None)

@@ -1,7 +1,8 @@
 """`SizedDataset`, which adds item ids and lengths to a dataset, and the default collation."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset
 
 from ampkit.data.identity import Recording, item_digest
+from ampkit.data.seeds import forked_cpu_random
 from ampkit.errors import UsageError, some_of
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,10 @@ class Items(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Item: ...
+
+
+def longest_array(item: Item) -> int:
+    return max((len(x) for x in item.values() if getattr(x, "ndim", 0)), default=1)
 
 
 def bucket(length: int, bits: int = 4) -> int:
@@ -85,8 +91,13 @@ class SizedDataset:
         return self.select(kept)
 
     @classmethod
-    def of(cls, items: Items, exclude: Collection[str] = ()) -> "SizedDataset":
-        """Wrap a plain dataset, reading each item once. An item is as long as its longest array."""
+    def of(
+        cls,
+        items: Items,
+        exclude: Collection[str] = (),
+        length_of: Callable[[Item], int] = longest_array,
+    ) -> "SizedDataset":
+        """Wrap a plain dataset, reading each item once."""
         if isinstance(items, SizedDataset):
             return items
         remedy = 'Return a list or a Dataset of dicts, such as {"id": "a", "x": tensor}.'
@@ -98,18 +109,26 @@ class SizedDataset:
             if not (isinstance(item, Mapping) and "id" in item):
                 raise UsageError(f"Item {index} of the recipe's dataset has no id. {remedy}")
             if str(item["id"]) not in exclude:
-                sizes = (len(x) for x in item.values() if getattr(x, "ndim", 0))
                 kept.append(index)
                 ids.append(str(item["id"]))
-                lengths.append(max(sizes, default=1))
+                lengths.append(_checked_length(length_of(item), ids[-1]))
                 recordings[ids[-1]] = Recording(item_digest(item), lengths[-1:].copy)
-        with torch.random.fork_rng(devices=[]):
+        with forked_cpu_random():
             if kept and item_digest(items[kept[-1]]) != recordings[ids[-1]].digest:
                 # A second read gave different content, so items are randomly cropped or augmented.
                 # Their digests mean nothing, and only their names can identify them.
                 recordings = dict.fromkeys(recordings, Recording(""))
         chosen: Any = Subset(items, kept)  # type: ignore[arg-type]
         return cls(chosen, ids, lengths, recordings, len(items) - len(kept))
+
+
+def _checked_length(length: Any, name: str) -> int:
+    try:
+        if operator.index(length) >= 0:
+            return operator.index(length)
+    except TypeError:
+        pass
+    raise UsageError(f"The recipe's length_of gives {length!r} for {name}. Return a whole number.")
 
 
 def pad_collate(items: Sequence[Item]) -> Batch:

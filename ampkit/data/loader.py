@@ -1,7 +1,5 @@
 """Planning batches by frame budget in a seeded order, and loading them with a `DataLoader`."""
 
-import functools
-import hashlib
 import itertools
 import multiprocessing
 import os
@@ -15,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ampkit.data.dataset import Batch, Item, SizedDataset, bucket
+from ampkit.data.seeds import derive_seed, forked_cpu_random, seed_cpu
 from ampkit.errors import UsageError
 from ampkit.tensors import map_tensors
 
@@ -30,15 +29,11 @@ class NamedBatch(NamedTuple):
     ids: list[str]
     batch: Batch
     indices: list[int]
+    seed: int = 0  # The seed of any random crops and augmentation in it.
 
 
 class WorkerDied(RuntimeError):
     """A `DataLoader` worker process was killed, or exited with an error."""
-
-
-def derive_seed(*parts: object) -> int:
-    """Hash `parts`, such as (seed, "epoch", 3), into a 63-bit seed."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
 
 
 def shuffled(count: int, seed: int, position: int) -> Iterator[int]:
@@ -51,23 +46,26 @@ def shuffled(count: int, seed: int, position: int) -> Iterator[int]:
 
 
 def training_plan(
-    clips: SizedDataset, frames: int, seed: int, position: int
+    clips: SizedDataset, frames: int, seed: int, position: int, size: int | None = None
 ) -> Iterator[list[int]]:
     """Yield the indices of each training batch endlessly. Skip the first `position` items."""
     if not clips.padded:
-        return by_budget(shuffled(len(clips), seed, position), clips, frames)
-    return _by_length(clips, frames, seed, position)
+        return by_budget(shuffled(len(clips), seed, position), clips, frames, size)
+    return _by_length(clips, frames, seed, position, size)
 
 
-def by_budget(indices: Iterable[int], clips: SizedDataset, frames: int) -> Iterator[list[int]]:
-    """Group indices into batches of at most `frames` frames. A longer item is batched alone.
+def by_budget(
+    indices: Iterable[int], clips: SizedDataset, frames: int, size: int | None = None
+) -> Iterator[list[int]]:
+    """Group indices into batches of `size` items, or else of at most `frames` frames.
 
-    A batch may span two epochs, so that no epoch ends on a small one, but never repeats an item.
+    A longer item is batched alone. A batch may span two epochs, so that no epoch ends on a small
+    one, but never repeats an item.
     """
     batch: list[int] = []
     for index in indices:
-        _, cost = clips.frames([*batch, index])
-        if batch and (cost > frames or index in batch):
+        full = len(batch) == size if size else clips.frames([*batch, index])[1] > frames
+        if batch and (full or index in batch):
             yield batch
             batch = []
         batch.append(index)
@@ -81,13 +79,15 @@ def load_batches(
     collate: Collate,
     device: torch.device,
     workers: int = 0,
+    seeds: Iterable[int] = itertools.repeat(0),
 ) -> Iterator[NamedBatch]:
-    """Load and collate each batch of indices in `plan`, and move it to `device`."""
-    dataset: Any = _Numbered(clips)
+    """Load and collate each batch of indices in `plan`, with its seed, and move it to `device`."""
+    dataset: Any = _Batches(clips, collate)
     loader = DataLoader(
         dataset,
-        batch_sampler=plan,
-        collate_fn=functools.partial(_collate_named, collate),
+        batch_size=None,
+        sampler=zip(plan, seeds, strict=False),
+        collate_fn=_unchanged,
         num_workers=workers,
         multiprocessing_context="spawn" if workers else None,
         worker_init_fn=outlast_signals,
@@ -99,7 +99,9 @@ def load_batches(
         yield map_tensors(lambda x: x.to(device, non_blocking=device.type == "cuda"), named)
 
 
-def _by_length(clips: SizedDataset, frames: int, seed: int, position: int) -> Iterator[list[int]]:
+def _by_length(
+    clips: SizedDataset, frames: int, seed: int, position: int, size: int | None
+) -> Iterator[list[int]]:
     """Batch items of similar length, to minimise padding, and shuffle the batches each epoch."""
     first_epoch, skip = divmod(position, len(clips))
     buckets = list(map(bucket, clips.lengths))
@@ -107,7 +109,7 @@ def _by_length(clips: SizedDataset, frames: int, seed: int, position: int) -> It
         generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
         order = torch.randperm(len(clips), generator=generator).tolist()
         order.sort(key=buckets.__getitem__, reverse=True)
-        batches = list(by_budget(order, clips, frames))
+        batches = list(by_budget(order, clips, frames, size))
         for index in torch.randperm(len(batches), generator=generator).tolist():
             batch = batches[index][skip:]
             if batch:
@@ -116,21 +118,28 @@ def _by_length(clips: SizedDataset, frames: int, seed: int, position: int) -> It
 
 
 @dataclass(frozen=True)
-class _Numbered:
-    """Returns each item with its index, so that collation can record the indices."""
+class _Batches:
+    """Loads a batch as a function of its indices and its seed, in whichever process is asked."""
 
     clips: SizedDataset
+    collate: Collate
 
-    def __getitem__(self, index: int) -> tuple[int, Item]:
-        return index, self.clips[index]
+    def __getitem__(self, key: tuple[list[int], int]) -> NamedBatch:
+        (indices, seed), items = key, []
+        with forked_cpu_random():
+            for index in indices:
+                # Seed each item, so that it is the same in a part of the batch as in the whole.
+                seed_cpu(derive_seed(seed, index))
+                items.append(self.clips[index])
+            batch = self.collate(items)
+        if not isinstance(batch, Mapping):
+            kind = type(batch).__name__
+            raise UsageError(f"The recipe's collate returns a {kind}. Return a dict.")
+        return NamedBatch([str(item["id"]) for item in items], batch, indices, seed)
 
 
-def _collate_named(collate: Collate, numbered: Sequence[tuple[int, Item]]) -> NamedBatch:
-    items, indices = [item for _, item in numbered], [index for index, _ in numbered]
-    batch = collate(items)
-    if not isinstance(batch, Mapping):
-        raise UsageError(f"The recipe's collate returns a {type(batch).__name__}. Return a dict.")
-    return NamedBatch([str(item["id"]) for item in items], batch, indices)
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 def watched(loader: Iterable[T]) -> Iterator[T]:

@@ -3,24 +3,21 @@
 import itertools
 import logging
 import shutil
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ampkit.config.sections import RunConfig
 from ampkit.data.cache import usable_cores
-from ampkit.data.dataset import Batch, SizedDataset
-from ampkit.data.loader import Collate, NamedBatch, derive_seed, load_batches, training_plan
+from ampkit.data.dataset import SizedDataset
+from ampkit.data.loader import Collate, NamedBatch, load_batches, training_plan
+from ampkit.data.seeds import derive_seed
 from ampkit.engine.distributed import Ranks
-from ampkit.engine.recipe import checked
 from ampkit.engine.state import TrainCounters
+from ampkit.engine.turns import MicroBatches
 from ampkit.guard.exceptions import summarise
-from ampkit.guard.optimizers import MAIN
-from ampkit.guard.runner import Closure
-from ampkit.loss import Loss
 
 log = logging.getLogger(__name__)
 
@@ -31,39 +28,6 @@ _SHARED_MEMORY, _BYTES_PER_WORKER = Path("/dev/shm"), 32 * 2**20
 _RESTARTS = 2
 
 _Steps = Generator[tuple[list[NamedBatch], int], None, None]
-
-
-@dataclass(frozen=True)
-class MicroBatches:
-    """This rank's batches for one turn of one step, with the turn's loss function."""
-
-    turn: str
-    loss: Callable[[Batch], Loss]
-    batches: Sequence[NamedBatch]
-    seeds: Sequence[int]  # One for each batch.
-
-    @property
-    def ids(self) -> list[str]:
-        return [name for batch in self.batches for name in batch.ids]
-
-    @property
-    def divisible(self) -> bool:
-        return any(len(batch.indices) > 1 for batch in self.batches)
-
-    def closures(self) -> list[Closure]:
-        """Return a function for each batch, which gives the same loss however often it is run."""
-        return [partial(self._run, *pair) for pair in zip(self.batches, self.seeds, strict=False)]
-
-    def _run(self, named: NamedBatch, seed: int) -> Loss:
-        torch.manual_seed(seed if self.turn == MAIN else derive_seed(seed, self.turn))
-        # Pass a copy of the batch, since the loss function may change it.
-        return checked(self.loss(dict(named.batch)))
-
-
-def joined_terms(turns: dict[str, dict[str, float]]) -> dict[str, float]:
-    """Put the loss terms of a step's turns in one dict. All but the last turn's get a prefix."""
-    *earlier, (_, last) = turns.items()
-    return last | {f"{turn}_{name}": x for turn, terms in earlier for name, x in terms.items()}
 
 
 class TrainLoader:
@@ -122,8 +86,9 @@ class TrainLoader:
             self._steps.close()
         self._steps = None
 
-    def load(self, indices: Sequence[int]) -> NamedBatch:
-        (batch,) = load_batches(self.clips, [list(indices)], self._collate, self._device)
+    def load(self, indices: Sequence[int], seed: int = 0) -> NamedBatch:
+        plan = [list(indices)]
+        (batch,) = load_batches(self.clips, plan, self._collate, self._device, seeds=[seed])
         return batch
 
     def halve(self, whole: MicroBatches) -> MicroBatches:
@@ -131,24 +96,29 @@ class TrainLoader:
         halves = []
         for batch in whole.batches:
             middle = (len(batch.indices) + 1) // 2
-            halves += [self.load(x) for x in (batch.indices[:middle], batch.indices[middle:]) if x]
+            parts = batch.indices[:middle], batch.indices[middle:]
+            halves += [self.load(part, batch.seed) for part in parts if part]
+        whole.shared.clear()  # Free the graph of the whole batch.
         seeds = [derive_seed(whole.seeds[0], index) for index in range(len(halves))]
         return replace(whole, batches=halves, seeds=seeds)
 
     def _loaded(self, position: int, workers: int) -> _Steps:
-        ahead, plan = itertools.tee(self._plan(position))
-        own = (batch for batches, _ in ahead for batch in batches)
-        loader = load_batches(self.clips, own, self._collate, self._device, workers)
+        ahead, seeded, plan = itertools.tee(self._plan(position), 3)
+        own = (indices for batches, _ in ahead for indices, _ in batches)
+        seeds = (seed for batches, _ in seeded for _, seed in batches)
+        loader = load_batches(self.clips, own, self._collate, self._device, workers, seeds)
         for batches, after in plan:
             yield list(itertools.islice(loader, len(batches))), after
 
-    def _plan(self, position: int) -> Iterator[tuple[list[list[int]], int]]:
+    def _plan(self, position: int) -> Iterator[tuple[list[tuple[list[int], int]], int]]:
+        """Yield each step's batches, as indices and a seed, with the position after the step."""
         config, count, batches = self._config, self._config.train.accumulate, []
-        for whole in training_plan(self.clips, config.data.batch_frames, config.seed, position):
+        frames, size = config.data.batch_frames, config.data.batch_size
+        for whole in training_plan(self.clips, frames, config.seed, position, size):
             position += len(whole)
             kept = [index for index in whole if self.clips.ids[index] not in self._excluded]
             if kept:
-                batches.append(kept)
+                batches.append((kept, derive_seed(config.seed, "items", position)))
             if len(batches) == count * self._ranks.size:
                 yield batches[count * self._ranks.rank :][:count], position
                 batches = []

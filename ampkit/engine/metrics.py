@@ -14,7 +14,7 @@ from ampkit.engine.run_dir import RunDir, to_json
 from ampkit.engine.state import TrainingState
 from ampkit.errors import UsageError
 from ampkit.guard.optimizers import MAIN
-from ampkit.guard.step import StepResult
+from ampkit.guard.verdict import StepResult
 from ampkit.io import Appender, unwritable
 from ampkit.report.console import clock
 from ampkit.report.tensorboard import Dashboard
@@ -44,13 +44,19 @@ class MetricsLogger:
         self._window: dict[str, list[SupportsFloat]] = defaultdict(list)
         self._frames, self._seconds = 0, 0.0
 
-    def log_step(self, result: StepResult, seconds: float, learning_rate: float) -> None:
+    def log_step(self, result: StepResult, seconds: float, rates: Mapping[str, float]) -> None:
         self._frames += result.frames
         self._seconds += seconds
-        self._window["learning_rate"] = [learning_rate]
+        first = next(iter(rates.values()))
+        self._window["learning_rate"] = [first]
+        for name, rate in rates.items():
+            if rate != first:
+                self._window[f"learning_rate_{name}"] = [rate]
         if result.applied:  # A skipped step shows only in the count of skips.
-            values = {**result.terms, "loss": result.loss, "grad_norm": result.grad_norm}
-            if len(result.grad_norms) > 1:
+            values = dict(result.terms)
+            if not result.idle:
+                values |= {"loss": result.loss, "grad_norm": result.grad_norm}
+            if len(rates) > 1:
                 values |= {f"grad_norm_{name}": x for name, x in result.grad_norms.items()}
             values |= result.outputs.get("curves", {})
             for name, value in values.items():
@@ -124,7 +130,7 @@ def write_summary(
     summary = {
         "status": status,
         "cause": cause,
-        "precision": state.guards[MAIN].precision,
+        "precision": state.guard.precision,
         "world_size": world_size,
         "steps_attempted": counters.attempted,
         "steps_applied": counters.applied,
@@ -168,6 +174,8 @@ def print_summary(
         "frames a second.",
         *(f"  {name:<22}{value:10.4f}" for name, value in summary["valid"].items()),
     ]
+    if summary["status"] == "finished" and summary["cause"]:
+        lines.append(f"It stopped early: {summary['cause']}.")
     if summary["rollbacks"]:
         lines.append(f"Rollbacks after a blow-up: {summary['rollbacks']}.")
     lines += [f"{x}: {', '.join(summary[key])}." for key, x in _LISTS.items() if summary[key]]

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ampkit.config.sections import RunConfig, Synthesis
-from ampkit.data.dataset import Batch, Item, Items, SizedDataset, pad_collate
-from ampkit.data.loader import derive_seed
+from ampkit.data.dataset import Batch, Item, Items, SizedDataset, longest_array, pad_collate
+from ampkit.data.seeds import derive_seed, seed_everything
 from ampkit.errors import BadFile, UsageError, suggest
 from ampkit.guard.exceptions import summarise
+from ampkit.guard.promotion import is_island_name, make_island
 from ampkit.loss import Loss
-from ampkit.numerics import fp32_island
 from ampkit.precision.hardware import choose_device
 from ampkit.synthesiser import Synthesiser
 
@@ -73,9 +73,18 @@ class Recipe(nn.Module, ABC):
         """Return a batch's loss terms.
 
         The harness may call this again for the same step, so it must change nothing but
-        registered buffers, and draw random numbers only from torch. Any scalars in a dict at
-        `Loss.outputs["curves"]` are logged beside the terms.
+        registered buffers, and draw random numbers only from the global generators of torch, numpy
+        and `random`. Any scalars in a dict at `Loss.outputs["curves"]` are logged beside the terms.
+        A recipe with turns may return `Loss.idle()` or None, to sit a step out.
         """
+
+    def shared_forward(self, batch: Batch) -> dict[str, Any]:
+        """Run what every turn needs, such as a generator. The results are added to their batch."""
+        return {}
+
+    def length_of(self, item: Item) -> int:
+        """Return an item's length in frames. By default it is its longest first dimension."""
+        return longest_array(item)
 
     @staticmethod
     def collate(items: Sequence[Item]) -> Batch:
@@ -89,13 +98,38 @@ class Recipe(nn.Module, ABC):
         """
         return {}
 
-    def turns(self) -> dict[str, Callable[[Batch], Loss]]:
+    def turns(self) -> dict[str, Callable[[Batch], Loss | None]]:
         """Give the objectives that have a loss of their own, as a GAN's discriminator has.
 
         In each step they are updated in this order, and then those of `loss`. Each has its own
-        loss scale. A turn that is skipped ends the step.
+        loss scale. A turn that is skipped ends the step. One that returns None sits the step out.
         """
         return {}
+
+    def parameter_groups(
+        self, objective: str, parameters: dict[str, nn.Parameter]
+    ) -> list[dict[str, Any]]:
+        """Divide an objective's parameters, given by name, into groups as torch takes them."""
+        return [{"params": list(parameters.values())}]
+
+    def make_optimizer(
+        self, objective: str, groups: list[dict[str, Any]], settings: Any
+    ) -> torch.optim.Optimizer | None:
+        """Return an optimizer for `groups`, or None for the one that `settings` describes.
+
+        `settings` is the config's `optimizer` section, with this objective's own keys applied.
+        """
+        return None
+
+    def make_scheduler(
+        self, objective: str, optimizer: torch.optim.Optimizer
+    ) -> torch.optim.lr_scheduler.LRScheduler | None:
+        """Return a scheduler to take the place of the config's, or None.
+
+        It is stepped after each applied step of the run, or a `ReduceLROnPlateau` after each
+        validation.
+        """
+        return None
 
     @staticmethod
     def recording_of(item: str) -> str:
@@ -149,16 +183,6 @@ class PretrainedSource(Protocol):
     def init_from(self, config: Any) -> Recipe: ...
 
 
-def checked(loss: Loss) -> Loss:
-    """Return what a recipe's loss function has returned, if it is a `Loss`."""
-    if not isinstance(loss, Loss):
-        raise UsageError(
-            f"The recipe's loss returns a {type(loss).__name__}. Return ampkit.Loss, as in "
-            'Loss({"mse": error.mean()}, frames=lengths.sum()).'
-        )
-    return loss
-
-
 def rebuild(kind: type[Recipe], config: RunConfig, stored: Mapping[str, Any]) -> Recipe:
     """Return the model of a checkpoint or an incident as it was being trained, on the CPU."""
     with blaming_stored_file(kind):
@@ -206,21 +230,19 @@ def last_step(applied: int) -> int:
 
 def make_islands(recipe: Recipe, names: Sequence[str]) -> None:
     """Keep the layers that `guard.islands` names in fp32."""
-    # Leave out containers: they are never called, so an island around one would do nothing.
-    containers = (nn.ModuleList, nn.ModuleDict)
-    modules = {n: m for n, m in recipe.named_modules() if n and not isinstance(m, containers)}
     for name in names:
-        if name not in modules:
-            raise UsageError(f"guard.islands: there is no layer {name}. {suggest(name, modules)}")
-        fp32_island(modules[name])
+        if not is_island_name(recipe, name):
+            layers = [x for x, _ in recipe.named_modules() if is_island_name(recipe, x)]
+            raise UsageError(f"guard.islands: there is no layer {name}. {suggest(name, layers)}")
+        make_island(recipe, name)
 
 
 def load_split(recipe: Recipe, split: str) -> SizedDataset:
     """Return the recipe's dataset for "train", "valid" or "all", without `data.exclude`."""
     data = recipe.config.data
     # Seed first, so that randomly generated items are the same on every rank and in every command.
-    torch.manual_seed(derive_seed(recipe.config.seed, "dataset", split))
-    clips = SizedDataset.of(recipe.dataset(split), data.exclude)
+    seed_everything(derive_seed(recipe.config.seed, "dataset", split))
+    clips = SizedDataset.of(recipe.dataset(split), data.exclude, recipe.length_of)
     if not clips and data.root and not Path(data.root).exists():
         raise BadFile(Path(data.root), "does not exist", "Set data.root to the corpus's folder")
     if not clips:

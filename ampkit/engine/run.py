@@ -15,14 +15,15 @@ from ampkit.config.sections import OWN, RunConfig
 from ampkit.data.cache import mark_cache
 from ampkit.data.dataset import SizedDataset
 from ampkit.data.identity import Fingerprint, difference, fingerprint
-from ampkit.data.loader import by_budget, derive_seed
+from ampkit.data.loader import by_budget
+from ampkit.data.seeds import derive_seed, seed_everything
 from ampkit.engine.checkpoint import CheckpointManager, check_plain, on_cpu
 from ampkit.engine.distributed import ALONE, Ranks, is_lost_rank
 from ampkit.engine.faults.handler import FaultHandler
 from ampkit.engine.faults.inject import inject_nan
 from ampkit.engine.faults.remedies import explaining_out_of_memory, lower_rate
 from ampkit.engine.faults.rollback import BlewUp
-from ampkit.engine.loader import MicroBatches, TrainLoader
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.metrics import MetricsLogger, print_summary, write_summary
 from ampkit.engine.recipe import (
     Checkpoint,
@@ -34,8 +35,15 @@ from ampkit.engine.recipe import (
 )
 from ampkit.engine.registry import source_file
 from ampkit.engine.run_dir import RunDir
+from ampkit.engine.settings import (
+    Precedence,
+    fitted_to_corpus,
+    print_settings,
+    with_stretched_schedule,
+)
 from ampkit.engine.state import TrainingState
 from ampkit.engine.trainer import Reporting, Trainer
+from ampkit.engine.turns import MicroBatches
 from ampkit.engine.validation import Validator
 from ampkit.errors import TrainingDiverged, UsageError, suggest
 from ampkit.guard.exceptions import summarise
@@ -51,16 +59,18 @@ def train(
     checkpoint: Checkpoint | None,
     parent: PretrainedSource | None = None,
     ranks: Ranks = ALONE,
+    given: Precedence | None = None,
 ) -> dict[str, Any]:
     """Resume from `checkpoint`, fine-tune `parent`, or start afresh. Return the run's summary.
 
-    The run's folder must be locked. Any other ranks must be in `follow`.
+    The run's folder must be locked. Any other ranks must be in `follow`. `given` holds the keys
+    that the user or the recipe has set, which the run does not work out for itself.
     """
     run_dir = checkpoints.run_dir
     _check_monitor(kind, config.train.monitor)
     checkpoints.set_aside_damaged()
     run_dir.claim_files(kind.sample_files)
-    config = _with_stretched_schedule(config)
+    config = with_stretched_schedule(config)
     device, precision = set_up(config.device, config.precision, tf32=config.train.tf32)
     if not precision.emulated:  # The guard announces emulation itself.
         log.info("Precision: %s on %s (%s).", precision.name, device, precision.reason)
@@ -68,8 +78,11 @@ def train(
     group = ranks.gradient_group(device)
 
     recipe = _make_recipe(kind, config, checkpoint, parent)
-    state = TrainingState(recipe.to(device), config, precision.name, checkpoint, group)
-    clips, valid = load_splits(recipe)
+    clips, valid = load_splits(recipe.to(device))
+    config = recipe.config = fitted_to_corpus(
+        config, clips, given or {}, ranks.size, is_new=not checkpoint
+    )
+    state = TrainingState(recipe, config, precision.name, checkpoint, group)
     _identify_corpus(state, clips, valid, checkpoint, run_dir)
     if config.data.exclude and not clips.excluded + valid.excluded:
         log.warning("data.exclude leaves out nothing. Its ids are such as %s.", clips.ids[0])
@@ -79,6 +92,7 @@ def train(
     loader, faults = _make_loader_and_handler(state, clips, run_dir, ranks)
 
     _begin(state, checkpoints, checkpoint)
+    print_settings(state, clips, ranks.size)
     log.info("To resume this run: %s", faults.commands.resume())
     with closing(MetricsLogger(run_dir, state)) as metrics:
         validator = Validator(state, valid, checkpoints, metrics)
@@ -106,7 +120,9 @@ def train(
                 report("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", cause)
                 error.add_note(f"To resume: {faults.commands.resume()}")
             raise
-    summary = report("interrupted" if signal else "finished", signal)
+    stale = f"{config.train.patience} validations in a row brought no better {config.train.monitor}"
+    early = state.is_out_of_patience and state.counters.attempted < config.train.max_steps
+    summary = report("interrupted" if signal else "finished", signal or (stale if early else None))
     example = recipe.synthesis_example(run_dir.samples)
     print_summary(summary, run_dir, example, faults.commands.resume())
     return summary
@@ -118,6 +134,7 @@ def follow(load_class: Callable[[str], type[Recipe]], ranks: Ranks) -> None:
     device, _ = set_up(config.device, precision, tf32=config.train.tf32)
     group = ranks.gradient_group(device)
     checkpoint, ids = ranks.broadcast()
+    config = build(type(config), checkpoint["config"])  # It now fits the corpus.
     recipe = rebuild(load_class(config.recipe), config, checkpoint).to(device)
     state = TrainingState(recipe, config, precision, checkpoint, group)
     # One rank on each machine fills its cache, while the others wait.
@@ -149,27 +166,13 @@ def _check_monitor(kind: type[Recipe], monitor: str) -> None:
         )
 
 
-def _with_stretched_schedule(config: RunConfig) -> RunConfig:
-    """Stretch the learning-rate schedule to `train.max_steps`, if it is shorter.
-
-    It is never shortened: a run that is stopped early and resumed must follow the same curve.
-    """
-    schedule, steps = config.scheduler, config.train.max_steps
-    if steps <= schedule.steps:
-        return config
-    if schedule.name != "constant":
-        message = "The learning-rate schedule is stretched from %d steps to train.max_steps, %d."
-        log.info(message, schedule.steps, steps)
-    return replace(config, scheduler=replace(schedule, steps=steps))
-
-
 def _make_recipe(
     kind: type[Recipe],
     config: RunConfig,
     checkpoint: Checkpoint | None,
     parent: PretrainedSource | None,
 ) -> Recipe:
-    torch.manual_seed(derive_seed(config.seed, "weights"))
+    seed_everything(derive_seed(config.seed, "weights"))
     if checkpoint:
         return rebuild(kind, config, checkpoint)
     if parent:
@@ -236,7 +239,7 @@ def _rehearse(state: TrainingState, loader: TrainLoader) -> None:
     """Try the largest batches first, so that a lack of memory shows now and not hours later."""
     config, clips = state.config, loader.clips
     longest_first = sorted(range(len(clips)), key=clips.lengths.__getitem__, reverse=True)
-    plan = list(by_budget(longest_first, clips, config.data.batch_frames))
+    plan = list(by_budget(longest_first, clips, config.data.batch_frames, config.data.batch_size))
     # Try both the batch with the most frames and the one with the longest clips, since attention's
     # memory grows with the square of a clip's length.
     fullest = max(plan, key=lambda indices: clips.frames(indices)[1])
@@ -252,7 +255,7 @@ def _rehearse(state: TrainingState, loader: TrainLoader) -> None:
         batches = [loader.load(indices)] * count
         with state.as_after(config.train.max_steps):
             for turn, guard in state.guards.items():
-                closures = MicroBatches(turn, state.losses[turn], batches, [0] * count).closures()
+                closures = MicroBatches(state.recipe, turn, batches, [0] * count).closures()
                 guard.probe(closures, precision=guard.precision)
                 if config.guard.retry and guard.precision != "fp32":
                     guard.probe(closures, precision="fp32")
@@ -285,7 +288,8 @@ def _begin(
     if counters.quarantined:
         log.info("Still in quarantine: %s.", ", ".join(counters.quarantined))
     if counters.attempted >= config.train.max_steps:
-        log.warning("The run has reached train.max_steps. Raise it to train further.")
+        limit = "max_epochs" if config.train.max_epochs else "max_steps"
+        log.warning("The run has reached train.%s. Raise it to train further.", limit)
     if config.train.max_minutes and counters.seconds >= 60 * config.train.max_minutes:
         log.warning("The run has reached train.max_minutes. Raise it to train further.")
 

@@ -13,9 +13,11 @@ from ampkit.config.sections import RunConfig
 from ampkit.data.identity import Fingerprint
 from ampkit.engine.faults.divergence import LossHistory
 from ampkit.engine.faults.inject import inject_overflow
-from ampkit.engine.optim import ObjectiveOptimizers, WeightAverage, rate_factor, recovery_factor
+from ampkit.engine.optim import ObjectiveOptimizers, WeightAverage
 from ampkit.engine.recipe import Checkpoint, Recipe, blaming_stored_file, last_step, make_islands
-from ampkit.errors import TrainingDiverged
+from ampkit.engine.schedules import rate_factor, recovery_factor
+from ampkit.engine.turns import turn_names
+from ampkit.errors import TrainingDiverged, UsageError
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.step import StepGuard
 from ampkit.precision.execution import plain_path
@@ -54,6 +56,8 @@ class TrainCounters:
     # The clips that failed in the latest validation.
     valid_left_out: list[str] = field(default_factory=list)
     valid_step: int | None = None
+    # The monitored score of each validation on schedule, if a scheduler follows them.
+    scores: list[float] = field(default_factory=list)
     best: float | None = None
     best_step: int | None = None
     strikes: dict[str, int] = field(default_factory=dict)  # How often each clip has failed in fp32.
@@ -109,15 +113,17 @@ class TrainingState:
             inject_overflow(recipe, config.debug.fault_layer, lambda: self.counters.applied)
         self.optimizers = ObjectiveOptimizers(recipe, config.optimizer)
         self.average = WeightAverage(recipe, config.train.ema_decay)
-        # Each turn's loss function, in the order in which the turns run.
-        self.losses = {**recipe.turns(), MAIN: recipe.loss}
-        self.guards = {turn: self._make_guard(turn, precision, group) for turn in self.losses}
+        self.objectives = self._objectives_by_turn()
+        # One for each turn, in the order in which the turns run.
+        self.guards = {turn: self._make_guard(turn, precision, group) for turn in self.objectives}
+        *earlier, self.last_turn = self.guards
+        self.guard = self.guards[self.last_turn]
         # Each part is registered once, under its key in the checkpoint.
         self.parts: dict[str, Stateful] = {
             "ema": self.average,
             "optimizers": self.optimizers,
-            "guard": self.guards[MAIN],
-            "turn_guards": _Group({turn: x for turn, x in self.guards.items() if turn != MAIN}),
+            "guard": self.guard,
+            "turn_guards": _Group({turn: self.guards[turn] for turn in earlier}),
             "progress": self.counters,
         }
         if checkpoint:
@@ -125,7 +131,7 @@ class TrainingState:
                 self.load_state_dict(checkpoint)
                 self._follow_new_rate(checkpoint["config"]["optimizer"]["lr"])
         self.counters.overflows = dict.fromkeys(self.optimizers, 0) | self.counters.overflows
-        self.counters.losses = replace(self.counters.losses, swings=len(self.losses) > 1)
+        self.counters.losses = replace(self.counters.losses, swings=len(self.guards) > 1)
         self.mark_resume_point()
         self.set_schedules()
 
@@ -136,6 +142,14 @@ class TrainingState:
     @property
     def promoted(self) -> list[str]:
         return list(dict.fromkeys(name for x in self.guards.values() for name in x.promoted))
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        """Whether `train.patience` validations in a row have brought no better score."""
+        train, best, latest = self.config.train, self.counters.best_step, self.counters.valid_step
+        if not (train.patience and best is not None and latest):
+            return False
+        return latest // train.validate_every - best // train.validate_every >= train.patience
 
     def state_dict(self) -> dict[str, Any]:
         """Return the model's state and every part's, without copying their tensors."""
@@ -164,10 +178,14 @@ class TrainingState:
     def set_schedules(self) -> None:
         """Set the learning rate and the recipe's own schedules, which follow from the counters."""
         counters = self.counters
-        rate = self.peak_rate * rate_factor(self.config.scheduler, counters.applied)
-        if counters.tries:
-            rate *= recovery_factor(counters.applied - counters.rolled_back_at)
-        self.optimizers.rate = rate
+        since = counters.applied - counters.rolled_back_at
+        self.optimizers.set_rates(
+            counters.applied,
+            counters.scores,
+            cut=counters.rate_factor,
+            shape=rate_factor(self.config.scheduler, counters.applied),
+            recovery=recovery_factor(since) if counters.tries else 1.0,
+        )
         self.recipe.set_step(counters.applied)
 
     def mark_resume_point(self, counters: Mapping[str, Any] | None = None) -> None:
@@ -208,18 +226,24 @@ class TrainingState:
         if stored != self.config.optimizer.lr:
             counters.rate_factor, counters.tries = 1.0, 0
 
+    def _objectives_by_turn(self) -> dict[str, list[str]]:
+        turns = {turn: [turn] for turn in turn_names(self.recipe, self.config.train.max_steps)}
+        for turn in turns.keys() - self.optimizers.keys():
+            raise UsageError(
+                f"The recipe's turn {turn} is not one of its objectives. Add it there."
+            )
+        # Objectives with no turn of their own share the main loss. If there are none, that loss is
+        # only for validation.
+        rest = [name for name in self.optimizers if name not in turns]
+        return turns | ({MAIN: rest} if rest else {})
+
     def _make_guard(
         self, turn: str, precision: str, group: "torch.distributed.ProcessGroup | None"
     ) -> StepGuard:
-        if turn not in self.optimizers:
-            raise ValueError(f"The recipe's turn {turn} is not one of its objectives.")
-        objectives = [turn]
-        if turn == MAIN:  # Objectives with no turn of their own share the main loss.
-            objectives += [name for name in self.optimizers if name not in self.losses]
         settings = self.config.guard
         return StepGuard(
             self.recipe,
-            {name: self.optimizers[name] for name in objectives},
+            {name: self.optimizers[name] for name in self.objectives[turn]},
             precision=precision,
             max_grad_norm=settings.max_grad_norm,
             retry=settings.retry,

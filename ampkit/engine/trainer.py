@@ -9,22 +9,25 @@ from functools import partial
 
 import torch
 
-from ampkit.data.loader import NamedBatch, derive_seed
+from ampkit.data.loader import NamedBatch
+from ampkit.data.seeds import derive_seed
 from ampkit.engine.checkpoint import CheckpointManager
 from ampkit.engine.distributed import Ranks
 from ampkit.engine.faults.divergence import WINDOW
 from ampkit.engine.faults.handler import FaultHandler
 from ampkit.engine.faults.remedies import smaller_batches
 from ampkit.engine.faults.rollback import Rollback
-from ampkit.engine.loader import MicroBatches, TrainLoader, joined_terms
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.metrics import MetricsLogger
 from ampkit.engine.signals import StopRequest, stop_requests
 from ampkit.engine.state import TrainingState
+from ampkit.engine.turns import MicroBatches, joined_terms
 from ampkit.engine.validation import Validator
-from ampkit.errors import TrainingDiverged
+from ampkit.errors import TrainingDiverged, UsageError
 from ampkit.guard.exceptions import is_out_of_memory, summarise
 from ampkit.guard.optimizers import MAIN
-from ampkit.guard.step import UNDONE, OnFault, StepResult
+from ampkit.guard.step import UNDONE, OnFault
+from ampkit.guard.verdict import StepResult
 from ampkit.precision.execution import compiled_path, plain_path
 from ampkit.report.console import Bar
 
@@ -120,7 +123,7 @@ class Trainer:
                 self._step(bar)
 
     def _step(self, bar: Bar) -> None:
-        counters, rate, start = self._counters, self._state.optimizers.rate, time.perf_counter()
+        counters, rates, start = self._counters, self._state.optimizers.rates, time.perf_counter()
         batches = self._loader.next_step(counters)
         counters.load_seconds += time.perf_counter() - start
         try:
@@ -141,7 +144,7 @@ class Trainer:
         self._validation_due = step % self._limits.validate_every == 0
         if self._reporting:
             bar.update(*self._time_left(), f"step {step}, loss {result.loss:.3f}")
-            self._reporting.metrics.log_step(result, seconds, rate)
+            self._reporting.metrics.log_step(result, seconds, rates)
         if self._rollback.after_step(batches, result):
             self._after_rollback()
 
@@ -186,13 +189,14 @@ class Trainer:
             return
         if saving:
             self._saved_at, self._save_wanted = time.monotonic(), False
-        if not self._reporting:
-            return
         # Save before a validation too, since it may be slow, hang or be killed.
-        if not self._skipping:
+        if self._reporting and not self._skipping:
             self._try_to_save(self._reporting, numbered=saving)
-        if validating:
+        if self._reporting and validating:
             self._reporting.validator.run(final=False)
+        if validating and self._state.optimizers.follow_validation:
+            self._counters.scores = self._ranks.broadcast(self._counters.scores)
+            self._state.set_schedules()
 
     def _finish(self) -> None:
         if self._rollback.at_end():
@@ -221,7 +225,8 @@ class Trainer:
 
     def _at_limit(self) -> bool:
         out_of_time = self._update_clock() >= 60 * (self._limits.max_minutes or math.inf)
-        return out_of_time or self._counters.attempted >= self._limits.max_steps
+        out_of_steps = self._counters.attempted >= self._limits.max_steps
+        return out_of_time or out_of_steps or self._state.is_out_of_patience
 
     def _time_left(self) -> tuple[float, float]:
         """Return the share of the run that is done, and the seconds to the nearer limit."""
@@ -240,24 +245,40 @@ def train_step(
 ) -> StepResult:
     """Take one step: each turn in order until one is skipped, and then the average and schedules.
 
+    The result is `idle` if the last turn has had no part in the step.
     `first_index` is the place of this rank's first micro-batch among those of all ranks.
     """
     counters, results = state.counters, {}
     indices = range(first_index, first_index + len(batches))
     seeds = [derive_seed(state.config.seed, counters.attempted, index) for index in indices]
     counters.attempted += 1
-    for turn, loss in state.losses.items():
-        result = results[turn] = run_turn(MicroBatches(turn, loss, batches, seeds))
+    unknown = state.recipe.turns().keys() - state.guards.keys()
+    if unknown:
+        raise UsageError(
+            f"The recipe's turn {min(unknown)} has appeared in mid-run. Have `turns` give it from "
+            "the start, and its loss return None until it begins."
+        )
+    step = MicroBatches(state.recipe, MAIN, batches, seeds)
+    for turn in state.guards:
+        result = run_turn(replace(step, turn=turn))
+        if result.idle:
+            continue
+        results[turn] = result
         state.notices += result.notices
         for name in result.overflowed:
             counters.overflows[name] += 1
         if not result.applied:
             break
-        # After the main turn, `mid_update` stays set until the counters and the weight average
+        # After the last turn, `mid_update` stays set until the counters and the weight average
         # have advanced too.
-        if turn != MAIN:
+        if turn != state.last_turn:
             state.optimizers.mid_update = False
-    result = _joined(results)
+    if not results:
+        raise UsageError(
+            f"In step {counters.attempted}, every objective sits out, so "
+            "nothing can be learned. Return a Loss for at least one."
+        )
+    result = replace(_joined(results), idle=state.last_turn not in results)
     counters.retried += result.retried
     counters.frames += result.frames
     if result.applied:

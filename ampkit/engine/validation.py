@@ -4,7 +4,7 @@ import logging
 import math
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,15 +15,23 @@ import torch
 from ampkit import outputs
 from ampkit.config.sections import RunConfig
 from ampkit.data.dataset import Batch, SizedDataset
-from ampkit.data.loader import by_budget, derive_seed, load_batches
+from ampkit.data.loader import by_budget, load_batches
+from ampkit.data.seeds import derive_seed, seed_everything
 from ampkit.engine.checkpoint import CheckpointManager, load_checkpoint
 from ampkit.engine.metrics import MetricsLogger
-from ampkit.engine.recipe import Recipe, checked, load_split, restore
+from ampkit.engine.recipe import Recipe, load_split, restore
 from ampkit.engine.state import TrainingState
+from ampkit.engine.turns import joined_terms, turn_loss, with_shared
 from ampkit.errors import BadFile, UsageError, some_of
-from ampkit.guard.exceptions import is_numerical, summarise
+from ampkit.guard.exceptions import (
+    follows_from_non_finite,
+    is_numerical,
+    is_out_of_memory,
+    summarise,
+)
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.snapshot import Snapshot
+from ampkit.loss import IdleLoss
 from ampkit.precision.cuda import true_fp32
 
 log = logging.getLogger(__name__)
@@ -62,7 +70,7 @@ class Validator:
         state, counters, step = self._state, self._counters, self._counters.attempted
         # Check for collapsed MDN sigmas here too. The check is a hook on `MDNHead.forward`, which
         # the training loss may bypass and a recipe's `metrics` may call.
-        monitoring = state.guards[MAIN].monitoring()
+        monitoring = state.guard.monitoring()
         with (
             true_fp32(next(state.recipe.parameters()).device),
             state.average.in_model(),
@@ -74,6 +82,10 @@ class Validator:
             # Do not log a step twice, as after a resume that took no step.
             if counters.valid_step != step:
                 self._metrics.log_validation(scores.values, scores.notice)
+                value, train = scores.values[self._config.train.monitor], self._config.train
+                on_schedule = step % train.validate_every == 0 and math.isfinite(value)
+                if on_schedule and state.optimizers.follow_validation:
+                    counters.scores.append(value)
             counters.valid_step = step
             if final or time.monotonic() >= self._next_preview:
                 self._preview(scores.left_out)
@@ -164,9 +176,11 @@ def evaluating(recipe: Recipe) -> Iterator[None]:
             module.training = training
 
 
-def batches_of(recipe: Recipe, clips: SizedDataset, frames: int) -> Iterator[Batch]:
+def batches_of(
+    recipe: Recipe, clips: SizedDataset, frames: int, size: int | None = None
+) -> Iterator[Batch]:
     """Yield every clip once, on the recipe's device, with little padding."""
-    plan, device = _plan(clips, frames), next(recipe.parameters()).device
+    plan, device = _plan(clips, frames, size), next(recipe.parameters()).device
     return (named.batch for named in load_batches(clips, plan, recipe.collate, device))
 
 
@@ -193,34 +207,53 @@ def validate(recipe: Recipe, clips: SizedDataset, config: RunConfig) -> Scores:
 def _score(recipe: Recipe, clips: SizedDataset, config: RunConfig) -> Scores:
     batches, monitor = _Batches(recipe, clips, config), config.train.monitor
     values = dict.fromkeys(["loss", *recipe.metric_names], math.nan)
-    before = Snapshot([recipe], next(recipe.parameters()).device)
-    try:
+    before, terms = Snapshot([recipe], next(recipe.parameters()).device), dict[str, float]()
+
+    def score() -> None:
         with evaluating(recipe):
-            terms = _mean_terms(recipe, batches)
-            values = {**terms, **values, "loss": sum(terms.values())}
-            values |= _numbers(recipe.metrics(batches), recipe.metric_names)
+            turns = _mean_terms(recipe, batches)
+            terms.update(turns.get(MAIN, {}))
+            totals = {turn: {**each, "loss": sum(each.values())} for turn, each in turns.items()}
+            values.update(joined_terms(totals))
+            values.update(_numbers(recipe.metrics(batches), recipe.metric_names))
+
+    try:
+        score()
     except Exception as error:
-        if isinstance(error, UsageError) or not is_numerical(error):
+        if isinstance(error, UsageError) or is_out_of_memory(error):
             raise
-        return Scores(values, summarise(error))
+        if not (is_numerical(error) or follows_from_non_finite(error, score)):
+            raise
+        return Scores(dict.fromkeys(values, math.nan), summarise(error))
     finally:
         # Restore the buffers, since a layer may update its statistics even in eval mode.
         before.restore_model()
     watched = (name for name in (*terms, monitor) if name in values)
     bad = next((name for name in watched if not math.isfinite(values[name])), None)
-    return Scores(values, bad and f"{bad} is {values[bad]}")
+    return Scores(
+        {name: values[name] for name in (*terms, *values)}, bad and f"{bad} is {values[bad]}"
+    )
 
 
-def _mean_terms(recipe: Recipe, batches: "_Batches") -> dict[str, float]:
-    sums: dict[str, float] = defaultdict(float)
-    frames = 0
-    for loss in map(checked, map(recipe.loss, batches)):
-        count = int(loss.frames)
-        frames += count
-        for name, term in loss.terms.items():
-            # Ignore a batch with no frames, whose mean is NaN.
-            sums[name] += float(term) * count if count else 0.0
-    return {name: total / frames if frames else math.nan for name, total in sums.items()}
+def _mean_terms(recipe: Recipe, batches: "_Batches") -> dict[str, dict[str, float]]:
+    """Return the mean terms of each turn that does not sit out."""
+    sums: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    frames = Counter[str]()
+    for batch in (with_shared(recipe, x) for x in batches):
+        for turn in (MAIN, *recipe.turns()):
+            # A discriminator's loss may take gradients itself, for a penalty.
+            with torch.set_grad_enabled(turn != MAIN):
+                loss = turn_loss(recipe, turn, batch)
+            count = int(loss.frames)
+            frames[turn] += count
+            terms = {} if isinstance(loss, IdleLoss) else loss.terms
+            for name, term in terms.items():
+                # Ignore a batch with no frames, whose mean is NaN.
+                sums[turn][name] += float(term.detach()) * count if count else 0.0
+    return {
+        turn: {name: x / frames[turn] if frames[turn] else math.nan for name, x in terms.items()}
+        for turn, terms in sums.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -232,15 +265,17 @@ class _Batches:
     config: RunConfig
 
     def __iter__(self) -> Iterator[Batch]:
-        torch.manual_seed(derive_seed(self.config.seed, "validation"))
-        return batches_of(self.recipe, self.clips, self.config.data.batch_frames)
+        seed_everything(derive_seed(self.config.seed, "validation"))
+        data = self.config.data
+        return batches_of(self.recipe, self.clips, data.batch_frames, data.batch_size)
 
     def __len__(self) -> int:
-        return sum(1 for _ in _plan(self.clips, self.config.data.batch_frames))
+        data = self.config.data
+        return sum(1 for _ in _plan(self.clips, data.batch_frames, data.batch_size))
 
 
-def _plan(clips: SizedDataset, frames: int) -> Iterator[list[int]]:
-    return by_budget(sorted(range(len(clips)), key=clips.lengths.__getitem__), clips, frames)
+def _plan(clips: SizedDataset, frames: int, size: int | None) -> Iterator[list[int]]:
+    return by_budget(sorted(range(len(clips)), key=clips.lengths.__getitem__), clips, frames, size)
 
 
 def _numbers(metrics: Mapping[str, float], promised: Sequence[str]) -> dict[str, float]:

@@ -160,7 +160,9 @@ def diagnose(
     cause = _find_cause(runner, failed, precision, fault.loss_scale, ids)
     if not cause.repeatable:
         return replace(fault, cause=cause)
-    islands = find_islands(runner, precision) if failed.failure is Failure.FORWARD else []
+    # A backward pass is diagnosed only once a lower loss scale can no longer help it.
+    scale = fault.loss_scale if failed.failure is Failure.BACKWARD else None
+    islands = [] if failed.finite else find_islands(runner, precision, scale)
     safe = "fp32"
     if precision.name == "fp16" and not (islands or failed.finite) and runs_bf16(runner.device):
         bf16 = choose_precision("bf16", runner.device)
@@ -175,6 +177,8 @@ def _find_cause(
         return _describe_spike(runner, failed, precision)
     # If the forward pass failed, skip the backward pass, which a scale of None does.
     traced_scale = None if failed.failure is Failure.FORWARD else scale
+    if failed.bug:  # Find out, before tracing, whether the exception follows from a NaN or an inf.
+        runner.probe(precision, None, examine=True)
     result, origin, place = trace(runner, precision, traced_scale)
     if result.bug and (precision.name == "fp32" or runner.probe(FP32, None).bug):
         return Cause(f"The closure cannot be run again: {result.reason}", repeatable=False)
@@ -186,7 +190,8 @@ def _find_cause(
     backward = result.failure is Failure.BACKWARD
     terms = [name for name, value in result.terms.items() if not math.isfinite(value)]
     if origin and not result.bug:
-        what, place = _describe_origin(origin, traced_scale or 1.0), origin.place
+        what, place = describe_origin(origin, traced_scale or 1.0), origin.place
+        what += f" That led to {result.reason}" if result.raised else ""
         cause = Cause(what, backward=origin.backward)
         size, rows = origin.rows
         if size == len(ids) > len(rows):
@@ -214,9 +219,15 @@ def _describe_spike(runner: StepRunner, spike: PassResult, precision: Precision)
     return Cause(what, terms=tuple(by_size[:1]))
 
 
-def _describe_origin(origin: Origin, scale: float) -> str:
+def describe_origin(origin: Origin, scale: float) -> str:
     if origin.given:
-        return f"{origin.operation} was given {origin.given}, which holds {origin.inputs[0]}."
+        what = f"{origin.operation} was given {origin.given}, which holds {origin.inputs[0]}."
+        if origin.dtype.itemsize >= 4:
+            return what
+        return (
+            f"{what} It came in as {_DTYPE_NAMES.get(origin.dtype)}, so it may have overflowed "
+            "before the closure, where no retry reaches. Compute it in a SharedPass."
+        )
     dtype = _DTYPE_NAMES.get(origin.dtype, str(origin.dtype))
     operation = f"the cast to {dtype}" if origin.operation == "to_copy" else origin.operation
     limit = f"{dtype} ends at {torch.finfo(origin.dtype).max:.5g}"

@@ -54,6 +54,9 @@ class GradientReducer:
         """Return every rank's `value`, however long the others take. It is pickled."""
         return [value]
 
+    def on_any_rank(self, value: bool) -> bool:
+        return value
+
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, as DDP does."""
 
@@ -94,7 +97,7 @@ class _DdpReducer(GradientReducer):
     @contextmanager
     def averaging(self, runner: StepRunner) -> Iterator[Averaging]:
         control_group(self._group)  # Make it now, while no collective is under way.
-        buckets = self._buckets_for(runner.parameters)
+        buckets = self._buckets_for(runner.parameters) if runner.backward.last else []
         for each in buckets:
             each.open()
         self._pass = _DdpAveraging(buckets, runner, self._group, overlap=self._overlap)
@@ -114,7 +117,8 @@ class _DdpReducer(GradientReducer):
                 raise kind(f"Rank {rank} raised {vote.error}")
         results = [vote.result for vote in votes]
         if all(each.reason == NO_FRAMES for each in results):
-            return replace(own, ranks=tuple(range(self.size)))
+            idle = all(each.idle for each in results)
+            return replace(own, ranks=tuple(range(self.size)), idle=idle)
         thawed = {runner.parameters[index] for vote in votes for index in vote.thawed}
         if thawed or any(each.failure and each.empty for each in results):
             self._thawed |= thawed
@@ -137,6 +141,11 @@ class _DdpReducer(GradientReducer):
         values: list[Any] = [value] * self.size
         distributed.all_gather_object(values, value, control_group(self._group))
         return values
+
+    def on_any_rank(self, value: bool) -> bool:
+        count = torch.tensor(int(value), device="cpu")
+        distributed.all_reduce(count, group=control_group(self._group))
+        return bool(count)
 
     @torch.no_grad()
     def share_buffers(self) -> None:
@@ -247,7 +256,7 @@ class _DdpAveraging:
         for index, parameter in enumerate(self._runner.parameters):
             if parameter.grad is None or (self._leader and parameter in self._leader.zeroed):
                 self.unused.append(index)
-            elif parameter not in averaged:
+            elif parameter not in averaged and self._runner.backward.last:
                 self.thawed.append(index)
         # A user's DDP may also hold another optimizer's parameters, which must not gain zeros.
         idle = [x for x in averaged.difference(self._runner.parameters) if x.grad is None]

@@ -3,8 +3,19 @@
 import dis
 import itertools
 import re
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from ampkit.tensors import map_tensors
+from ampkit.torch_private import TorchDispatchMode
+
+# Stack frames from these paths are skipped, to find the line in the user's code.
+PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
 
 _BUGS = (
     *(AttributeError, ImportError, LookupError, NameError, NotImplementedError, OSError),
@@ -49,6 +60,32 @@ def is_numerical(error: Exception) -> bool:
     )
 
 
+def follows_from_non_finite(error: Exception, forward: Callable[[], object]) -> bool:
+    """Tell whether `forward`, which has raised `error`, does so only because of a NaN or an inf.
+
+    A NaN can come out as any exception: it fails a comparison, which empties a selection, which has
+    the wrong shape. So the pass is run with every non-finite value replaced. A bug remains.
+    """
+
+    def site_now() -> object:
+        try:
+            forward()
+        except Exception as again:
+            return site(error if is_out_of_memory(again) else again)
+        return None
+
+    with torch.compiler.set_stance("force_eager"), _MadeFinite() as finite:
+        without = site_now()
+    # The last pass rules out a closure that differs anyway, as one that fetches its batch does.
+    return finite.replaced and without != site(error) and site_now() == site(error)
+
+
+def site(error: BaseException) -> tuple[object, ...]:
+    """Identify an exception by its type and the last line of the user's that it came through."""
+    frames = [(x.f_code.co_filename, line) for x, line in traceback.walk_tb(error.__traceback__)]
+    return type(error), *[x for x in frames if not x[0].startswith(PLUMBING)][-1:]
+
+
 def is_out_of_memory(error: Exception) -> bool:
     by_message = isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
     return by_message or isinstance(error, torch.OutOfMemoryError | MemoryError)
@@ -88,3 +125,26 @@ def _follows_finiteness_test(error: Exception) -> bool:
         # Include the names inside a generator expression.
         names.update(getattr(op.argval, "co_names", ()))
     return bool(names & _FINITENESS_TESTS)
+
+
+class _MadeFinite(TorchDispatchMode):
+    """Gives every operation 1 in place of each NaN or inf, without changing its inputs."""
+
+    replaced = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if func.is_view or "empty" in name or "out" in kwargs:
+            return func(*args, **kwargs)
+        if name.endswith("_"):  # It writes to its first argument, which must not be a copy.
+            return func(args[0], *map_tensors(self._finite, args[1:]), **kwargs)
+        return map_tensors(self._finite, func(*map_tensors(self._finite, args), **kwargs))
+
+    def _finite(self, tensor: Tensor) -> Tensor:
+        dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+        if not (dense and tensor.is_floating_point()) or tensor.isfinite().all():
+            return tensor
+        self.replaced = True
+        return tensor.nan_to_num(1.0, 1.0, 1.0)

@@ -29,6 +29,11 @@ _SAME_LOSS = 0.01  # The relative tolerance within which two losses count as equ
 _COLLAPSED = 0.5  # Warn if this share of a mixture's weight is on components at the sigma floor.
 
 
+def is_checked(step: int) -> bool:
+    """Tell whether the periodic checks are made in the applied step with this number."""
+    return step in _EARLY_CHECKS or step % _CHECK_EVERY == 0
+
+
 class HealthMonitor:
     """Looks at gradients, weights and MDN sigmas now and then. Each warning is given once."""
 
@@ -55,6 +60,10 @@ class HealthMonitor:
                 f"The loss scale is stuck at its floor of 1, where the gradients of "
                 f"{self._at_floor} steps have still overflowed. Use {self._safer}.",
             )
+
+    def note_hidden_overflow(self, overflow: str) -> None:
+        remedy = f"Put that code in an fp32_island, or use {self._safer}."
+        self._warn_once("hidden overflow", f"{overflow} {remedy}")
 
     def note_rescue(self, reason: str | None) -> None:
         """Count a step. `reason` is why it needed rescuing in fp32, or None if it did not."""
@@ -107,7 +116,7 @@ class HealthMonitor:
             self._check_buffers()
 
     def _is_due(self) -> bool:
-        return self._applied + 1 in _EARLY_CHECKS or (self._applied + 1) % _CHECK_EVERY == 0
+        return is_checked(self._applied + 1)
 
     def _warn_once(self, key: str, message: str) -> None:
         if key not in self._given:

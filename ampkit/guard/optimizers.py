@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ampkit.guard import wrappers
 from ampkit.torch_private import foreach_mul_
 
 MAIN = "main"
@@ -30,6 +31,7 @@ class Optimizers:
         several = scheduler if isinstance(scheduler, Sequence) else [scheduler]
         self._schedulers = [each for each in several if each is not None]
         self._max_grad_norm = max_grad_norm
+        self.accelerate = wrappers.Accelerate.of(self._optimizers.values())
         self._check()
 
     @property
@@ -55,14 +57,15 @@ class Optimizers:
             if self._max_grad_norm is not None and grad_norms[name] > self._max_grad_norm:
                 gradients = [p.grad for p in parameters if p.grad is not None]
                 foreach_mul_(gradients, self._max_grad_norm / (grad_norms[name] + 1e-6))
-            self._optimizers[name].step()
+            wrappers.step(self._optimizers[name])
         for scheduler in self._schedulers:
             scheduler.step()
 
     def _check(self) -> None:
         if not self._optimizers:
             raise ValueError("StepGuard needs at least one optimizer.")
-        if any(isinstance(each, ReduceLROnPlateau) for each in self._schedulers):
+        unwrapped = (getattr(each, "scheduler", each) for each in self._schedulers)
+        if any(isinstance(each, ReduceLROnPlateau) for each in unwrapped):
             raise ValueError(
                 "ReduceLROnPlateau needs a metric: step it yourself, outside the guard."
             )

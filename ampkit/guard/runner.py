@@ -3,23 +3,30 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ampkit.guard.exceptions import is_numerical, is_out_of_memory, summarise
+from ampkit.guard.exceptions import (
+    follows_from_non_finite,
+    is_numerical,
+    is_out_of_memory,
+    site,
+    summarise,
+)
 from ampkit.guard.scaler import ScaledTwice, recording_scaled, refuse_scaled_loss
 from ampkit.guard.snapshot import Snapshot
-from ampkit.loss import Loss
-from ampkit.numerics.islands import autocast_off, widen
-from ampkit.precision.cuda import safe_kernels, true_fp32
-from ampkit.precision.emulation import emulated_half
+from ampkit.loss import IdleLoss, Loss
+from ampkit.numerics.islands import widen
+from ampkit.precision.autocast import autocast, imposing
+from ampkit.precision.cuda import true_fp32
 from ampkit.precision.execution import on_plain_path
-from ampkit.precision.hardware import DTYPES, Precision
+from ampkit.precision.hardware import Precision
 from ampkit.tensors import map_tensors
 from ampkit.torch_private import foreach_mul_
 
@@ -62,11 +69,12 @@ class PassResult:
     empty: tuple[int, ...] = ()
     ranks: tuple[int, ...] = (0,)  # The ranks that failed, if any did.
     loss_scale: float = 1.0
+    idle: bool = False  # Whether every closure returned `Loss.idle()`.
 
     @property
     def finite(self) -> bool:
         """Whether the pass ran to its end with finite numbers, as a spike does."""
-        return self.failure in (None, Failure.SPIKE)
+        return self.idle or self.failure in (None, Failure.SPIKE)
 
     @property
     def grad_norm(self) -> float:
@@ -90,6 +98,28 @@ class Averaging(Protocol):
         """Leave the averaged gradients on the parameters. A second call does nothing."""
 
 
+@dataclass(frozen=True)
+class Pass:
+    """The pass that a closure is being called in."""
+
+    runner: "StepRunner"
+    is_rerun: bool  # False only for a step's first pass.
+    shared: dict[object, Any] = field(default_factory=dict)  # Each `SharedPass`'s result in it.
+
+
+_current: ContextVar[Pass | None] = ContextVar("pass", default=None)
+current_pass = _current.get
+
+
+@dataclass(frozen=True)
+class Backward:
+    """How a step's backward pass is run, and what it adds to."""
+
+    call: Callable[[Tensor], object] = Tensor.backward
+    adds: bool = False  # Whether to add to the gradients that the parameters already have.
+    last: bool = True  # Whether this completes the gradients, which the ranks then average.
+
+
 class StepRunner:
     """Runs one step's closures, and can put the model back as it was when the step began.
 
@@ -98,6 +128,9 @@ class StepRunner:
         objectives: The parameters whose gradients are wanted.
         closures: One for each micro-batch.
         others: Further modules that the closures may run, whose buffers are restored too.
+        backward: By default, the pass computes all of the step's gradients.
+        start: Where the step began, if that was before now.
+        opens_autocast: If False, only the model's own autocast blocks are in half precision.
     """
 
     def __init__(
@@ -106,12 +139,22 @@ class StepRunner:
         objectives: Objectives,
         closures: Sequence[Closure],
         others: Sequence[nn.Module] = (),
+        backward: Backward | None = None,
+        start: Snapshot | None = None,
+        *,
+        opens_autocast: bool = True,
     ) -> None:
         self.model, self.objectives, self.closures = model, objectives, closures
         self.parameters = [parameter for group in objectives.values() for parameter in group]
-        self.device = self.parameters[0].device
-        self._watched = [model, *others]
-        self._start = Snapshot(self._watched, self.device)
+        self.device, self.backward = self.parameters[0].device, backward or Backward()
+        self._watched = list(dict.fromkeys([model, *others]))
+        self._start = start or self.snapshot()
+        # Earlier micro-batches' gradients. Each pass adds a copy, so that it can be repeated.
+        adds = self.backward.adds
+        self._earlier = {x: x.grad for x in self.parameters if adds and x.grad is not None}
+        self._is_rerun, self._opens_autocast = False, opens_autocast
+        # For each exception that was examined, whether it follows from a NaN or an inf.
+        self._examined: dict[object, bool] = {}
 
     def run(
         self,
@@ -119,13 +162,17 @@ class StepRunner:
         scale: Tensor | float,
         *,
         catch_bugs: bool,
+        examine: bool,
         averaging: Averaging | None = None,
     ) -> PassResult:
         """Run from the present state, and leave the unscaled gradients on the parameters.
 
-        An exception about numbers is a failure. With `catch_bugs`, so is any other.
+        An exception about numbers is a failure, and with `catch_bugs` so is any other. With
+        `examine`, further passes find out whether one that looks like a bug is about numbers.
         """
-        return self._forward_backward(self.closures, precision, scale, catch_bugs, averaging)
+        return self._pass(
+            self.closures, precision, scale, catch_bugs, examine, averaging, self._earlier
+        )
 
     def drop_empty(self, result: PassResult) -> None:
         """Rewind, to run again without the micro-batches that had no frames.
@@ -137,19 +184,26 @@ class StepRunner:
         self.rewind()
 
     def probe(
-        self, precision: Precision, scale: float | None, closures: Sequence[Closure] = ()
+        self,
+        precision: Precision,
+        scale: float | None,
+        closures: Sequence[Closure] = (),
+        *,
+        examine: bool = False,
     ) -> PassResult:
         """Run the step, or other closures, from the start. A scale of None skips backward."""
         self.rewind()
         with true_fp32(self.device):
-            return self._forward_backward(
-                closures or self.closures, precision, scale, catch_bugs=True
-            )
+            return self._pass(closures or self.closures, precision, scale, True, examine, None, {})
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._watched, self.device)
 
     def rewind(self) -> None:
         """Go back to the start of the step, so that the next pass has the same random state."""
+        self._is_rerun = True
         self._start.restore_model()
-        self._start.restore_random_state()
+        self._start.random.restore()
 
     def restore_model(self) -> None:
         """Put back the buffers and parameters, and keep the gradients."""
@@ -159,70 +213,78 @@ class StepRunner:
         """Undo the step, but not the random state, or a closure might resample the same batch."""
         self._start.restore_model()
         for parameter in self.parameters:
+            parameter.grad = self._earlier.get(parameter)
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters:
             parameter.grad = None
+
+    @contextmanager
+    def sparing_others(self) -> Iterator[None]:
+        """Leave other optimizers' parameters with their own gradients, and none of this step's."""
+        own = set(self.parameters)
+        with _set_aside(x for each in self._watched for x in each.parameters() if x not in own):
+            yield
 
     @contextmanager
     def preserving_state(self) -> Iterator[None]:
         """Allow probes, and afterwards put back the gradients, buffers and random state."""
-        now = Snapshot(self._watched, self.device)
-        gradients = {x: x.grad for x in (*self.parameters, *self.model.parameters())}
-        for parameter in gradients:
-            parameter.grad = None
+        now = self.snapshot()
+        everything = (x for each in self._watched for x in each.parameters())
         try:
-            yield
+            with _set_aside([*self.parameters, *everything]):
+                yield
         finally:
             now.restore_model()
-            now.restore_random_state()
-            for parameter, gradient in gradients.items():
-                parameter.grad = gradient
+            now.random.restore()
 
-    def _forward_backward(
+    def _pass(
         self,
         closures: Sequence[Closure],
         precision: Precision,
         scale: Tensor | float | None,
         catch_bugs: bool,
-        averaging: Averaging | None = None,
+        examine: bool,
+        averaging: Averaging | None,
+        earlier: Mapping[Tensor, Tensor],
     ) -> PassResult:
         backward, scale = scale is not None, 1.0 if scale is None else scale
-        for parameter in self.parameters:
-            parameter.grad = None
-        means, dtype = _WeightedMeans(self.parameters), DTYPES[precision.name]
-        half, in_backward = precision.name != "fp32", False
-        emulation = emulated_half() if precision.emulated else nullcontext()
-        # On a GPU's backward thread, a checkpointed layer would be run again off the plain path.
-        threads = torch.autograd.set_multithreading_enabled
+        self.drop_gradients()
+        means, in_backward = _WeightedMeans(self.parameters), False
         try:
-            # Turn off any autocast block of the caller's, which must not cover the backward pass.
-            with autocast_off(), emulation, safe_kernels(self.device), threads(not on_plain_path()):
+            with self._in_pass(precision):
                 for index, closure in enumerate(closures):
                     in_backward = False
-                    autocast = torch.autocast(self.device.type, dtype) if half else nullcontext()
-                    with autocast, recording_scaled() as already_scaled:
+                    with self._autocast(precision), recording_scaled() as already_scaled:
                         value = closure()
                     scaled_loss = means.add(index, value, scale)
-                    if averaging and index == len(closures) - 1:
-                        weight = averaging.start(means.frames)
-                        _multiply(_gradients(self.parameters), weight)
-                        scaled_loss = None if scaled_loss is None else scaled_loss * weight
+                    if index == len(closures) - 1:
+                        scaled_loss = self._before_last(
+                            scaled_loss, means, scale, averaging, earlier
+                        )
                     in_backward = True
                     if scaled_loss is not None and backward:
                         refuse_scaled_loss(scaled_loss, already_scaled)
-                        scaled_loss.backward()
+                        self.backward.call(scaled_loss)
         except ScaledTwice:
             raise
         except Exception as error:
             # Running out of memory is never retried, since fp32 would need more still.
-            if is_out_of_memory(error) or not (catch_bugs or is_numerical(error)):
+            if is_out_of_memory(error):
+                raise
+            numerical = is_numerical(error) or self._examined.get(site(error), False)
+            if examine and not (numerical or in_backward or site(error) in self._examined):
+                if (
+                    averaging
+                ):  # Let the other ranks get as far as the vote, which has no time limit.
+                    averaging.finish()
+                numerical = self._examine(error, closures, precision)
+            if not (catch_bugs or numerical):
                 raise
             finite_loss = in_backward and means.loss is not None and bool(means.loss.isfinite())
             failure = Failure.BACKWARD if finite_loss else Failure.FORWARD
             result = PassResult(failure, summarise(error), loss_scale=float(scale))
-            return replace(result, raised=True, bug=not is_numerical(error))
-        finally:
-            # Clear the cached casts, or an enclosing autocast block would keep using the old
-            # weights.
-            torch.clear_autocast_cache()
+            return replace(result, raised=True, bug=not numerical)
         if backward and means.loss is not None and not _gradients(self.parameters):
             raise NoGradient("The loss depends on none of the optimizer's parameters.")
         if averaging:
@@ -230,6 +292,73 @@ class StepRunner:
         if isinstance(scale, Tensor) or scale != 1:
             _multiply(_gradients(self.parameters), 1 / scale)
         return _judge(means, _gradient_norms(self.objectives), self._start, scale)
+
+    @contextmanager
+    def _in_pass(self, precision: Precision) -> Iterator[None]:
+        # A rerun is eager: compiling it would take minutes, and a graph has its autocast built in.
+        eager = torch.compiler.set_stance("force_eager") if self._is_rerun else nullcontext()
+        # A GPU's backward thread sees none of our settings when it reruns a checkpointed layer.
+        threads = not (self._is_rerun or on_plain_path())
+        token = _current.set(Pass(self, self._is_rerun))
+        try:
+            with (
+                eager,
+                imposing(precision, self.device),
+                torch.autograd.set_multithreading_enabled(threads),
+            ):
+                yield
+        finally:
+            _current.reset(token)
+            # Clear the cached casts, or an enclosing autocast block would keep using the old
+            # weights.
+            torch.clear_autocast_cache()
+
+    def _autocast(self, precision: Precision) -> AbstractContextManager[None]:
+        return autocast(precision if self._opens_autocast else FP32, self.device)
+
+    def _before_last(
+        self,
+        scaled_loss: Tensor | None,
+        means: "_WeightedMeans",
+        scale: Tensor | float,
+        averaging: Averaging | None,
+        earlier: Mapping[Tensor, Tensor],
+    ) -> Tensor | None:
+        """Prepare the gradients for the last backward pass, and return its loss."""
+        for parameter, gradient in earlier.items():
+            scaled = gradient * _on(gradient.device, scale)
+            parameter.grad = scaled if parameter.grad is None else parameter.grad + scaled
+        if earlier and means.loss is None:  # The earlier micro-batches still make a step.
+            means.add(0, torch.zeros((), device=self.device), scale)
+        if averaging is None:
+            return scaled_loss
+        # Earlier micro-batches were not weighted by their frames, so the ranks then count equally.
+        weight = averaging.start(1 if self.backward.adds else means.frames)
+        _multiply(_gradients(self.parameters), weight)
+        return None if scaled_loss is None else scaled_loss * weight
+
+    def _examine(self, error: Exception, closures: Sequence[Closure], precision: Precision) -> bool:
+        def forward() -> None:
+            self.rewind()
+            with self._in_pass(precision), self._autocast(precision):
+                for closure in closures:
+                    closure()
+
+        with self.preserving_state():
+            self._examined[site(error)] = follows_from_non_finite(error, forward)
+        return self._examined[site(error)]
+
+
+@contextmanager
+def _set_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
+    gradients = {parameter: parameter.grad for parameter in parameters}
+    for parameter in gradients:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
 
 
 class _WeightedMeans:
@@ -245,6 +374,7 @@ class _WeightedMeans:
         self.loss: Tensor | None = None
         self.terms: dict[str, Tensor] = {}
         self.outputs: dict[str, Any] = {}
+        self.all_idle: bool | None = None
 
     def add(self, index: int, value: Tensor | Loss, scale: Tensor | float) -> Tensor | None:
         """Take in one micro-batch, and return the tensor to back-propagate, if there is one."""
@@ -252,6 +382,7 @@ class _WeightedMeans:
             raise TypeError(f"The closure must return a tensor or a Loss, not {type(value)}.")
         loss = value if isinstance(value, Loss) else Loss({"loss": value}, 1)
         frames = loss.frames
+        self.all_idle = isinstance(loss, IdleLoss) and self.all_idle is not False
         if isinstance(frames, Tensor):
             frames = self.counts[index] = frames.detach().float().reshape(())
         elif frames == 0:
@@ -333,7 +464,8 @@ def _judge(
 ) -> PassResult:
     """Read a pass's numbers from the device, in the step's one host sync, and check them."""
     if means.loss is None:
-        return PassResult(Failure.FORWARD, NO_FRAMES, loss_scale=float(scale))
+        idle = bool(means.all_idle)
+        return PassResult(Failure.FORWARD, NO_FRAMES, loss_scale=float(scale), idle=idle)
     like = next(iter(norms.values()))
     scalars = [means.loss, start.may_be_non_finite()]
     scalars += [x if isinstance(x, Tensor) else like.new_full((), x) for x in (means.frames, scale)]

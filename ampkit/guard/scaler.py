@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
+from ampkit.flags import Replacement
+
 INITIAL = 2.0**16
 GROWTH_INTERVAL = 2000
 # Below 1, scaling only makes gradients underflow, and in the end 1 / scale overflows.
@@ -23,7 +25,6 @@ FLOOR = 1.0
 CAP = 2.0**24
 
 _scaled_by_closure: ContextVar[list[Tensor] | None] = ContextVar("scaled", default=None)
-_STOCK_SCALE = GradScaler.scale
 
 
 class ScaledTwice(ValueError):
@@ -85,6 +86,10 @@ class LossScaler:
             if scale * self.scaler.get_backoff_factor() < FLOOR:
                 self.scaler.update(min(scale, FLOOR))
 
+    def start_again(self) -> None:
+        if self.enabled:
+            self.scaler.update(INITIAL)
+
     def state_dict(self) -> dict[str, Any]:
         state = self.scaler.state_dict()
         if not state:
@@ -122,16 +127,10 @@ def recording_scaled() -> Iterator[list[Tensor]]:
     """Collect each tensor that any GradScaler scales within the block, on this thread."""
     scaled: list[Tensor] = []
     token = _scaled_by_closure.set(scaled)
-    # The method is replaced on the class, since the closure may use a scaler that the guard was
-    # never given.
-    outermost = GradScaler.scale is _STOCK_SCALE
-    if outermost:
-        GradScaler.scale = _scale_and_record  # type: ignore[method-assign]
     try:
-        yield scaled
+        with _replacement():
+            yield scaled
     finally:
-        if outermost:
-            GradScaler.scale = _STOCK_SCALE  # type: ignore[method-assign]
         _scaled_by_closure.reset(token)
 
 
@@ -155,9 +154,13 @@ def refuse_scaled_loss(loss: Tensor, scaled: list[Tensor]) -> None:
 
 
 def _scale_and_record(self: GradScaler, outputs: Any) -> Any:
-    result = _STOCK_SCALE(self, outputs)
+    result = _replacement.stock(self, outputs)
     scaled = _scaled_by_closure.get()
     if scaled is not None and self.is_enabled():
         several = result if isinstance(result, list | tuple) else [result]
         scaled += [each for each in several if isinstance(each, Tensor)]
     return result
+
+
+# It is replaced on the class, since the closure may use a scaler that the guard was never given.
+_replacement: Replacement = Replacement(GradScaler, "scale", _scale_and_record)

@@ -1,7 +1,9 @@
 """What a forward pass changes besides gradients, and how to take it back."""
 
 import math
-from collections.abc import Iterator, Sequence
+import random
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -31,11 +33,35 @@ class _SavedBuffer:
         tensor, value = self._tensor, self.value
         # Write only to a changed buffer: an expanded or inference tensor is read-only.
         if tensor is not None and value is not None and not torch.equal(tensor, value):
-            (tensor if tensor.shape == value.shape else tensor.resize_as_(value)).copy_(value)
+            # Write through .data, which leaves a shared pass's graph valid.
+            (tensor.data if tensor.shape == value.shape else tensor.resize_as_(value)).copy_(value)
         if self._attribute in own_buffers(self._owner):
             own_buffers(self._owner)[self._attribute] = tensor
         else:
             self._owner.register_buffer(self._attribute, tensor, self._persistent)
+
+
+class RandomState:
+    """The global generators of torch, numpy and `random`, as they are now."""
+
+    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
+        self._cpu, self._python = torch.get_rng_state(), random.getstate()
+        self._devices = {
+            x: torch.get_device_module(x).get_rng_state(x)
+            for x in devices
+            if x.type not in ("cpu", "meta")
+        }
+        # The guard needs nothing but torch, so numpy counts only if something else has loaded it.
+        self._numpy = getattr(sys.modules.get("numpy"), "random", None)
+        self._numpy_state = self._numpy and self._numpy.get_state(legacy=False)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        random.setstate(self._python)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        if self._numpy:
+            self._numpy.set_state(self._numpy_state)
 
 
 class Snapshot:
@@ -51,13 +77,7 @@ class Snapshot:
         live = [parameter.detach() for parameter in self._parameters]
         # Multiplying by 1 copies all the parameters in a few kernels.
         self._values = foreach_mul(live, 1) if live else ()
-        self._cpu_random = torch.get_rng_state()
-        devices = {device, *(x.device for x in self._parameters)}
-        self._device_random = {
-            x: torch.get_device_module(x).get_rng_state(x)
-            for x in devices
-            if x.type not in ("cpu", "meta")
-        }
+        self.random = RandomState({device, *(x.device for x in self._parameters)})
 
     @torch.no_grad()
     def restore_model(self) -> None:
@@ -73,11 +93,6 @@ class Snapshot:
                 delattr(owner, attribute)
         for buffer in self._saved.values():
             buffer.restore()
-
-    def restore_random_state(self) -> None:
-        torch.set_rng_state(self._cpu_random)
-        for device, state in self._device_random.items():
-            torch.get_device_module(device).set_rng_state(state, device)
 
     @torch.no_grad()
     def may_be_non_finite(self) -> Tensor:

@@ -31,6 +31,11 @@ class SpikeDetector:
         # For each recent step, the sizes of its spike, or None if it had none.
         self._recent: list[dict[str, float] | None] = []
 
+    @property
+    def applied(self) -> int:
+        """The number of applied steps, over all resumes."""
+        return self._applied
+
     def check(self, result: PassResult) -> PassResult:
         """Return `result`, marked as failed if it is a spike."""
         if result.failure or self._factor is None or self._applied < _WARM_UP:

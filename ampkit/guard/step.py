@@ -4,8 +4,8 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,13 +19,26 @@ from ampkit.guard.buckets import local_passes
 from ampkit.guard.diagnosis import Cause, Diagnosis, DiagnosisSchedule, diagnose, library_remedy
 from ampkit.guard.distributed import make_reducer
 from ampkit.guard.exceptions import summarise
-from ampkit.guard.monitors import HealthMonitor
+from ampkit.guard.monitors import HealthMonitor, is_checked
 from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.overflows import OverflowWatch, find_hidden_overflow
 from ampkit.guard.promotion import RESCUES_TO_PROMOTE, Promotions
-from ampkit.guard.runner import FP32, Closure, Failure, PassResult, StepRunner
-from ampkit.guard.scaler import FLOOR, GROWTH_INTERVAL, LossScaler, is_scaler_state
+from ampkit.guard.runner import (
+    FP32,
+    Backward,
+    Closure,
+    Failure,
+    PassResult,
+    StepRunner,
+    current_pass,
+)
+from ampkit.guard.scaler import GROWTH_INTERVAL, LossScaler, is_scaler_state
 from ampkit.guard.skips import SkipBudget
+from ampkit.guard.snapshot import Snapshot
 from ampkit.guard.spikes import SpikeDetector, no_history
+from ampkit.guard.verdict import StepResult, Verdict
+from ampkit.guard.wrappers import has_own_autocast, refuse_sharding
+from ampkit.precision.autocast import autocast, imposing
 from ampkit.precision.cuda import true_fp32
 from ampkit.precision.emulation import wrap_kernels
 from ampkit.precision.hardware import Precision, choose_precision
@@ -37,26 +50,7 @@ OnFault = Callable[[Diagnosis], Diagnosis | None]
 # This note is added to any exception raised before the optimizer update.
 UNDONE = "StepGuard has undone the step."
 _FORMAT = Format("StepGuard state", [lambda state: state | {"spikes": no_history()}])
-_on_this_thread = threading.local()  # Holds the guards that have stepped on this thread.
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """What became of a step. After a retry, the values are those of the fp32 pass."""
-
-    applied: bool
-    retried: bool
-    loss: float
-    grad_norm: float  # Unscaled, before clipping.
-    terms: dict[str, float]
-    outputs: dict[str, Any]  # The `Loss.outputs` of the last micro-batch.
-    frames: int
-    reason: str | None  # Why the step was skipped, or else why it was retried.
-    # The norm for each objective. A lone optimizer's objective is "main".
-    grad_norms: dict[str, float]
-    overflowed: tuple[str, ...]  # The objectives whose gradients were not finite in the first pass.
-    diagnosis: str | None  # The diagnosis report, if the fault was traced.
-    notices: tuple[str, ...]  # Any early warnings and promotions to fp32. They are also logged.
+_on_this_thread = threading.local()  # Holds the guards that were made or used on this thread.
 
 
 class StepGuard:
@@ -64,8 +58,8 @@ class StepGuard:
 
     A step that fails in half precision is undone and run again in fp32. One that fails in fp32
     is undone and skipped. To explain a fault, the closure is run several times more. So it must
-    change nothing but `model`'s buffers and parameters, and draw random numbers only from torch. It
-    must not open an autocast block of its own, or the retry would not be in fp32.
+    change nothing but `model`'s buffers and parameters, and draw random numbers only from the
+    global generators of torch, numpy and `random`. Any autocast block in it follows the guard.
 
     Args:
         model: The module whose buffers are watched and restored. Move it to its device first.
@@ -126,7 +120,12 @@ class StepGuard:
             raise ValueError(
                 "The model has lazy layers. Run one batch through it, then make the guard."
             )
+        refuse_sharding(model)
+        self._opens_autocast = not has_own_autocast(model)
         self._optimizers = Optimizers(optimizer, scheduler, max_grad_norm)
+        accelerate = self._optimizers.accelerate
+        if accelerate:
+            precision, scaler = accelerate.precision(precision), scaler or accelerate.scaler
         self._precision = choose_precision(precision, self._optimizers.device)
         if self._precision.emulated:
             wrap_kernels()
@@ -144,7 +143,9 @@ class StepGuard:
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
         self._schedule, self._promotions = DiagnosisSchedule(), Promotions(model)
         self._monitor = HealthMonitor(model, self._optimizers, self._precision)
-        self._steps = self._rescues = 0
+        self._watch, self._steps, self._rescues = OverflowWatch(), 0, 0
+        self._accumulating = False  # Whether the parameters hold earlier micro-batches' gradients.
+        self._watched_models()
 
     @property
     def precision(self) -> str:
@@ -166,7 +167,6 @@ class StepGuard:
         """The names of the modules that the guard has promoted to fp32."""
         return tuple(self._promotions.names)
 
-    @local_passes()
     def step(
         self,
         closure: Closure | Sequence[Closure],
@@ -178,58 +178,54 @@ class StepGuard:
 
         In messages, `ids` names the batch's utterances, and `number` the step, if your count is
         not the guard's. Raises `TrainingDiverged` after too many skips. An exception that is not
-        about numbers is raised after the step has been undone.
+        about numbers is raised after the step has been undone. No gradient is left behind.
         """
-        runner = self._make_runner(closure)
-        names = [] if ids is None else list(map(str, ids))
-        number = self._steps + 1 if number is None else number
-        # In half precision, whatever runs in fp32 does so for its accuracy, which TF32 would undo.
-        accuracy = nullcontext() if self.precision == "fp32" else true_fp32(runner.device)
-        try:
-            with accuracy, self._monitor.watching_sigmas():
-                verdict = self._run_with_retry(runner)
-            diagnosis = self._handle_fault(runner, verdict, number, names)
-            if verdict.applied:
-                scaled = self._scaler.enabled and not verdict.retried
-                scale = verdict.first.loss_scale if scaled else None
-                may_probe = self._retry and self._diagnose
-                self._monitor.check(runner, verdict.last, scale, may_probe=may_probe)
-                self._reducer.share_buffers()
-        except BaseException as error:
-            runner.undo()
-            error.add_note(UNDONE)
-            raise
+        accelerate, backward = self._optimizers.accelerate, Backward(adds=self._accumulating)
+        if accelerate and (accelerate.micro_batches > 1 or not accelerate.is_last):
+            count, adds = accelerate.micro_batches, self._accumulating
+            backward = Backward(lambda loss: (loss / count).backward(), adds, accelerate.is_last)
+        return self._take(self._make_runner(closure, backward), ids, number, update=backward.last)
 
-        notices = []
-        if verdict.applied:
-            self._optimizers.step(verdict.last.grad_norms)
-            notices = self._promote_after(diagnosis)
-        else:
-            runner.undo()
-        self._steps = number
-        self._update_scale(verdict)
-        self._spikes.record(verdict.last)
-        self._count_and_log(verdict, str(diagnosis or verdict.headline(number, names)), diagnosis)
-        # Overflows that the scale causes have an alarm of their own.
-        rescued = verdict.applied and not verdict.scale_at_fault
-        self._monitor.note_rescue(verdict.reason if rescued else None)
-        notices += self._monitor.take_notices()
-        for notice in notices:
-            log.warning("%s", notice)
-        return StepResult(
-            applied=verdict.applied,
-            retried=verdict.retried,
-            loss=verdict.last.loss,
-            grad_norm=verdict.last.grad_norm,
-            terms=verdict.last.terms,
-            outputs=verdict.last.outputs,
-            frames=verdict.last.frames,
-            reason=verdict.reason,
-            grad_norms=verdict.last.grad_norms,
-            overflowed=verdict.first.overflowed,
-            diagnosis=(diagnosis and diagnosis.report()) or None,
-            notices=tuple(notices),
-        )
+    def backward(
+        self,
+        closure: Closure,
+        *,
+        last: bool = True,
+        ids: Sequence[object] | None = None,
+        number: int | None = None,
+        call: Callable[[Tensor], object] = Tensor.backward,
+        start: Snapshot | None = None,
+    ) -> StepResult:
+        """Do all that `step` does but the update, for a trainer that steps the optimizer itself.
+
+        Checked, unscaled gradients are added to those that the parameters have, as by
+        `loss.backward()`. A micro-batch that fails is left out. If the `last` one of a step fails,
+        the parameters are left with no gradients.
+
+        Args:
+            call: Runs the backward pass, given the scaled loss.
+            start: A `snapshot` from before the forward pass, if that has already been run.
+        """
+        runner = self._make_runner(closure, Backward(call, True, last), start)
+        return self._take(runner, ids, number, update=False)
+
+    def snapshot(self) -> Snapshot:
+        """Copy what a forward pass may change, for the `start` of `backward`."""
+        return Snapshot(self._watched_models(), self._optimizers.device)
+
+    @contextmanager
+    def autocast(self, *, fp32: bool = False) -> Iterator[None]:
+        """Run forward passes outside a closure in the guard's precision, or as its retry does."""
+        precision, device = FP32 if fp32 else self._precision, self._optimizers.device
+        # Each optimizer may have a backward pass in the block.
+        watched = not fp32 and self._is_watched(ahead=len(self._optimizers.parameters()))
+        with (
+            self._accurate(),
+            imposing(precision, device),
+            autocast(precision, device),
+            self._watch.watching(watched and self._model.training),
+        ):
+            yield
 
     @local_passes()
     def probe(
@@ -246,7 +242,7 @@ class StepGuard:
         runner = self._make_runner(closure)
         chosen = choose_precision(precision, runner.device)
         with runner.preserving_state():
-            return self._spikes.check(runner.probe(chosen, loss_scale))
+            return self._spikes.check(runner.probe(chosen, loss_scale, examine=self._can_trace))
 
     @contextmanager
     def monitoring(self) -> Iterator[list[str]]:
@@ -289,40 +285,162 @@ class StepGuard:
         if self.promoted != promoted:
             log.info("Promoted to fp32 earlier: %s.", ", ".join(self.promoted))
 
-    def _make_runner(self, closure: Closure | Sequence[Closure]) -> StepRunner:
+    def _make_runner(
+        self,
+        closure: Closure | Sequence[Closure],
+        backward: Backward | None = None,
+        start: Snapshot | None = None,
+    ) -> StepRunner:
         closures = list(closure) if isinstance(closure, Sequence) else [closure]
         if not closures or not all(map(callable, closures)):
             raise TypeError("step takes a function that returns the loss, or a list of them.")
-        # Every guard's model is watched, since a generator's closure also runs its discriminator.
+        objectives, models = self._optimizers.parameters(), self._watched_models()
+        return StepRunner(
+            self._model,
+            objectives,
+            closures,
+            models,
+            backward,
+            start,
+            opens_autocast=self._opens_autocast,
+        )
+
+    def _watched_models(self) -> list[nn.Module]:
+        """Return every guard's model, since a generator's closure also runs its discriminator."""
         guards = vars(_on_this_thread).setdefault("guards", weakref.WeakKeyDictionary())
         device = guards[self] = self._optimizers.device
-        models = [guard._model for guard, other in guards.items() if other == device]
-        return StepRunner(self._model, self._optimizers.parameters(), closures, models)
+        return [self._model, *(x._model for x, other in guards.items() if other == device)]
 
-    def _run_with_retry(self, runner: StepRunner) -> "_Verdict":
+    def _accurate(self) -> AbstractContextManager[None]:
+        # In half precision, whatever runs in fp32 does so for its accuracy, which TF32 would undo.
+        return nullcontext() if self.precision == "fp32" else true_fp32(self._optimizers.device)
+
+    @local_passes()
+    def _take(
+        self, runner: StepRunner, ids: Sequence[object] | None, number: int | None, *, update: bool
+    ) -> StepResult:
+        if current_pass():
+            raise RuntimeError(
+                "A closure has called a guard's step, which a retry would take again. Call one "
+                "step after the other, and give them their common pass as a SharedPass."
+            )
+        names = [] if ids is None else list(map(str, ids))
+        number, is_last = self._steps + 1 if number is None else number, runner.backward.last
+        try:
+            with runner.sparing_others():
+                verdict = self._run_with_retry(runner)
+                if verdict.first.idle:
+                    self._accumulating &= not is_last
+                    return verdict.result(None, (), is_last=is_last)
+                diagnosis = self._handle_fault(runner, verdict, number, names)
+                notices = self._check_health(runner, verdict) if verdict.applied else []
+        except BaseException as error:
+            runner.undo()
+            error.add_note(UNDONE)
+            raise
+
+        self._accumulating = not is_last
+        if verdict.applied:
+            if update:
+                try:
+                    self._optimizers.step(verdict.last.grad_norms)
+                finally:
+                    runner.drop_gradients()
+        else:
+            runner.undo()
+        self._update_scale(verdict, is_last=is_last)
+        notices += self._promote_after(diagnosis) if verdict.applied else []
+        if is_last:
+            self._steps = number
+            self._spikes.record(verdict.last)
+            if not verdict.applied:
+                runner.drop_gradients()
+        # Spikes do not count as skips, since a series of them is accepted after three.
+        if verdict.last.failure is not Failure.SPIKE and (is_last or not verdict.applied):
+            excess = self._budget.record(skipped=not verdict.applied)
+            if excess:
+                text = diagnosis or verdict.headline(number, names)
+                raise TrainingDiverged(f"Training diverged: {excess}. {text}")
+        self._log(verdict, str(diagnosis or verdict.headline(number, names)), diagnosis)
+        # Overflows that the scale causes have an alarm of their own.
+        rescued = verdict.applied and not verdict.scale_at_fault
+        self._monitor.note_rescue(verdict.reason if rescued else None)
+        notices += self._monitor.take_notices()
+        for notice in notices:
+            log.warning("%s", notice)
+        return verdict.result((diagnosis and diagnosis.report()) or None, notices, is_last=is_last)
+
+    def _run_with_retry(self, runner: StepRunner) -> Verdict:
         """Run the pass, and retry a failure in fp32 to tell a precision fault from bad data."""
-        scale = self._scaler.on_device()
-        first = self._run_pass(runner, self._precision, scale, catch_bugs=self._can_retry)
-        retry = None
-        if first.failure and self._can_retry:
-            runner.rewind()
-            # A bug fails both passes, and is raised now. An error that appears only on the retry
-            # means that the closure cannot be run twice.
-            retry = self._run_pass(runner, FP32, 1.0, catch_bugs=not first.bug)
-        return _Verdict(first, retry, self.precision)
+        scale, retry, retries = self._scaler.on_device(), None, self._can_retry
+        with self._accurate(), self._monitor.watching_sigmas():
+            with self._watch.watching(self._is_watched()):
+                first = self._run_pass(
+                    runner, self._precision, scale, retries, is_final=not retries
+                )
+            if first.failure and retries and not first.idle:
+                runner.rewind()
+                # A bug fails both passes, and is raised now. An error that appears only on the
+                # retry means that the closure cannot be run twice.
+                retry = self._run_pass(runner, FP32, 1.0, not first.bug, is_final=True)
+        return Verdict(first, retry, self.precision)
 
     def _run_pass(
-        self, runner: StepRunner, precision: Precision, scale: Tensor | float, *, catch_bugs: bool
+        self,
+        runner: StepRunner,
+        precision: Precision,
+        scale: Tensor | float,
+        catch_bugs: bool,
+        *,
+        is_final: bool,
     ) -> PassResult:
-        result = None
+        result, examine = None, is_final and self._can_trace
         while result is None:
             with self._reducer.averaging(runner) as averaging:
-                own = runner.run(precision, scale, catch_bugs=catch_bugs, averaging=averaging)
+                own = runner.run(
+                    precision, scale, catch_bugs=catch_bugs, examine=examine, averaging=averaging
+                )
             result = self._reducer.agree(runner, precision, own)
-        return self._spikes.check(result)
+        return self._spikes.check(result) if runner.backward.last else result
+
+    def _is_watched(self, ahead: int = 1) -> bool:
+        """Tell whether to look for hidden overflows in any of the next steps. bf16 has none."""
+        steps = range(self._spikes.applied + 1, self._spikes.applied + 1 + ahead)
+        return self.precision == "fp16" and self._can_trace and any(map(is_checked, steps))
+
+    def _check_health(self, runner: StepRunner, verdict: Verdict) -> list[str]:
+        """Make the periodic checks on a good pass. Return the notices of any promotion."""
+        notices = []
+        if self._is_watched():
+            # An overflow that has failed the pass has its own diagnosis.
+            hidden = self._watch.take() and verdict.first.failure is not Failure.FORWARD
+            if self._reducer.on_any_rank(hidden):
+                notices = self._stop_hidden_overflow(runner, hidden)
+        if runner.backward.last:
+            scaled = self._scaler.enabled and not verdict.retried
+            scale = verdict.first.loss_scale if scaled else None
+            self._monitor.check(
+                runner, verdict.last, scale, may_probe=self._retry and self._diagnose
+            )
+            self._reducer.share_buffers()
+        return notices
+
+    def _stop_hidden_overflow(self, runner: StepRunner, seen_here: bool) -> list[str]:
+        # If the search does not fit in memory, give it up and keep the step.
+        own = None
+        with runner.preserving_state(), suppress(RuntimeError, MemoryError):
+            own = find_hidden_overflow(runner, self._precision) if seen_here else None
+        found = list(filter(None, self._reducer.gather(own)))
+        names = list(dict.fromkeys(name for each in found for name in each.islands))
+        if names and self._promote:
+            self._promotions.promote(names)
+            return [f"{found[0]} Promoted to fp32 from now on: {', '.join(names)}."]
+        if found:
+            self._monitor.note_hidden_overflow(str(found[0]))
+        return []
 
     def _handle_fault(
-        self, runner: StepRunner, verdict: "_Verdict", number: int, ids: Sequence[str]
+        self, runner: StepRunner, verdict: Verdict, number: int, ids: Sequence[str]
     ) -> Diagnosis | None:
         """Describe a step that has failed, trace it if that is due, and call `on_fault`."""
         failed = verdict.failed
@@ -370,25 +488,23 @@ class StepGuard:
             return []
         self._promotions.promote(names)
         self._schedule.after_promotion()
+        if cause.backward:  # These overflows have driven the scale to its floor, for nothing.
+            self._scaler.start_again()
         reason = f"after {RESCUES_TO_PROMOTE} rescues"
         return [f"Promoted to fp32 from now on, {reason}: {', '.join(names)}."]
 
-    def _update_scale(self, verdict: "_Verdict") -> None:
+    def _update_scale(self, verdict: Verdict, *, is_last: bool) -> None:
         """Back off only if the scale was the cause, or if there is no retry to tell."""
         failure, scale = verdict.first.failure, verdict.first.loss_scale
         if failure is None:
-            self._scaler.record_clean_step(scale)
+            if is_last:
+                self._scaler.record_clean_step(scale)
         elif verdict.scale_at_fault or not (self._retry or failure is Failure.SPIKE):
             self._scaler.back_off(scale)
         if self._scaler.enabled and verdict.scale_at_fault and not verdict.routine:
             self._monitor.note_overflow_at_floor()
 
-    def _count_and_log(self, verdict: "_Verdict", text: str, diagnosis: Diagnosis | None) -> None:
-        # Spikes do not count as skips here, since a series of them is accepted after three.
-        if verdict.last.failure is not Failure.SPIKE:
-            excess = self._budget.record(skipped=not verdict.applied)
-            if excess:
-                raise TrainingDiverged(f"Training diverged: {excess}. {text}")
+    def _log(self, verdict: Verdict, text: str, diagnosis: Diagnosis | None) -> None:
         if not verdict.applied:
             quiet = verdict.routine and not verdict.unrepeatable
             log.log(logging.INFO if quiet else logging.WARNING, "%s", text)
@@ -397,69 +513,6 @@ class StepGuard:
             # Log the traced rescues, and the 1st, 2nd, 4th and so on, so as not to flood the log.
             if (diagnosis and diagnosis.cause) or self._rescues.bit_count() == 1:
                 log.warning("%s", text)
-
-
-@dataclass(frozen=True)
-class _Verdict:
-    """What a step's first pass and its fp32 retry mean together."""
-
-    first: PassResult
-    retry: PassResult | None
-    precision: str  # The precision of the first pass.
-
-    @property
-    def unrepeatable(self) -> bool:
-        """Whether the retry raised for no numerical reason, as on a graph that is already freed."""
-        return self.retry is not None and self.retry.bug
-
-    @property
-    def retried(self) -> bool:
-        return self.retry is not None and not self.unrepeatable
-
-    @property
-    def last(self) -> PassResult:
-        return self.retry if self.retry and self.retried else self.first
-
-    @property
-    def applied(self) -> bool:
-        return self.last.failure is None
-
-    @property
-    def failed(self) -> PassResult:
-        """The last pass that failed, if one did."""
-        return self.first if self.applied else self.last
-
-    @property
-    def failed_precision(self) -> str:
-        return self.precision if self.failed is self.first else "fp32"
-
-    @property
-    def scale_at_fault(self) -> bool:
-        return self.first.failure is Failure.BACKWARD and (self.applied or not self.retried)
-
-    @property
-    def routine(self) -> bool:
-        """Whether this is a gradient overflow that a lower scale fixes, as fp16 expects."""
-        return self.scale_at_fault and self.first.loss_scale > FLOOR
-
-    @property
-    def reason(self) -> str | None:
-        if self.retry and self.unrepeatable:
-            return (
-                f"{self.first.reason}, and the closure cannot be run twice, so there was no retry "
-                f"in fp32 ({self.retry.reason})"
-            )
-        return self.failed.reason
-
-    def headline(self, number: int, ids: Sequence[str]) -> str:
-        step = f"Step {number} ({', '.join(ids)})" if ids else f"Step {number}"
-        if self.unrepeatable:
-            return (
-                f"{step} was skipped: {self.reason}. To have such steps rescued, fetch the batch "
-                "before the closure, and do the whole forward pass inside it."
-            )
-        fate = "rescued in fp32" if self.applied else "skipped"
-        return f"{step} was {fate}: {self.reason} in {self.failed_precision}."
 
 
 def _check_positive(**options: float | None) -> None:

@@ -10,6 +10,7 @@ import cmath
 import functools
 import math
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from ampkit import torch_private
+from ampkit.guard.exceptions import PLUMBING
 from ampkit.guard.runner import Closure, Failure, PassResult, StepRunner
 from ampkit.loss import Loss
 from ampkit.numerics.islands import widen
@@ -28,8 +30,6 @@ from ampkit.precision.hardware import Precision
 from ampkit.tensors import map_tensors
 from ampkit.torch_private import TorchDispatchMode, tree_leaves
 
-# Stack frames from these paths are skipped, to find the line in the user's code.
-_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
 _EARLIER = 2  # How many of the layers that ran last are remembered.
 # These operations return uninitialised memory, in which a NaN means nothing.
 _UNSET = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -60,6 +60,9 @@ class Origin:
     meant: bool = False  # Whether the value is a mask's deliberate -inf, and not a fault.
     # If a non-finite tensor was an input: its number of rows, and the indices of the bad ones.
     rows: tuple[int, tuple[int, ...]] = (0, ())
+    method: str = (
+        ""  # The method that ran it, such as "net.forward". Only `first_overflow` sets it.
+    )
 
 
 def trace(
@@ -91,6 +94,14 @@ def trace(
     return result, origin, owner
 
 
+def first_overflow(runner: StepRunner, precision: Precision) -> Origin | None:
+    """Run a step's forward pass, and return its first overflow, wherever that leads."""
+    tracer = _Tracer(runner.model)
+    with plain_path(), tracer.watching():
+        runner.probe(precision, None)
+    return tracer.overflow
+
+
 class _Tracer(TorchDispatchMode):
     """Tags each non-finite tensor, by its storage, with the operation that first made one."""
 
@@ -108,6 +119,7 @@ class _Tracer(TorchDispatchMode):
             _address(x): f"buffer {n}" for n, x in model.named_buffers() if _holds_numbers(x)
         }
         self.latest: Origin | None = None  # The origin of the last non-finite result.
+        self.overflow: Origin | None = None  # The first result that was too large for fp16.
         self.last_place = Place("")
 
     @contextmanager
@@ -126,7 +138,7 @@ class _Tracer(TorchDispatchMode):
 
     def origin_of(self, tensors: Iterable[Tensor | None]) -> Origin | None:
         """Return the earliest cause of what is not finite in `tensors`."""
-        tags = (self._tags.get(_address(x)) for x in tensors if x is not None and _is_bad(x))
+        tags = (self._tags.get(_address(x)) for x in tensors if x is not None and is_bad(x))
         return min(filter(None, tags), key=_precedence, default=None)
 
     def __torch_dispatch__(
@@ -138,9 +150,15 @@ class _Tracer(TorchDispatchMode):
         # activation checkpointing runs such operations.
         node = None if torch.is_grad_enabled() else torch_private.running_autograd_node()
         place = self._here() if node is None else self._place_of(node)
-        result, leaves = func(*args, **(kwargs or {})), tree_leaves((args, kwargs))
-        inputs = [x for x in leaves if _holds_numbers(x)]
+        inputs = [x for x in tree_leaves((args, kwargs)) if _holds_numbers(x)]
+        try:
+            result = func(*args, **(kwargs or {}))
+        except Exception:
+            self._note_use(func, inputs, place)
+            raise
         outputs = [x for x in tree_leaves(result) if _holds_numbers(x)]
+        if not outputs:
+            self._note_use(func, inputs, place)
         taken = set(map(_address, inputs))
         for address in set(map(_address, outputs)) - taken:
             # Drop any stale tag, since the output may reuse a freed tensor's memory.
@@ -149,11 +167,11 @@ class _Tracer(TorchDispatchMode):
         # Batch norm writes to its running statistics without returning them.
         if "batch_norm" in name:
             outputs += [x for x in inputs if _address(x) in self._buffers]
-        bad = [] if name in _UNSET else list(filter(_is_bad, outputs))
+        bad = [] if name in _UNSET else list(filter(is_bad, outputs))
         if not bad:
             return result
         # Fast case: most operations of a failing pass only propagate an input's NaN.
-        tags = (self._tags[_address(x)] for x in inputs if _address(x) in self._tags and _is_bad(x))
+        tags = (self._tags[_address(x)] for x in inputs if _address(x) in self._tags and is_bad(x))
         cause = min(tags, key=_precedence, default=None)
         if cause is None or cause.meant:
             cause = self._origin(
@@ -164,6 +182,14 @@ class _Tracer(TorchDispatchMode):
         if not cause.meant:
             self.latest = cause
         return result
+
+    def _note_use(self, func: Any, inputs: list[Tensor], place: Place) -> None:
+        """Note a NaN or an inf that has become an index, a condition or an exception."""
+        user = Origin(0, place, False, func.overloadpacket.__name__.strip("_"), "", torch.float, ())
+        for tensor in filter(is_bad, inputs):
+            cause = self._tags.get(_address(tensor)) or self._as_given(tensor, user)
+            if not cause.meant:
+                self.latest = cause
 
     def _origin(
         self,
@@ -194,7 +220,7 @@ class _Tracer(TorchDispatchMode):
         causes = [
             self._tags.get(_address(x)) or self._as_given(x, origin)
             for x in inputs
-            if (_address(x) in self._tags or _address(x) not in written) and _is_bad(x)
+            if (_address(x) in self._tags or _address(x) not in written) and is_bad(x)
         ]
         cause = min(causes, key=_precedence, default=None)
         if cause and cause.given and cause.meant and name.endswith(("mm", "convolution")):
@@ -207,6 +233,10 @@ class _Tracer(TorchDispatchMode):
                 inputs=tuple(_range(x) for x in inputs if _address(x) not in written),
                 true_peak=peak,
             )
+            too_large = peak or (name.endswith("_") and cause.made == "inf" and not cause.meant)
+            half = cause.dtype == torch.half
+            if half and too_large and not self.overflow and not any(map(_is_filled, inputs)):
+                self.overflow = replace(cause, method=self._running_method())
         return cause
 
     def _as_given(self, tensor: Tensor, user: Origin) -> Origin:
@@ -214,6 +244,7 @@ class _Tracer(TorchDispatchMode):
             user,
             made="NaN" if tensor.isnan().any() else "inf",
             inputs=(_range(tensor),),
+            dtype=tensor.dtype,
             given=self._names.get(_address(tensor), f"an input of shape {tuple(tensor.shape)}"),
             meant=_is_mask(tensor),
             rows=(0, ()) if _address(tensor) in self._names else _bad_rows(tensor),
@@ -229,7 +260,7 @@ class _Tracer(TorchDispatchMode):
 
     def _here(self) -> Place:
         frame = sys._getframe()
-        while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
+        while frame.f_back and frame.f_code.co_filename.startswith(PLUMBING):
             frame = frame.f_back
         source = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         self.last_place = self._stack[-1]._replace(source=source)
@@ -240,6 +271,16 @@ class _Tracer(TorchDispatchMode):
             self._nodes.append(number)
             self._places.append(self.last_place)
         return self.last_place
+
+    def _running_method(self) -> str:
+        """Name the innermost method of one of the model's modules that is running."""
+        names = {id(module): name for name, module in self._model.named_modules()}
+        for frame, _ in traceback.walk_stack(None):
+            owner, method = frame.f_locals.get("self"), frame.f_code.co_name
+            own = not frame.f_code.co_filename.startswith(PLUMBING)
+            if own and id(owner) in names and hasattr(owner, method):
+                return f"{names[id(owner)]}.{method}".lstrip(".")
+        return ""
 
     def _place_of(self, node: Any) -> Place:
         parameter = getattr(node, "variable", None)
@@ -259,7 +300,7 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _is_bad(tensor: Tensor) -> bool:
+def is_bad(tensor: Tensor) -> bool:
     # A finite sum proves in one pass that all values are finite. A non-finite sum may be a mere
     # overflow, so the elements are then checked.
     suspect = _holds_numbers(tensor) and not cmath.isfinite(tensor.sum().item())
@@ -268,6 +309,14 @@ def _is_bad(tensor: Tensor) -> bool:
 
 def _is_mask(tensor: Tensor) -> bool:
     return not tensor.is_complex() and bool((tensor < math.inf).all())
+
+
+def _is_filled(tensor: Tensor) -> bool:
+    """Recognise a mask that uses one finite value, such as -1e9, in place of -inf."""
+    low = tensor[tensor <= torch.finfo(torch.half).min] if not tensor.is_complex() else None
+    return (
+        low is not None and low.numel() > 0 and bool((low == low[0]).all() and low[0] > -math.inf)
+    )
 
 
 def _precedence(origin: Origin) -> tuple[bool, int]:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,11 @@ from ampkit.tensors import map_tensors
 F = TypeVar("F", bound=Callable[..., Any])
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+# Within a method's island: the dtype of each autocast that it has turned off, and how many
+# autocast blocks enclose the method's own code.
+_suspended: ContextVar[tuple[dict[str, torch.dtype], int] | None] = ContextVar(
+    "suspended", default=None
+)
 
 
 def fp32_island(function_or_module: F) -> F:
@@ -41,6 +47,20 @@ def fp32_island(function_or_module: F) -> F:
         return _call_in_fp32(target, *args, **kwargs)
 
     return cast(F, island)
+
+
+def method_island(module: nn.Module, method: str) -> None:
+    """Run the operations of one of `module`'s methods in fp32, but not the layers that it calls."""
+    _wrap(module, method, _call_own_code_in_fp32)
+    for layer in layers_of(module):
+        _wrap(layer, "forward", _call_back_in_autocast)
+
+
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield a module's children, looking through the containers that are never called."""
+    for child in module.children():
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        yield from layers_of(child) if is_container else [child]
 
 
 def matmul_dtype(module: nn.Module, device: torch.device) -> torch.dtype:
@@ -88,5 +108,46 @@ def _call_in_fp32(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         return widen(tensor)
 
     args, kwargs = map_tensors(widen_argument, (args, kwargs))
-    with autocast_off(device_types):
+    # The second block is opened even if autocast is off, so that a method's island can see it.
+    with autocast_off(device_types), torch.autocast("cpu", enabled=False):
         return function(*args, **kwargs)
+
+
+def _wrap(module: nn.Module, method: str, wrapper: Callable[..., Any]) -> None:
+    function = getattr(module, method)
+    if getattr(function, "func", None) not in (wrapper, _call_in_fp32):
+        wrapped = functools.partial(wrapper, function)
+        vars(wrapped)["__wrapped__"] = function  # Frameworks read a method's signature.
+        vars(module)[method] = wrapped
+
+
+def _call_own_code_in_fp32(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    kinds = filter(torch.amp.is_autocast_available, _AUTOCAST_DEVICES)
+    dtypes = {x: torch.get_autocast_dtype(x) for x in kinds if torch.is_autocast_enabled(x)}
+    if not dtypes:
+        return function(*args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        token = _suspended.set((dtypes, _autocast_depth()))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _suspended.reset(token)
+
+    return _call_in_fp32(run, *args, **kwargs)
+
+
+def _call_back_in_autocast(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    dtypes, depth = _suspended.get() or ({}, None)
+    # A further block means that the method has asked for fp32 here itself.
+    if depth != _autocast_depth():
+        return function(*args, **kwargs)
+    with ExitStack() as stack:
+        for kind, dtype in dtypes.items():
+            stack.enter_context(torch.autocast(kind, dtype))
+        return map_tensors(widen, function(*args, **kwargs))
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

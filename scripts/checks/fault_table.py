@@ -39,7 +39,7 @@ from ampkit.engine.optim import ObjectiveOptimizers
 from ampkit.engine.recipe import load_split
 from ampkit.engine.registry import recipe_class, typed
 from ampkit.engine.state import TrainingState
-from ampkit.guard.step import StepResult
+from ampkit.guard.verdict import StepResult
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES
 
@@ -179,7 +179,7 @@ def _stock_loop(fault: Fault, checkpoint: dict[str, Any], precision: str) -> tup
         )
         for step in range(steps):
             recipe.set_step(step)
-            ((_, batch, _),), position = feed.draw(position, ())
+            ((_, batch, *_),), position = feed.draw(position, ())
             recipe.zero_grad()
             with (
                 torch.autocast("cpu", DTYPES[precision])

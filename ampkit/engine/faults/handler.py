@@ -8,18 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ampkit.config.schema import plain_values
 from ampkit.data.dataset import SizedDataset
 from ampkit.data.identity import item_digest
-from ampkit.data.loader import derive_seed
+from ampkit.data.seeds import derive_seed, forked_cpu_random, seed_cpu
 from ampkit.engine.distributed import Ranks
 from ampkit.engine.faults.incidents import save_incident, storable
 from ampkit.engine.faults.remedies import Commands, lower_rate, suggest_override
-from ampkit.engine.loader import MicroBatches, TrainLoader
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainCounters, TrainingState
+from ampkit.engine.turns import MicroBatches
 from ampkit.guard.diagnosis import Diagnosis
 from ampkit.guard.runner import Failure, with_terms
 
@@ -82,8 +81,11 @@ class FaultHandler:
         guard, ids = self._state.guards[step.turn], self._loader.clips.ids
         scale = None if diagnosis.failure is Failure.FORWARD else diagnosis.loss_scale
 
+        crops = {index: batch.seed for batch in step.batches for index in batch.indices}
+
         def fails(index: int, seed: int = step.seeds[0]) -> bool:
-            alone = replace(step, batches=[self._loader.load([index])], seeds=[seed])
+            batch = self._loader.load([index], crops.get(index, 0))
+            alone = replace(step, batches=[batch], seeds=[seed], shared={})
             result = guard.probe(alone.closures(), precision=diagnosis.precision, loss_scale=scale)
             failed = result.failure if diagnosis.failure is Failure.SPIKE else not result.finite
             return bool(failed) and not result.bug
@@ -95,9 +97,8 @@ class FaultHandler:
             return []
         # Try several seeds, since a fault that comes from dropout or sampling is not the clip's.
         seeds = [derive_seed(step.seeds[0], number) for number in range(_SEEDS)]
-        inside = dict.fromkeys(index for batch in step.batches for index in batch.indices)
-        failing = [index for index in inside if all(fails(index, seed) for seed in seeds)]
-        return [ids[index] for index in failing if controls or len(failing) < len(inside)]
+        failing = [index for index in crops if all(fails(index, seed) for seed in seeds)]
+        return [ids[index] for index in failing if controls or len(failing) < len(crops)]
 
     def _find_override(self, step: MicroBatches, diagnosis: Diagnosis) -> str | None:
         def passes_without(term: str) -> bool:
@@ -191,9 +192,9 @@ class Quarantine:
         return notices
 
     def _digest(self, name: str) -> str:
-        with torch.random.fork_rng(devices=[]):
+        with forked_cpu_random():
             # Fix the seed, since an item may be cropped at random.
-            torch.default_generator.manual_seed(0)
+            seed_cpu(0)
             return item_digest(self._clips[self._clips.ids.index(name)])
 
 

@@ -90,8 +90,9 @@ def lower_rate(rate: float) -> str:
 
 
 def smaller_batches(config: RunConfig) -> str:
-    half, twice = config.data.batch_frames // 2, 2 * config.train.accumulate
-    return f"data.batch_frames={half} train.accumulate={twice}"
+    key = "batch_size" if config.data.batch_size else "batch_frames"
+    half, twice = max(getattr(config.data, key) // 2, 1), 2 * config.train.accumulate
+    return f"data.{key}={half} train.accumulate={twice}"
 
 
 @contextmanager

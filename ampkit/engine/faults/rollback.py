@@ -14,16 +14,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ampkit.data.loader import NamedBatch, derive_seed
+from ampkit.data.loader import NamedBatch
+from ampkit.data.seeds import derive_seed
 from ampkit.engine.distributed import Ranks
 from ampkit.engine.faults.divergence import WINDOW, LossHistory
-from ampkit.engine.loader import MicroBatches, TrainLoader, joined_terms
+from ampkit.engine.loader import TrainLoader
 from ampkit.engine.state import TrainingState
+from ampkit.engine.turns import MicroBatches, joined_terms
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.exceptions import is_out_of_memory
 from ampkit.guard.optimizers import MAIN
 from ampkit.guard.runner import PassResult
-from ampkit.guard.step import StepResult
+from ampkit.guard.verdict import StepResult
 from ampkit.precision.execution import plain_path
 from ampkit.tensors import map_tensors
 
@@ -100,7 +102,8 @@ class Rollback:
     def after_step(self, batches: Step, result: StepResult) -> bool:
         """Follow the loss, and roll back if it has stayed high. Return whether it did."""
         self._skipping = not result.applied
-        if self._good is None or not result.applied:
+        # A step that the last turn sat out has a loss that is not comparable with the others'.
+        if self._good is None or not result.applied or result.idle:
             return False
         counters = self._counters
         self._latest.append(batches)
@@ -243,8 +246,8 @@ class Rollback:
         seeds = [derive_seed(config.seed, "probe", index) for index in range(len(batches))]
         with plain_path(config.debug.plain_path):
             results = {
-                turn: self._probe_turn(MicroBatches(turn, loss, batches, seeds))
-                for turn, loss in self._state.losses.items()
+                turn: self._probe_turn(MicroBatches(self._state.recipe, turn, batches, seeds))
+                for turn in self._state.guards
             }
         if not all(result.finite for result in results.values()):
             return None

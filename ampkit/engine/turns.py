@@ -1,0 +1,115 @@
+"""The closures of one turn of a step: a recipe's loss on each micro-batch, seeded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ampkit.data.dataset import Batch
+from ampkit.data.loader import NamedBatch
+from ampkit.data.seeds import derive_seed, seed_everything
+from ampkit.engine.recipe import Recipe
+from ampkit.errors import UsageError
+from ampkit.guard.optimizers import MAIN
+from ampkit.guard.runner import Closure
+from ampkit.guard.shared import SharedPass
+from ampkit.loss import Loss
+
+
+@dataclass(frozen=True)
+class MicroBatches:
+    """This rank's batches for one turn of one step."""
+
+    recipe: Recipe
+    turn: str
+    batches: Sequence[NamedBatch]
+    seeds: Sequence[int]  # One for each batch.
+    # The recipe's `shared_forward` on each batch. The turns of a step have one such dict.
+    shared: dict[tuple[int, int], SharedPass[Batch]] = field(default_factory=dict)
+
+    @property
+    def ids(self) -> list[str]:
+        return [name for batch in self.batches for name in batch.ids]
+
+    @property
+    def divisible(self) -> bool:
+        return any(len(batch.indices) > 1 for batch in self.batches)
+
+    def closures(self) -> list[Closure]:
+        """Return a function for each batch, which gives the same loss however often it is run."""
+        return [partial(self._run, *pair) for pair in zip(self.batches, self.seeds, strict=False)]
+
+    def _run(self, named: NamedBatch, seed: int) -> Loss:
+        batch = named.batch
+        if type(self.recipe).shared_forward is not Recipe.shared_forward:
+            forward = partial(_seeded_forward, self.recipe, batch, seed)
+            # Keeping every micro-batch's graph would take the memory that accumulation saves.
+            new = SharedPass(forward, keep=len(self.batches) == 1)
+            batch = self.shared.setdefault((id(batch), seed), new)()
+        seed_everything(seed if self.turn == MAIN else derive_seed(seed, self.turn))
+        loss = turn_loss(self.recipe, self.turn, batch)
+        # Look only now, since a loss function may release its own parameters.
+        part = None if self.turn == MAIN else self.recipe.objectives()[self.turn]
+        is_frozen = part is not None and not any(x.requires_grad for x in part.parameters())
+        return Loss.idle() if is_frozen else loss
+
+
+def turn_names(recipe: Recipe, last_step: int) -> list[str]:
+    """Name a recipe's turns, with any that `turns` gives only later in the run."""
+    if type(recipe).turns is Recipe.turns:
+        return []
+    names: list[str] = []
+    for step in (last_step, 0):
+        recipe.set_step(step)
+        names += recipe.turns()
+    if MAIN in names:
+        raise UsageError(f'The recipe has a turn "{MAIN}", which is the name of `loss`. Rename it.')
+    return list(dict.fromkeys(names))
+
+
+def with_shared(recipe: Recipe, batch: Batch) -> Batch:
+    """Return `batch` with the results of the recipe's `shared_forward`."""
+    results = recipe.shared_forward(dict(batch))
+    if not isinstance(results, Mapping):
+        raise UsageError(
+            f"The recipe's shared_forward returns a {type(results).__name__}. Return a dict, as in "
+            '{"fake": self.generator(batch["mel"])}.'
+        )
+    return {**batch, **results}
+
+
+def turn_loss(recipe: Recipe, turn: str, batch: Batch) -> Loss:
+    """Return a turn's loss on a batch from `with_shared`, which is idle if the turn sits out."""
+    turns = recipe.turns()
+    function: Callable[[Batch], Any] | None = recipe.loss if turn == MAIN else turns.get(turn)
+    # Pass a copy of the batch, since the loss function may change it.
+    loss = None if function is None else function(dict(batch))
+    if loss is None and (turns or turn != MAIN):
+        return Loss.idle()
+    if not isinstance(loss, Loss):
+        whose = "loss" if turn == MAIN else f"turn {turn}"
+        other = " To sit a step out, return None." if turns else ""
+        raise UsageError(
+            f"The recipe's {whose} returns a {type(loss).__name__}. Return ampkit.Loss, as in "
+            f'Loss({{"mse": error.mean()}}, frames=lengths.sum()).{other}'
+        )
+    return Loss.idle() if turn != MAIN and _is_placeholder(loss) else loss
+
+
+def joined_terms(turns: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Put the loss terms of a step's turns in one dict. All but the main turn's get a prefix."""
+    others = ((turn, terms) for turn, terms in turns.items() if turn != MAIN)
+    prefixed = {f"{turn}_{name}": x for turn, terms in others for name, x in terms.items()}
+    return {**turns.get(MAIN, {}), **prefixed}
+
+
+def _seeded_forward(recipe: Recipe, batch: Batch, seed: int) -> Batch:
+    seed_everything(derive_seed(seed, "shared"))
+    return with_shared(recipe, batch)
+
+
+def _is_placeholder(loss: Loss) -> bool:
+    """Recognise the other usual ways to say that a turn has not started: no frames, or a bare 0."""
+    if isinstance(loss.frames, int) and loss.frames == 0:
+        return True
+    return not any(x.requires_grad for x in loss.terms.values()) and not any(loss.terms.values())
