@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ settings.register_profile("ampkit", derandomize=True, deadline=None, max_example
 settings.load_profile("ampkit")
 
 os.environ["TYPEGUARD_DISABLE"] = "1"  # typeguard would spend seconds on importing inflect.
+os.environ["HF_HUB_OFFLINE"] = "1"
 gc.set_threshold(50_000)  # Walking torch's and music21's objects would take a tenth of the time.
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -25,6 +27,20 @@ _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA
 def _seeded():
     torch.manual_seed(0)
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off.
+
+
+@pytest.fixture(autouse=True)
+def _without_frameworks_leftovers():
+    """Accelerate and Lightning keep settings in the process and in the environment."""
+    before = os.environ.copy()
+    yield
+    for name in os.environ.keys() - before.keys():
+        if name.startswith(("ACCELERATE_", "PL_")):
+            del os.environ[name]
+    state = sys.modules.get("accelerate.state")
+    if state:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,0 +1,5 @@
+"""The guard in a Lightning `Trainer`."""
+
+from ampkit.integrations.lightning.plugin import GuardedPrecision
+
+__all__ = ["GuardedPrecision"]

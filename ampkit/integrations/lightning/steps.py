@@ -1,0 +1,284 @@
+"""Running one `training_step` under the guard, with automatic and with manual optimization."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampkit.guard.buckets import local_passes
+from ampkit.guard.runner import current_pass
+from ampkit.guard.step import StepGuard
+from ampkit.integrations.lightning.state import DeferredLog, StepState
+from ampkit.loss import Loss
+from ampkit.tensors import map_tensors
+
+Gradients = dict[Tensor, Tensor | None]
+
+
+class Step:
+    """One batch. The plugin passes on each of Lightning's calls to it."""
+
+    def __init__(self, guard: StepGuard, module: Any, arguments: Sequence[Any]) -> None:
+        self._guard, self._module, self._arguments = guard, module, arguments
+        self._trainer, self._log = module.trainer, DeferredLog(module)
+        self._start = StepState(module)
+        groups = (group for each in self._trainer.optimizers for group in each.param_groups)
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        self.skipped = False
+
+    def run(self) -> Any:
+        """Return what `training_step` does."""
+        raise NotImplementedError
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError
+
+    def before_backward(self, hooks: Callable[[], object]) -> None:
+        hooks()
+
+    def after_backward(self, hooks: Callable[[], object]) -> None:
+        hooks()
+
+    def optimizer_step(self, step: Callable[[], Any]) -> Any:
+        return step()
+
+    def _training_step(self) -> Any:
+        # Like Lightning, cache no casts, since weights may be stepped within the autocast block.
+        torch.set_autocast_cache_enabled(False)
+        # Pass a copy of the batch, since the step may take things out of it.
+        arguments = [copy.copy(x) if isinstance(x, Mapping | list) else x for x in self._arguments]
+        return self._module.training_step(*arguments)
+
+    def _swap_gradients(self, gradients: Gradients) -> Gradients:
+        before = {parameter: parameter.grad for parameter in self._parameters}
+        for parameter in self._parameters:
+            parameter.grad = gradients.get(parameter)
+        return before
+
+
+class AutomaticStep(Step):
+    """`training_step` is the guard's closure.
+
+    So backward has run by the time that Lightning asks for it. The gradients are held back until
+    then, and every hook sees what it would without the guard.
+    """
+
+    def __init__(
+        self, guard: StepGuard, module: Any, arguments: Sequence[Any], *, is_last: bool
+    ) -> None:
+        super().__init__(guard, module, arguments)
+        self._is_last = is_last
+        self._passes: list[_AutomaticPass] = []
+        self._gradients: Gradients = {}
+
+    def run(self) -> Any:
+        trainer, count = self._trainer, self._trainer.accumulate_grad_batches
+        # Lightning clears the last step's gradients only after the next forward pass.
+        is_first = trainer.fit_loop.epoch_loop.batch_idx % count == 0
+        before = self._swap_gradients({} if is_first else {x: x.grad for x in self._parameters})
+        result = self._guard.backward(
+            self._closure,
+            last=self._is_last,
+            number=trainer.global_step + 1,
+            call=lambda loss: self._module.backward(loss / count),
+        )
+        self._gradients, self.skipped = self._swap_gradients(before), result.skipped
+        if result.skipped:
+            self._start.restore()
+            counted = result.outputs.get("pass")
+            return counted.output if counted else torch.tensor(math.nan, device=self._module.device)
+        counted = result.outputs.get("pass") or self._passes[0]
+        if len(self._passes) > 1:
+            counted.state.restore()
+        counted.log.commit()
+        return counted.output
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._swap_gradients(self._gradients)
+        self._gradients = {}
+
+    def _closure(self) -> Loss:
+        if _is_rerun():
+            self._start.restore()
+        log = DeferredLog(self._module)
+        with log.holding():
+            output = self._training_step()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._passes.append(_AutomaticPass(output, log, StepState(self._module)))
+        # Lightning passes over a step that returns None, and explains any other output itself.
+        if not isinstance(loss, Tensor):
+            return Loss.idle()
+        return Loss({"loss": loss}, 1, {"pass": self._passes[-1]})
+
+
+class _AutomaticPass:
+    """What one call of `training_step` has returned, logged and changed. It holds no graph."""
+
+    def __init__(self, output: Any, log: DeferredLog, state: StepState) -> None:
+        self.output, self.log, self.state = map_tensors(Tensor.detach, output), log, state
+        log.calls = map_tensors(Tensor.detach, log.calls)
+
+
+class _Reached(BaseException):
+    """A replay has come to the `manual_backward` that it was run for."""
+
+    def __init__(self, loss: Tensor) -> None:
+        self.loss = loss
+
+
+class _Restart(BaseException):
+    """The forward pass has overflowed, so the rest of the step is to be run in fp32."""
+
+
+class ManualStep(Step):
+    """`training_step` runs as it is written, and the guard judges each `manual_backward`.
+
+    Its backward passes and optimizer steps are called events here. To compute a loss again, the
+    guard replays `training_step` from the top, with the events that are done left out.
+    """
+
+    def __init__(self, guard: StepGuard, module: Any, arguments: Sequence[Any]) -> None:
+        super().__init__(guard, module, arguments)
+        self._model = guard.snapshot()  # As it was after the latest event.
+        self._random = self._model.random
+        self._done = self._logged = (
+            0  # The events so far, and the calls of `log` before the latest.
+        )
+        self._passed = 0  # The events that the present call of `training_step` has come past.
+        self._in_fp32 = self._in_event = False
+        self._waiting: Gradients | None = None  # Set aside until a restart has caught up.
+
+    def run(self) -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(local_passes())
+            for optimizer in self._trainer.optimizers:
+                stack.enter_context(optimizer.register_step_post_hook(self._after_raw_step))
+            try:
+                output = self._attempt()
+            except _Restart:
+                self._in_fp32, self._waiting = True, self._swap_gradients({})
+                self._rewind()
+                output = self._attempt()
+        if not self.skipped:
+            self._log.commit()
+        return output
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._passed < self._done:
+            return
+        if _is_rerun():
+            raise _Reached(loss)
+        with self._event():
+            self._judge(lambda: loss, lambda x: self._module.backward(x, *args, **kwargs))
+
+    def after_backward(self, hooks: Callable[[], object]) -> None:
+        self.before_backward(hooks)
+        self._finish_event()
+
+    def before_backward(self, hooks: Callable[[], object]) -> None:
+        if self._passed == self._done and not _is_rerun():
+            with self._event():
+                hooks()
+
+    def optimizer_step(self, step: Callable[[], Any]) -> Any:
+        output = None
+        if self._passed == self._done and not _is_rerun():
+            with self._event():
+                output = step()
+        self._finish_event()
+        return output
+
+    def _attempt(self) -> Any:
+        try:
+            with self._guard.autocast(fp32=self._in_fp32), self._log.holding():
+                return self._training_step()
+        except Exception as error:
+            if self._in_event:
+                raise
+            failure = error
+
+        def fail() -> Tensor:
+            raise failure
+
+        # The guard raises the exception again, unless it is about numbers.
+        self._judge(fail, self._module.backward)
+        self.skipped = True
+        return None
+
+    def _judge(self, first_pass: Callable[[], Tensor], call: Callable[[Tensor], object]) -> None:
+        before = {parameter: parameter.grad for parameter in self._parameters}
+        result = self._guard.backward(
+            lambda: self._replay() if _is_rerun() else first_pass(),
+            number=self._trainer.global_step + 1,
+            call=call,
+            start=self._model,
+        )
+        self.skipped |= result.skipped
+        # After an overflow in the forward pass, the step's own variables hold inf. It would log
+        # them, and compute its next loss from them.
+        if result.applied and result.retried and not (result.overflowed or self._in_fp32):
+            self._swap_gradients(before)
+            raise _Restart
+
+    def _replay(self) -> Tensor:
+        """Return the loss of the next backward pass, and leave the real call as it was."""
+        now, passed = StepState(self._module), self._passed
+        self._rewind()
+        try:
+            with DeferredLog(self._module).holding():
+                self._training_step()
+        except _Reached as reached:
+            return reached.loss
+        finally:
+            now.restore()
+            self._passed = passed
+        raise RuntimeError("training_step made fewer backward passes when it was run again.")
+
+    def _rewind(self) -> None:
+        self._start.restore()
+        self._random.restore()
+        self._passed = 0
+        self._resume_if_caught_up()
+
+    def _finish_event(self) -> None:
+        self._passed += 1
+        if self._passed <= self._done:
+            self._resume_if_caught_up()
+        elif not _is_rerun():
+            self._done, self._logged = self._passed, len(self._log.calls)
+            self._model = self._guard.snapshot()
+
+    def _resume_if_caught_up(self) -> None:
+        if self._passed != self._done:
+            return
+        self._model.restore_model()
+        if self._waiting is not None:
+            self._swap_gradients(self._waiting)
+            self._waiting = None
+            del self._log.calls[self._logged :]
+
+    def _after_raw_step(self, *_: object) -> None:
+        """Count the step of an optimizer that is not Lightning's. A replay has no gradients."""
+        if not self._in_event or _is_rerun():
+            self._finish_event()
+
+    @contextmanager
+    def _event(self) -> Iterator[None]:
+        """Run what is not `training_step`'s own code. After an exception, `_in_event` stays set."""
+        self._in_event = True
+        try:
+            with self._log.passing():
+                yield
+        except _Restart:
+            self._in_event = False
+            raise
+        self._in_event = False
+
+
+def _is_rerun() -> bool:
+    now = current_pass()
+    return now is not None and now.is_rerun
