@@ -33,8 +33,8 @@ class GuardedTrainer(Trainer):
             raise ValueError(f"GuardedTrainer needs whole weights on each rank. Drop {name}.")
         if any(part in self.args.optim for part in ("lomo", "layerwise")):
             raise ValueError(
-                f"optim={OptimizerNames(self.args.optim).value} changes the weights during the backward pass, "
-                "before they can be checked. Choose another optimizer."
+                f"optim={OptimizerNames(self.args.optim).value} changes the weights during the "
+                "backward pass, before they can be checked. Choose another optimizer."
             )
         self.guard: StepGuard | None = None  # It exists once training has begun.
         self._gate = _Gate(self.accelerator.scaler)

@@ -11,9 +11,9 @@ from ampkit import Loss, TrainingDiverged
 from ampkit.config.sections import SchedulerConfig
 from ampkit.engine import trainer
 from ampkit.engine.checkpoint import load_checkpoint
-from ampkit.engine.optim import rate_factor
 from ampkit.engine.recipe import restore
 from ampkit.engine.run_dir import RunDir
+from ampkit.engine.schedules import rate_factor
 from ampkit.engine.validation import evaluate
 from ampkit.errors import UsageError
 from tests.engine.toy import Toy, configure, run, training_state

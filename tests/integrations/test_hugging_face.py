@@ -44,7 +44,7 @@ def test_accelerates_loop_gives_the_same_weights(precision, device):
         for x in loader:
             with accelerator.accumulate(net), same_kernels(precision, device):
                 if guarded:
-                    results.append(guard.step(lambda x=x: error(net(x) @ basis)))
+                    results.append(guard.step(lambda: error(net(x) @ basis)))  # noqa: B023
                     continue
                 accelerator.backward(error(net(x) @ basis))
                 optimizer.step()
