@@ -73,6 +73,7 @@ def sweep(command: Command, train: Callable[[Loader, Settings], float]) -> None:
     outputs.claim(x for x in written if x.is_file() and not x.read_bytes().startswith(written[x]))
     master.set("hydra.sweep.dir", str(root))
     with temporary_if_empty(root), tempfile.TemporaryDirectory("", ".jobs-", root) as records:
+        outputs.start_record(Path(records))
         task = _Task(loader, train, swept, Path(records), outputs.may_overwrite())
         lost = _launch(command, master, task)
         if is_grid and isinstance(lost, BrokenExecutor):
@@ -80,7 +81,8 @@ def sweep(command: Command, train: Callable[[Loader, Settings], float]) -> None:
         outcomes = list(_outcomes(task.records).values())
     _print_table(outcomes, root, configs, len(jobs) if is_grid else len(outcomes))
     if not (is_grid or lost or any(math.isfinite(outcome.value) for outcome in outcomes)):
-        (root / _OPTUNAS_RESULT).unlink(missing_ok=True)  # It names a failure as the best trial.
+        outputs.adopt(root / _OPTUNAS_RESULT)
+        outputs.remove(root / _OPTUNAS_RESULT)  # It names a failure as the best trial.
     _conclude(outcomes, root, lost)
 
 
@@ -260,9 +262,9 @@ def _recording(outcome: Outcome, path: Path) -> Iterator[None]:
     """Write `outcome` before and after the block, and hold a lock in between."""
 
     def write() -> None:
-        # On a cluster a job may outlive its command, and with it this folder.
-        with suppress(FileNotFoundError):
-            path.write_text(json.dumps(asdict(outcome)))
+        if path.parent.is_dir():  # On a cluster a job may outlive its command, and this folder.
+            with outputs.overwriting():
+                outputs.write(path, json.dumps(asdict(outcome)))
 
     with FileLock(path.with_suffix(".lock")):
         write()
