@@ -101,7 +101,8 @@ class ObjectiveOptimizers(dict[str, Optimizer]):
             groups = optimizer.state_dict()["param_groups"]
             for group, kept in zip(groups, stored.get("group_state", ()), strict=False):
                 group.update(kept)
-            optimizer.load_state_dict({"state": moments, "param_groups": groups})
+            rest = {k: x for k, x in stored.items() if k not in ("parameter_names", "group_state")}
+            optimizer.load_state_dict(rest | {"state": moments, "param_groups": groups})
 
     def _by_objective(self) -> dict[str, dict[str, nn.Parameter]]:
         owners: dict[Tensor, str] = {}

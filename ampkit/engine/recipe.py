@@ -34,7 +34,7 @@ class Recipe(nn.Module, ABC):
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """Defaults by dotted key. Keys under `model` and `loss` declare the recipe's own settings."""
+    """Defaults by dotted key. New keys under `model`, `loss` and `data` are the recipe's own."""
 
     metric_names: ClassVar[tuple[str, ...]] = ()
     """The keys of `metrics`, which `train.monitor` may name besides `loss`. Lower is better."""

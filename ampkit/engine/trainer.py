@@ -63,7 +63,11 @@ class Trainer:
         self._first_applied = state.counters.applied
         self._started_at = self._saved_at = time.monotonic()
         self._earlier_seconds = state.counters.seconds
-        self._skipping = self._save_wanted = self._validation_due = False
+        self._skipping = self._save_wanted = False
+        # A run that was killed during a validation was saved just before it.
+        step = self._counters.attempted
+        is_missed = step > 0 and self._counters.valid_step != step
+        self._validation_due = is_missed and step % self._limits.validate_every == 0
         self._no_save_before = 0  # Saves are postponed until this step.
 
     @property

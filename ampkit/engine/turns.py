@@ -49,9 +49,7 @@ class MicroBatches:
         seed_everything(seed if self.turn == MAIN else derive_seed(seed, self.turn))
         loss = turn_loss(self.recipe, self.turn, batch)
         # Look only now, since a loss function may release its own parameters.
-        part = None if self.turn == MAIN else self.recipe.objectives()[self.turn]
-        is_frozen = part is not None and not any(x.requires_grad for x in part.parameters())
-        return Loss.idle() if is_frozen else loss
+        return Loss.idle() if _is_frozen(self.recipe, self.turn) else loss
 
 
 def turn_names(recipe: Recipe, last_step: int) -> list[str]:
@@ -106,6 +104,16 @@ def joined_terms(turns: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
 def _seeded_forward(recipe: Recipe, batch: Batch, seed: int) -> Batch:
     seed_everything(derive_seed(seed, "shared"))
     return with_shared(recipe, batch)
+
+
+def _is_frozen(recipe: Recipe, turn: str) -> bool:
+    """Tell whether a turn of a recipe that has several has nothing to train at present."""
+    if turn != MAIN:
+        return not any(x.requires_grad for x in recipe.objectives()[turn].parameters())
+    others = {x for name in recipe.turns() for x in recipe.objectives()[name].parameters()}
+    return bool(others) and not any(
+        x.requires_grad and x not in others for x in recipe.parameters()
+    )
 
 
 def _is_placeholder(loss: Loss) -> bool:

@@ -64,6 +64,7 @@ class Validator:
         self._state, self._counters, self._config = state, state.counters, state.config
         self._clips, self._checkpoints, self._metrics = clips, checkpoints, metrics
         self._left_out_of_best: list[str] = []
+        self._terms_of_best: set[str] = set()  # The names of best.pt's scores.
         self._next_preview = -math.inf
 
     def run(self, *, final: bool) -> None:
@@ -105,6 +106,7 @@ class Validator:
         with true_fp32(next(recipe.parameters()).device):
             scores = validate(recipe, clips, self._config)
         self._left_out_of_best = [*left_out, *scores.left_out]
+        self._terms_of_best = set(scores.values)
         value = scores.values[self._config.train.monitor]
         if math.isfinite(value):
             counters.best, counters.best_step = value, best["steps_attempted"]
@@ -117,6 +119,11 @@ class Validator:
             except BadFile as error:
                 log.warning("%s", error)
         value, step = scores.values[monitor], counters.attempted
+        new = scores.values.keys() - self._terms_of_best
+        if monitor == "loss" and new and counters.best is not None and math.isfinite(value):
+            # Otherwise a GAN's best.pt would stay from before its discriminator started.
+            log.info("The loss now has %s, so best.pt is chosen afresh.", some_of(sorted(new)))
+            counters.best = None
         best = math.isfinite(value) and (counters.best is None or value < counters.best)
         log.info("Step %d: validation %s %.4g%s", step, monitor, value, " (best)" if best else "")
         if best:
@@ -125,7 +132,7 @@ class Validator:
             with self._checkpoints.tolerating_failure():
                 self._checkpoints.save_best(checkpoint)
                 counters.best, counters.best_step = value, step
-                self._left_out_of_best = scores.left_out
+                self._left_out_of_best, self._terms_of_best = scores.left_out, set(scores.values)
 
     def _preview(self, failed: Sequence[str]) -> None:
         """Let the recipe draw and play the longest clip that has not `failed`."""

@@ -1,7 +1,9 @@
 """Telling an exception about bad numbers from a bug."""
 
 import dis
+import functools
 import itertools
+import math
 import re
 import traceback
 from collections.abc import Callable
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ampkit.tensors import map_tensors
-from ampkit.torch_private import TorchDispatchMode
+from ampkit.torch_private import TorchDispatchMode, tree_leaves
 
 # Stack frames from these paths are skipped, to find the line in the user's code.
 PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
@@ -67,17 +69,20 @@ def follows_from_non_finite(error: Exception, forward: Callable[[], object]) -> 
     the wrong shape. So the pass is run with every non-finite value replaced. A bug remains.
     """
 
-    def site_now() -> object:
+    def raised() -> Exception | None:
         try:
             forward()
         except Exception as again:
-            return site(error if is_out_of_memory(again) else again)
+            return again
         return None
 
     with torch.compiler.set_stance("force_eager"), _MadeFinite() as finite:
-        without = site_now()
-    # The last pass rules out a closure that differs anyway, as one that fetches its batch does.
-    return finite.replaced and without != site(error) and site_now() == site(error)
+        without = raised()
+    if not finite.replaced or (without and not is_numerical(without)):
+        return False
+    # Rule out a closure that differs anyway, as one that fetches its batch does.
+    again = raised()
+    return again is not None and site(again) == site(error)
 
 
 def site(error: BaseException) -> tuple[object, ...]:
@@ -128,7 +133,7 @@ def _follows_finiteness_test(error: Exception) -> bool:
 
 
 class _MadeFinite(TorchDispatchMode):
-    """Gives every operation 1 in place of each NaN or inf, without changing its inputs."""
+    """Puts 1 in place of each NaN, and of each inf that an operation makes. A mask's stays."""
 
     replaced = False
 
@@ -138,13 +143,26 @@ class _MadeFinite(TorchDispatchMode):
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if func.is_view or "empty" in name or "out" in kwargs:
             return func(*args, **kwargs)
+        without_nan = functools.partial(self._replaced, Tensor.isnan)
         if name.endswith("_"):  # It writes to its first argument, which must not be a copy.
-            return func(args[0], *map_tensors(self._finite, args[1:]), **kwargs)
-        return map_tensors(self._finite, func(*map_tensors(self._finite, args), **kwargs))
+            return func(args[0], *map_tensors(without_nan, args[1:]), **kwargs)
+        result = func(*map_tensors(without_nan, args), **kwargs)
+        if any(map(_has_inf, tree_leaves((args, kwargs)))):
+            return map_tensors(without_nan, result)
+        return map_tensors(functools.partial(self._replaced, lambda x: ~x.isfinite()), result)
 
-    def _finite(self, tensor: Tensor) -> Tensor:
-        dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-        if not (dense and tensor.is_floating_point()) or tensor.isfinite().all():
+    def _replaced(self, is_bad: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        if not (_is_readable(tensor) and is_bad(tensor).any()):
             return tensor
         self.replaced = True
-        return tensor.nan_to_num(1.0, 1.0, 1.0)
+        return tensor.masked_fill(is_bad(tensor), 1.0)
+
+
+def _is_readable(x: Tensor) -> bool:
+    return x.is_floating_point() and x.layout == torch.strided and not (x.is_nested or x.is_meta)
+
+
+def _has_inf(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return _is_readable(value) and bool(value.isinf().any())
+    return isinstance(value, float) and math.isinf(value)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ampkit.errors import UsageError
 from ampkit.guard.exceptions import (
     follows_from_non_finite,
     is_numerical,
@@ -23,7 +24,7 @@ from ampkit.guard.scaler import ScaledTwice, recording_scaled, refuse_scaled_los
 from ampkit.guard.snapshot import Snapshot
 from ampkit.loss import IdleLoss, Loss
 from ampkit.numerics.islands import widen
-from ampkit.precision.autocast import autocast, imposing
+from ampkit.precision.autocast import autocast, half_weights, imposing
 from ampkit.precision.cuda import true_fp32
 from ampkit.precision.execution import on_plain_path
 from ampkit.precision.hardware import Precision
@@ -153,6 +154,7 @@ class StepRunner:
         adds = self.backward.adds
         self._earlier = {x: x.grad for x in self.parameters if adds and x.grad is not None}
         self._is_rerun, self._opens_autocast = False, opens_autocast
+        self.reuses_graph = False  # Whether a `SharedPass` has given it an earlier step's result.
         # For each exception that was examined, whether it follows from a NaN or an inf.
         self._examined: dict[object, bool] = {}
 
@@ -272,6 +274,11 @@ class StepRunner:
             # Running out of memory is never retried, since fp32 would need more still.
             if is_out_of_memory(error):
                 raise
+            if self.reuses_graph and not self._is_rerun and "graph a second time" in str(error):
+                raise UsageError(
+                    "An earlier step has already run backward through a shared pass. Detach its "
+                    "result in every loss but the generator's, as in fake.detach()."
+                ) from error
             numerical = is_numerical(error) or self._examined.get(site(error), False)
             if examine and not (numerical or in_backward or site(error) in self._examined):
                 if (
@@ -285,7 +292,8 @@ class StepRunner:
             failure = Failure.BACKWARD if finite_loss else Failure.FORWARD
             result = PassResult(failure, summarise(error), loss_scale=float(scale))
             return replace(result, raised=True, bug=not numerical)
-        if backward and means.loss is not None and not _gradients(self.parameters):
+        expected = backward and means.loss is not None and not self.backward.adds
+        if expected and not _gradients(self.parameters):
             raise NoGradient("The loss depends on none of the optimizer's parameters.")
         if averaging:
             averaging.finish()
@@ -303,6 +311,7 @@ class StepRunner:
         try:
             with (
                 eager,
+                half_weights(precision.name == "fp32" and self._has_half_weights()),
                 imposing(precision, self.device),
                 torch.autograd.set_multithreading_enabled(threads),
             ):
@@ -315,6 +324,9 @@ class StepRunner:
 
     def _autocast(self, precision: Precision) -> AbstractContextManager[None]:
         return autocast(precision if self._opens_autocast else FP32, self.device)
+
+    def _has_half_weights(self) -> bool:
+        return any(x.is_floating_point() and x.element_size() < 4 for x in self.model.parameters())
 
     def _before_last(
         self,

@@ -34,6 +34,8 @@ class SharedPass(Generic[T]):
     def __call__(self) -> T:
         now = current_pass()
         if self._kept and not (now and now.is_rerun):
+            if now:
+                now.runner.reuses_graph = True
             return self._kept[0]
         if now is None:
             raise RuntimeError(

@@ -4,6 +4,7 @@ import math
 import random
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -77,10 +78,12 @@ class Snapshot:
         live = [parameter.detach() for parameter in self._parameters]
         # Multiplying by 1 copies all the parameters in a few kernels.
         self._values = foreach_mul(live, 1) if live else ()
+        self._attributes = [(x, dict(vars(x))) for _, x in _modules(models) if is_custom(x)]
         self.random = RandomState({device, *(x.device for x in self._parameters)})
 
     @torch.no_grad()
     def restore_model(self) -> None:
+        self._restore_flags()
         for parameter, saved in zip(self._parameters, self._values, strict=True):
             # Write through .data, or autograd would reject a graph that was built outside the
             # closure.
@@ -93,6 +96,15 @@ class Snapshot:
                 delattr(owner, attribute)
         for buffer in self._saved.values():
             buffer.restore()
+
+    def _restore_flags(self) -> None:
+        """Have a layer that set its own weights from the data, as ActNorm does, do so again."""
+        saved = dict(zip(self._parameters, self._values, strict=True))
+        for module, before in self._attributes:
+            changed = changed_scalars(module, before)
+            own = (x for x in module.parameters(recurse=False) if x in saved)
+            if changed and not all(torch.equal(x, saved[x]) for x in own):
+                vars(module).update(changed)
 
     @torch.no_grad()
     def may_be_non_finite(self) -> Tensor:
@@ -134,6 +146,16 @@ class Snapshot:
                 before = after.masked_fill(after != -math.inf, 0.0)
             pairs[name] = (before, after)
         return pairs
+
+
+def is_custom(module: nn.Module) -> bool:
+    return not type(module).__module__.startswith("torch.")
+
+
+def changed_scalars(module: nn.Module, before: dict[str, Any]) -> dict[str, Any]:
+    """Return the earlier value of each flag or number among `module`'s attributes that differs."""
+    scalars = {name: x for name, x in before.items() if isinstance(x, bool | int | float)}
+    return {name: x for name, x in scalars.items() if vars(module).get(name) is not x}
 
 
 def _modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:

@@ -164,6 +164,8 @@ class _Tracer(TorchDispatchMode):
             # Drop any stale tag, since the output may reuse a freed tensor's memory.
             self._tags.pop(address, None)
         name = func.overloadpacket.__name__
+        if name == "clone" and not taken & (self._tags.keys() | self._names.keys()):
+            return result  # A copy of a bad input is blamed where it is first used.
         # Batch norm writes to its running statistics without returning them.
         if "batch_norm" in name:
             outputs += [x for x in inputs if _address(x) in self._buffers]

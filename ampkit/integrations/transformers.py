@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,14 @@ class GuardedTrainer(Trainer):
     ) -> None:
         self._guard_options = dict(guard_options or {})
         check_options(self._guard_options, clipping="max_grad_norm")
+        bases = type(self).__mro__
+        for base in bases[bases.index(GuardedTrainer) + 1 : bases.index(Trainer)]:
+            if "training_step" in vars(base):
+                inner = base.__name__
+                raise TypeError(
+                    f"{inner}.training_step would run before the backward pass that it asks for. "
+                    f"Put {inner} first, as in class Mine({inner}, GuardedTrainer)."
+                )
         super().__init__(*args, **kwargs)
         sharded = {"fsdp": self.is_fsdp_enabled, "deepspeed": self.is_deepspeed_enabled}
         for name in filter(sharded.__getitem__, sharded):
@@ -42,7 +50,11 @@ class GuardedTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.scaler = self._gate  # The optimizer takes it, when that is prepared.
-        return super().train(*args, **kwargs)
+        self.accelerator.backward = _refuse_backward
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            del self.accelerator.backward
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         assert self.guard
@@ -55,7 +67,7 @@ class GuardedTrainer(Trainer):
             try:
                 step(model, inputs.copy(), *args, **kwargs)
             finally:
-                del accelerator.backward
+                accelerator.backward = _refuse_backward
             return sum(losses[1:], losses[0]) / accelerator.gradient_accumulation_steps
 
         number = self.state.global_step + 1
@@ -80,6 +92,13 @@ class GuardedTrainer(Trainer):
         )
         stored: Any = self.state.stateful_callbacks
         self.guard.load_state_dict(stored.get(_KEY, {}))
+
+
+def _refuse_backward(*_: object, **__: object) -> NoReturn:
+    raise RuntimeError(
+        "A backward pass has gone round the guard. Have your training_step leave it to "
+        "super().training_step, and add any further loss in compute_loss."
+    )
 
 
 class _OnTrainBegin(TrainerCallback):
@@ -107,10 +126,7 @@ class _Gate(GradScaler):
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         is_open, self.is_open = self.is_open, None
         if is_open is None:
-            raise RuntimeError(
-                "This step has gone round the guard. Have your training_step call "
-                "super().training_step, or override compute_loss instead."
-            )
+            _refuse_backward()
         return optimizer.step(*args, **kwargs) if is_open else None
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 
-from ampkit.flags import Replacement
+from ampkit.flags import Flag, Replacement
 from ampkit.numerics.islands import autocast_off
 from ampkit.precision.cuda import safe_kernels
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.hardware import DTYPES, Precision
 
 _imposed: ContextVar[torch.dtype | None] = ContextVar("imposed", default=None)
+# Within `with half_weights():`, fp32 is had by casting each operation's weights up.
+half_weights = Flag("half_weights")
 
 
 @contextmanager
@@ -36,8 +38,10 @@ def imposing(precision: Precision, device: torch.device) -> Iterator[None]:
 @contextmanager
 def autocast(precision: Precision, device: torch.device) -> Iterator[None]:
     """Surround a forward pass."""
+    # `imposing` turns a half-precision block into one that casts up.
     half = precision.name != "fp32"
-    with torch.autocast(device.type, DTYPES[precision.name]) if half else nullcontext():
+    dtype = DTYPES[precision.name] if half else torch.float16
+    with torch.autocast(device.type, dtype) if half or half_weights.is_on() else nullcontext():
         yield
 
 
@@ -47,7 +51,8 @@ def _enter(block: torch.autocast) -> Any:
     kind = block.device
     # The block's own exit puts back what is changed here.
     if wanted and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind).itemsize < 4:
-        if wanted == torch.float32:
+        # A block with no gradients is often around a frozen model with half-precision weights.
+        if wanted == torch.float32 and torch.is_grad_enabled() and not half_weights.is_on():
             torch.set_autocast_enabled(kind, False)
         else:
             torch.set_autocast_dtype(kind, wanted)

@@ -6,14 +6,16 @@ import runpy
 import shutil
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
+from ampkit.engine import loader
 from ampkit.engine.run_dir import RunDir
 from ampkit.errors import UsageError
-from tests.engine.toy import Toy, run, training_state
+from tests.engine.toy import Toy, configure, run, training_state
 from tests.helpers import ROOT, assert_same, last_checkpoint, summary
 
 
@@ -161,3 +163,16 @@ def test_a_run_resumes_on_another_machine(train_speech, speech, tmp_path):
     assert f"Changed data.root from {old / 'anna'} to {new / 'anna'}" in output
     models = (last_checkpoint(x)["model"] for x in (tmp_path / "calm", new / "run"))
     torch.testing.assert_close(*models, rtol=0, atol=1e-3 * torch.cuda.is_available())
+
+
+@pytest.mark.parametrize(("megabytes", "ranks", "workers"), [(64, 1, 2), (64, 4, 0), (4096, 2, 4)])
+def test_a_gpus_loader_has_no_more_workers_than_shared_memory_holds(
+    monkeypatch, tmp_path, megabytes, ranks, workers
+):
+    monkeypatch.setattr(loader, "_SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(loader, "usable_cores", lambda: 16)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=megabytes * 2**20))
+    made = loader.TrainLoader(
+        None, None, torch.device("cuda"), configure(), SimpleNamespace(size=ranks)
+    )
+    assert made._workers() == workers

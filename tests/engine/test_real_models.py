@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from ampkit import Loss, Recipe
+from ampkit import Loss, Recipe, UsageError
 from ampkit.cli import audit, replay, train
 from tests.engine.toy import training_state
 from tests.guard.foreign import Aligner, Flow
@@ -166,11 +166,30 @@ def test_a_discriminator_may_start_late(run, tmp_path, members):
     assert list(logged(tmp_path / "run", "train/critic_scores")) == [31, 32, 33]
 
 
-def test_the_generator_may_sit_steps_out(run, tmp_path):
+def test_best_and_patience_start_afresh_when_the_loss_gains_a_term(run, tmp_path):
     def loss(self, batch):
-        return None if self.training and self.step % 3 else Gan.loss(self, batch)
+        falling = self.net.bias.sum() * 0 + 1 / (1 + self.step)
+        return Loss({"l1": falling} | ({"late": falling + 9} if self.step > 3 else {}), 1)
 
-    run(variant(Gan, loss=loss), "train.max_steps=6")
+    run(
+        variant(Base, loss=loss), "train.max_steps=12", "train.validate_every=2", "train.patience=2"
+    )
+    assert summary(tmp_path / "run")["best"]["step"] == 12
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"loss": lambda self, x: None if self.training and self.step % 3 else Gan.loss(self, x)},
+        {
+            "set_step": lambda self, n: (
+                Base.set_step(self, n) or self.generator.requires_grad_(n % 3 == 0)
+            )
+        },
+    ],
+)
+def test_the_generator_may_sit_steps_out(run, tmp_path, members):
+    run(variant(Gan, **members), "train.max_steps=6")
     assert [steps_of(tmp_path / "run", x) for x in ("main", "critic")] == [2, 6]
     assert list(logged(tmp_path / "run", "train/loss")) == [1, 4]
 
@@ -192,10 +211,39 @@ def test_both_networks_may_be_named(run, tmp_path, both_turns):
     assert "Did you mean critic?" in run(kind, "run=other", "optimizer.critik.lr=1", status=2)
 
 
+def test_a_recipe_whose_objectives_all_have_turns_is_rolled_back(run, tmp_path):
+    def set_step(self, applied):
+        self.step, self.blows = (
+            applied,
+            getattr(self, "blows", 0) + (applied == 40 and self.training),
+        )
+        if applied == 40 and self.blows == 1:
+            self.critic[0].weight.data *= 1e4
+
+    kind = variant(
+        Gan,
+        objectives=lambda self: {"critic": self.critic, "generator": self.generator},
+        turns=lambda self: Gan.turns(self) | {"generator": self.loss},
+        set_step=set_step,
+    )
+    run(kind, "train.max_steps=50", "guard.spike_factor=null")
+    assert summary(tmp_path / "run")["rollbacks"] == 1
+
+
 class Counting(torch.optim.SGD):
-    """It keeps state in its groups, as Prodigy does."""
+    """It keeps state in its groups, as Prodigy does, and beside them."""
+
+    total = 0
+
+    def state_dict(self):
+        return super().state_dict() | {"total": self.total}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.total = state["total"]
 
     def step(self):
+        self.total += 1
         for group in self.param_groups:
             group["count"] = group.get("count", 0) + 1
             group["momentum"] = 0.9 * (1 - 1 / group["count"]) + 0.01
@@ -237,6 +285,20 @@ def test_a_recipes_own_groups_optimizer_and_scheduler_resume_exactly(run, tmp_pa
     assert_same(training_state(tmp_path / "run"), training_state(tmp_path / "whole"))
     rates = logged(tmp_path / "run", "train/learning_rate").values()
     assert list(rates) == pytest.approx([1e-3 / 2**n for n in halvings])
+
+
+def test_a_validation_that_was_cut_short_is_made_up_on_resume(run, tmp_path):
+    def metrics(self, batches):
+        raise UsageError("Cut short.")
+
+    kind, keys = (
+        variant(Tuned, make_scheduler=plateau),
+        ["train.max_steps=7", "train.validate_every=2"],
+    )
+    run(kind, "run=whole", *keys)
+    run(variant(kind, metrics=metrics), *keys, status=2)
+    run(kind, *keys)
+    assert_same(training_state(tmp_path / "run"), training_state(tmp_path / "whole"))
 
 
 def test_a_parameter_that_no_group_has_is_refused(run):

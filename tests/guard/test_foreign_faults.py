@@ -139,3 +139,55 @@ def test_a_backward_overflow_that_no_scale_avoids_gets_an_island_and_the_scale_b
     results = [guard.step(lambda: model(x).float().mean() / 1000) for _ in range(22)]
     assert all(result.applied for result in results)
     assert (guard.promoted, results[-1].retried, guard.scale) == (("1",), False, 2**16)
+
+
+class ActNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.initialized = nn.Parameter(torch.ones(())), False
+
+    def forward(self, x):
+        if not self.initialized:
+            self.gain.data, self.initialized = 1 / x.detach().float().abs().max(), True
+        return x * self.gain
+
+
+def test_a_rescue_keeps_a_data_dependent_initialisation():
+    model = nn.Sequential(ActNorm(), nn.Linear(1, 1))
+    guard = StepGuard(model, torch.optim.SGD(model.parameters(), 0.0))
+    assert guard.step(lambda: 1e3 * model(torch.full((1,), 50.0)).float().sum()).retried
+    assert (model[0].gain.item(), model[0].initialized) == (pytest.approx(0.02), True)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("is_part", [False, True])
+def test_a_frozen_model_with_half_weights_runs_in_an_fp32_pass(precision, is_part, device):
+    model, frozen = (
+        nn.Linear(4, 4).to(device),
+        nn.Linear(4, 4).half().requires_grad_(False).to(device),
+    )
+    whole = nn.Sequential(model, frozen) if is_part else model
+
+    def closure():
+        x = torch.full((4,), 1e6, device=device)
+        if is_part:
+            return whole(x).float().mean()
+        with torch.no_grad(), torch.autocast(device.type, torch.float16):
+            target = frozen(x)
+        return (model(x).float() - target).abs().mean()
+
+    result = StepGuard(whole, torch.optim.SGD(model.parameters(), 0.0), precision=precision).step(
+        closure
+    )
+    assert (result.applied, result.retried) == (True, precision == "fp16")
+
+
+def test_a_bug_whose_shape_depends_on_a_mask_is_raised():
+    model = nn.Linear(4, 4)
+
+    def closure():
+        scores = model(torch.ones(4)).masked_fill(torch.arange(4) > 1, -math.inf)
+        return scores[scores.isfinite()].view(4).sum()
+
+    with pytest.raises(RuntimeError, match="is invalid for input of size 2"):
+        guard_for(model).step(closure)

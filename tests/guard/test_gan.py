@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from ampkit import SharedPass, StepGuard
+from ampkit import SharedPass, StepGuard, UsageError
 from tests.guard.gan import critic_loss, generator_loss, make_gan
 from tests.helpers import assert_same
 
@@ -103,3 +103,11 @@ def test_a_pass_that_the_guard_cannot_repeat_is_named():
         SharedPass(lambda: fake)()
     with pytest.raises(RuntimeError, match="A closure has called a guard's step"):
         loop.guards[1].step(lambda: loop.guards[0].step(lambda: fake.sum()))
+
+
+def test_a_missing_detach_is_named():
+    loop = Loop("bf16")
+    fake = SharedPass(lambda: loop.gan.generator(loop.x))
+    loop.guards[0].step(lambda: generator_loss(loop.gan.critic, fake()))
+    with pytest.raises(UsageError, match=r"fake.detach\(\)"):
+        loop.guards[1].step(lambda: generator_loss(loop.gan.critic, fake()))

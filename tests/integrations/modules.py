@@ -42,6 +42,12 @@ class Module(Regression, lightning.LightningModule):
     pass
 
 
+class OwnStep(Module):
+    def optimizer_step(self, epoch, index, optimizer, closure):
+        closure()
+        optimizer.step()
+
+
 class Gan(lightning.LightningModule):
     def __init__(self, raw=False):
         super().__init__()
@@ -95,7 +101,7 @@ def main(folder):
         "faults": {0: OVERFLOW, 3: OVERFLOW, 4: NAN, 7: NAN},
     }.items():
         data = [x + rank for x in batches(10, faults if rank else {})]
-        for make, options in ((Module, {"accumulate_grad_batches": 2}), (Gan, {})):
+        for make, options in ((Module, {"accumulate_grad_batches": 2}), (OwnStep, {}), (Gan, {})):
             own = lightning.pytorch.plugins.MixedPrecision("bf16-mixed", "cpu")
             plugin = own if name == "own" else GuardedPrecision("fp16" if faults else "bf16")
             module = make()

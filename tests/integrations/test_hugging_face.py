@@ -146,3 +146,6 @@ def test_a_step_that_goes_round_the_guard_is_refused(tmp_path):
 
     with pytest.raises(RuntimeError, match="gone round the guard"):
         train(Own, tmp_path, "bf16", batches(1))
+    theirs = type("Theirs", (Trainer,), {"training_step": Own.training_step})
+    with pytest.raises(TypeError, match="Put Theirs first"):
+        train(type("Mine", (GuardedTrainer, theirs), {}), tmp_path, "bf16", batches(1))

@@ -14,7 +14,7 @@ from tests.distributed.launch import torchrun
 from tests.guard.foreign import Aligner, Spline
 from tests.helpers import assert_same
 from tests.integrations.modules import Gan, Module, Regression, fit
-from tests.integrations.nets import NAN, OVERFLOW, batches, same_kernels
+from tests.integrations.nets import NAN, OVERFLOW, batches, error, same_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 HOOKS = ("before_zero_grad", "before_backward", "after_backward", "before_optimizer_step")
@@ -188,12 +188,70 @@ def test_what_cannot_be_guarded_is_refused_by_name():
         GuardedPrecision("16-true")
 
 
+def test_what_a_step_does_in_place_counts_once():
+    class InPlace(Module):
+        def training_step(self, batch, index):
+            self.net.calls = getattr(self.net, "calls", 0) + 1
+            loss = error(self.net(batch.mul_(2)))
+            self.log_dict({"first": loss, "size": batch.abs().mean()})
+            loss += 100
+            return loss
+
+    module, data = InPlace(), batches(2, {1: OVERFLOW})
+    logged = fit(module, GuardedPrecision("fp16"), data).callback_metrics
+    assert (module.net.calls, logged["first"] < 1) == (2, True)
+    assert logged["size"] == 2 * batches(2, {1: OVERFLOW})[1].abs().mean()
+
+
+def test_an_optimizer_that_lightning_does_not_know_learns_too():
+    class Hidden(Gan):
+        def configure_optimizers(self):
+            (known, self.hidden), schedulers = super().configure_optimizers()
+            return [known], schedulers
+
+        def optimizers(self, use_pl_optimizer):
+            return super().optimizers(), self.hidden
+
+    weights = []
+    for make in (Gan, Hidden):
+        module = make()
+        fit(module, GuardedPrecision("fp16"), batches(3, {1: OVERFLOW}))
+        weights.append(module.state_dict())
+    assert_same(*weights)
+
+
+def test_a_loss_of_zero_passes_a_batch_over():
+    class Zero(Module):
+        def training_step(self, batch, index):
+            return torch.tensor(0.0, requires_grad=True)
+
+    assert fit(Zero(), GuardedPrecision("fp16"), batches(2)).global_step == 2
+
+
+@pytest.mark.parametrize(
+    ("after", "message"),
+    [
+        (lambda self, x: self.gan.critic(x).sum().backward(), "Call self.manual_backward"),
+        (lambda self, x: self.manual_backward(self.gan.critic(x), x[:, :1]), "needs a scalar"),
+        (lambda self, x: self.gan.critic(x).detach().bfloat16().numpy(), "BFloat16"),
+    ],
+)
+def test_a_mistake_in_a_manual_step_is_named(after, message):
+    class Mistaken(Gan):
+        def training_step(self, batch, index):
+            super().training_step(batch, index)
+            after(self, batch)
+
+    with pytest.raises(Exception, match=message):
+        fit(Mistaken(), GuardedPrecision("bf16"), batches(1))
+
+
 def test_two_ranks(tmp_path):
     result = torchrun("tests.integrations.modules", tmp_path)
     assert result.returncode == 0, result.stderr
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert_same(first, second)
-    for kind, count in (("Module", 8), ("Gan", 10)):
+    for kind, count in (("Module", 8), ("OwnStep", 8), ("Gan", 10)):
         assert_same(first["healthy", kind], first["own", kind])
         assert all(x.isfinite().all() for x in first["faults", kind][0])
         assert first["faults", kind][1] == count

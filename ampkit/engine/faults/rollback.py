@@ -23,7 +23,6 @@ from ampkit.engine.state import TrainingState
 from ampkit.engine.turns import MicroBatches, joined_terms
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.exceptions import is_out_of_memory
-from ampkit.guard.optimizers import MAIN
 from ampkit.guard.runner import PassResult
 from ampkit.guard.verdict import StepResult
 from ampkit.precision.execution import plain_path
@@ -313,7 +312,7 @@ class Rollback:
         # Copy, since an optimizer keeps the tensors that it loads and updates them in place.
         state, parts = self._state, _copied(self._good.parts)
         for turn, guard in state.guards.items():
-            stored = parts["guard"] if turn == MAIN else parts["turn_guards"][turn]
+            stored = parts["guard"] if turn == state.last_turn else parts["turn_guards"][turn]
             stored["doctor"] = guard.state_dict()["doctor"]  # Promoted layers stay in fp32.
         _put_weights(state.recipe, parts["model"])
         state.load_state_dict(parts | {"progress": self._counters.state_dict()})

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ampkit.guard.promotion import Promotions
 from ampkit.guard.step import StepGuard
-from ampkit.integrations.lightning.steps import AutomaticStep, ManualStep, Step
+from ampkit.integrations.lightning.steps import AutomaticStep, ManualStep, Step, parameters_of
 from ampkit.integrations.options import check_options
 from ampkit.precision.autocast import autocast, imposing
 from ampkit.precision.hardware import choose_precision
@@ -44,8 +44,7 @@ class GuardedPrecision(  # type: ignore[misc]
         self._options, self._state = options, dict[str, Any]()
         self._module: Any = None
         self._step: Step | None = None
-        self._optimizers: list[torch.optim.Optimizer] = []
-        self._in_optimizer_step = False
+        self._guarded: tuple[object, ...] = ()  # What the guard was made for.
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
         package, self._module = next(
@@ -60,7 +59,7 @@ class GuardedPrecision(  # type: ignore[misc]
         self.precision = _LIGHTNINGS_NAMES[self._chosen.name]
         if trainer.state.fn == "fit":
             _refuse_unsupported(package, self._module)
-            self._make_guard(optimizers)
+            self._renew_guard()
             # Lightning does not show a plugin the forward pass, which a retry has to run again.
             trainer.strategy.training_step = self._training_step
         return model, optimizers, lr_schedulers
@@ -70,7 +69,7 @@ class GuardedPrecision(  # type: ignore[misc]
             vars(self._module.trainer.strategy).pop("training_step", None)
         self._state = self.state_dict()
         self.guard = self._module = self._step = None
-        self._optimizers = []
+        self._guarded = ()
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:
@@ -79,27 +78,28 @@ class GuardedPrecision(  # type: ignore[misc]
         with imposing(self._chosen, device), autocast(self._chosen, device):
             yield
 
+    # A compiled training_step calls the next four, and the guard must run outside its graph.
+    @torch.compiler.disable
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
         self._current().before_backward(lambda: self._stock.pre_backward(tensor, module))
         return tensor
 
+    @torch.compiler.disable
     def backward(
         self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._current().backward(tensor, *args, **kwargs)
 
+    @torch.compiler.disable
     def post_backward(self, tensor: Tensor, module: Any) -> Tensor:
         self._current().after_backward(lambda: self._stock.post_backward(tensor, module))
         return tensor.detach()
 
-    def optimizer_step(  # type: ignore[override]
+    @torch.compiler.disable
+    def optimizer_step(
         self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        self._in_optimizer_step = True
-        try:
-            losses = [closure()]
-        finally:
-            self._in_optimizer_step = False
+        losses = [closure()]
 
         def loss_once() -> Any:
             if not losses:
@@ -132,29 +132,35 @@ class GuardedPrecision(  # type: ignore[misc]
         if "MixedPrecision" in checkpoint:
             self.load_state_dict(checkpoint["MixedPrecision"])
 
-    def _make_guard(self, optimizers: list[Any]) -> None:
-        state, self._optimizers = self.state_dict(), list(optimizers)
+    def _renew_guard(self) -> StepGuard:
+        """Make the guard, and again if a callback has changed the optimizers."""
+        optimizers = self._module.trainer.optimizers
+        owned = parameters_of(optimizers)
+        rest = [x for x in self._module.parameters() if x not in owned and x.element_size() >= 4]
+        guarded = (*optimizers, *map(id, rest))
+        if self.guard and guarded == self._guarded:
+            return self.guard
         named = {str(index): optimizer for index, optimizer in enumerate(optimizers)}
+        # An optimizer that Lightning does not know of needs checked gradients too. This one only
+        # names its parameters to the guard, and is never stepped.
+        if rest:
+            named["other"] = torch.optim.SGD(rest, 0.0)
+        state, self._guarded = self.state_dict(), guarded
         self.guard = StepGuard(
             self._module.trainer.strategy.model,
-            named if len(named) != 1 else optimizers[0],
+            named if len(named) > 1 else optimizers[0],
             precision=self._chosen.name,
             **self._options,
         )
         self.guard.load_state_dict(state)
+        return self.guard
 
     def _training_step(self, *arguments: Any) -> Any:
-        module = self._module
-        if module.trainer.optimizers != self._optimizers:  # A callback has replaced them.
-            self._make_guard(module.trainer.optimizers)
-        assert self.guard
+        module, guard = self._module, self._renew_guard()
         if module.automatic_optimization:
-            # Lightning runs only a step's last micro-batch from within `optimizer_step`.
-            self._step = AutomaticStep(
-                self.guard, module, arguments, is_last=self._in_optimizer_step
-            )
+            self._step = AutomaticStep(guard, module, arguments)
             return self._step.run()
-        self._step = ManualStep(self.guard, module, arguments)
+        self._step = ManualStep(guard, module, arguments)
         try:
             return self._step.run()
         finally:
@@ -174,6 +180,10 @@ def _refuse_unsupported(package: Any, module: Any) -> None:
         raise ValueError(
             f"{type(strategy).__name__} runs the step itself, so GuardedPrecision cannot guard it. "
             'Use strategy="ddp", or one device.'
+        )
+    if not parameters_of(module.trainer.optimizers):
+        raise ValueError(
+            "GuardedPrecision has nothing to guard: configure_optimizers returns None."
         )
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         raise ValueError(

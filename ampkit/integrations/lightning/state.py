@@ -2,11 +2,15 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+
+from ampkit.guard.snapshot import changed_scalars, is_custom
+from ampkit.tensors import map_tensors
 
 _PLAIN = (bool, int, float, str, type(None), list, dict, set, Tensor)
 _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
@@ -20,6 +24,7 @@ class StepState:
         trainer, layers = module.trainer, list(module.modules())
         owners = [module, *(x for x in layers if isinstance(x, Metric))]
         self._attributes = [(owner, _copied(_plain_attributes(owner))) for owner in owners]
+        self._layers = [(x, dict(vars(x))) for x in layers if is_custom(x)]
         self._modes = [(layer, layer.training) for layer in layers]
         self._trainable = [(x, x.requires_grad) for x in module.parameters()]
         parts = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -31,6 +36,8 @@ class StepState:
         self._groups = [(group, dict(group)) for group in groups]
 
     def restore(self) -> None:
+        for layer, before in self._layers:
+            vars(layer).update(changed_scalars(layer, before))
         for owner, saved in self._attributes:
             for name in _plain_attributes(owner).keys() - saved.keys():
                 del vars(owner)[name]
@@ -53,16 +60,21 @@ class DeferredLog:
         self._module = module
         self.calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
-    def holding(self) -> Any:
-        return self._as_log(lambda *args, **kwargs: self.calls.append((args, kwargs)))
+    def holding(self) -> AbstractContextManager[None]:
+        return self._as_log(self._hold)
 
-    def passing(self) -> Any:
+    def passing(self) -> AbstractContextManager[None]:
         """Let calls through again, for a hook, whose logging has other defaults."""
         return self._as_log(None)
 
     def commit(self) -> None:
         for args, kwargs in self.calls:
             self._module.log(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _hold(self, *args: Any, **kwargs: Any) -> None:
+        # Copy the values, since the step may go on to add to them in place.
+        self.calls.append(map_tensors(lambda x: x.detach().clone(), (args, kwargs)))
 
     @contextmanager
     def _as_log(self, log: Callable[..., None] | None) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Running one `training_step` under the guard, with automatic and with manual optimization."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ampkit.flags import Flag, Replacement
 from ampkit.guard.buckets import local_passes
 from ampkit.guard.runner import current_pass
 from ampkit.guard.step import StepGuard
@@ -19,6 +20,10 @@ from ampkit.tensors import map_tensors
 Gradients = dict[Tensor, Tensor | None]
 
 
+def parameters_of(optimizers: Sequence[torch.optim.Optimizer]) -> set[Tensor]:
+    return {x for each in optimizers for group in each.param_groups for x in group["params"]}
+
+
 class Step:
     """One batch. The plugin passes on each of Lightning's calls to it."""
 
@@ -26,8 +31,8 @@ class Step:
         self._guard, self._module, self._arguments = guard, module, arguments
         self._trainer, self._log = module.trainer, DeferredLog(module)
         self._start = StepState(module)
-        groups = (group for each in self._trainer.optimizers for group in each.param_groups)
-        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        self._owned = parameters_of(self._trainer.optimizers)
+        self._parameters = list(dict.fromkeys([*module.parameters(), *self._owned]))
         self.skipped = False
 
     def run(self) -> Any:
@@ -49,9 +54,8 @@ class Step:
     def _training_step(self) -> Any:
         # Like Lightning, cache no casts, since weights may be stepped within the autocast block.
         torch.set_autocast_cache_enabled(False)
-        # Pass a copy of the batch, since the step may take things out of it.
-        arguments = [copy.copy(x) if isinstance(x, Mapping | list) else x for x in self._arguments]
-        return self._module.training_step(*arguments)
+        # Pass a copy of the batch, since the step may change it.
+        return self._module.training_step(*map_tensors(Tensor.clone, self._arguments))
 
     def _swap_gradients(self, gradients: Gradients) -> Gradients:
         before = {parameter: parameter.grad for parameter in self._parameters}
@@ -67,22 +71,21 @@ class AutomaticStep(Step):
     then, and every hook sees what it would without the guard.
     """
 
-    def __init__(
-        self, guard: StepGuard, module: Any, arguments: Sequence[Any], *, is_last: bool
-    ) -> None:
+    def __init__(self, guard: StepGuard, module: Any, arguments: Sequence[Any]) -> None:
         super().__init__(guard, module, arguments)
-        self._is_last = is_last
         self._passes: list[_AutomaticPass] = []
         self._gradients: Gradients = {}
 
     def run(self) -> Any:
         trainer, count = self._trainer, self._trainer.accumulate_grad_batches
+        index = trainer.fit_loop.epoch_loop.batch_idx
+        ends_epoch = trainer.is_last_batch or index + 1 == trainer.num_training_batches
         # Lightning clears the last step's gradients only after the next forward pass.
-        is_first = trainer.fit_loop.epoch_loop.batch_idx % count == 0
-        before = self._swap_gradients({} if is_first else {x: x.grad for x in self._parameters})
+        stale = self._owned if index % count == 0 else set()
+        before = self._swap_gradients({x: x.grad for x in self._parameters if x not in stale})
         result = self._guard.backward(
             self._closure,
-            last=self._is_last,
+            last=ends_epoch or (index + 1) % count == 0,
             number=trainer.global_step + 1,
             call=lambda loss: self._module.backward(loss / count),
         )
@@ -120,7 +123,6 @@ class _AutomaticPass:
 
     def __init__(self, output: Any, log: DeferredLog, state: StepState) -> None:
         self.output, self.log, self.state = map_tensors(Tensor.detach, output), log, state
-        log.calls = map_tensors(Tensor.detach, log.calls)
 
 
 class _Reached(BaseException):
@@ -155,8 +157,7 @@ class ManualStep(Step):
     def run(self) -> Any:
         with ExitStack() as stack:
             stack.enter_context(local_passes())
-            for optimizer in self._trainer.optimizers:
-                stack.enter_context(optimizer.register_step_post_hook(self._after_raw_step))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_raw_step))
             try:
                 output = self._attempt()
             except _Restart:
@@ -173,6 +174,11 @@ class ManualStep(Step):
         if _is_rerun():
             raise _Reached(loss)
         with self._event():
+            if loss.numel() != 1:
+                raise ValueError(
+                    "GuardedPrecision needs a scalar in manual_backward. For a tensor and its "
+                    "gradient, pass (tensor * gradient).sum()."
+                )
             self._judge(lambda: loss, lambda x: self._module.backward(x, *args, **kwargs))
 
     def after_backward(self, hooks: Callable[[], object]) -> None:
@@ -194,10 +200,15 @@ class ManualStep(Step):
 
     def _attempt(self) -> Any:
         try:
-            with self._guard.autocast(fp32=self._in_fp32), self._log.holding():
+            with (
+                self._guard.autocast(fp32=self._in_fp32),
+                self._log.holding(),
+                _in_manual_step(),
+                _checked_backward(),
+            ):
                 return self._training_step()
         except Exception as error:
-            if self._in_event:
+            if self._in_event or isinstance(error, _UnguardedBackward):
                 raise
             failure = error
 
@@ -212,7 +223,7 @@ class ManualStep(Step):
     def _judge(self, first_pass: Callable[[], Tensor], call: Callable[[Tensor], object]) -> None:
         before = {parameter: parameter.grad for parameter in self._parameters}
         result = self._guard.backward(
-            lambda: self._replay() if _is_rerun() else first_pass(),
+            lambda: self._replay(first_pass) if _is_rerun() else first_pass(),
             number=self._trainer.global_step + 1,
             call=call,
             start=self._model,
@@ -224,7 +235,7 @@ class ManualStep(Step):
             self._swap_gradients(before)
             raise _Restart
 
-    def _replay(self) -> Tensor:
+    def _replay(self, first_pass: Callable[[], Tensor]) -> Tensor:
         """Return the loss of the next backward pass, and leave the real call as it was."""
         now, passed = StepState(self._module), self._passed
         self._rewind()
@@ -236,6 +247,7 @@ class ManualStep(Step):
         finally:
             now.restore()
             self._passed = passed
+        first_pass()  # If the step has raised after its last backward pass, raise that again.
         raise RuntimeError("training_step made fewer backward passes when it was run again.")
 
     def _rewind(self) -> None:
@@ -271,12 +283,30 @@ class ManualStep(Step):
         """Run what is not `training_step`'s own code. After an exception, `_in_event` stays set."""
         self._in_event = True
         try:
-            with self._log.passing():
+            with self._log.passing(), _in_manual_step(False):
                 yield
         except _Restart:
             self._in_event = False
             raise
         self._in_event = False
+
+
+class _UnguardedBackward(RuntimeError):
+    """A manual step has called `backward` itself."""
+
+
+@torch.compiler.disable
+def _backward(loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if _in_manual_step.is_on() and kwargs.get("inputs") is None:
+        raise _UnguardedBackward(
+            "training_step calls loss.backward(), which GuardedPrecision can neither scale nor "
+            "check. Call self.manual_backward(loss)."
+        )
+    return _checked_backward.stock(loss, *args, **kwargs)
+
+
+_in_manual_step = Flag("in_manual_step")
+_checked_backward: Replacement = Replacement(Tensor, "backward", _backward)
 
 
 def _is_rerun() -> bool:
