@@ -281,10 +281,6 @@ class StepRunner:
                 ) from error
             numerical = is_numerical(error) or self._examined.get(site(error), False)
             if examine and not (numerical or in_backward or site(error) in self._examined):
-                if (
-                    averaging
-                ):  # Let the other ranks get as far as the vote, which has no time limit.
-                    averaging.finish()
                 numerical = self._examine(error, closures, precision)
             if not (catch_bugs or numerical):
                 raise

@@ -78,7 +78,7 @@ class Snapshot:
         live = [parameter.detach() for parameter in self._parameters]
         # Multiplying by 1 copies all the parameters in a few kernels.
         self._values = foreach_mul(live, 1) if live else ()
-        self._attributes = [(x, dict(vars(x))) for _, x in _modules(models) if is_custom(x)]
+        self._attributes = [(x, dict(vars(x))) for _, x in _modules(models) if _is_custom(x)]
         self.random = RandomState({device, *(x.device for x in self._parameters)})
 
     @torch.no_grad()
@@ -148,7 +148,7 @@ class Snapshot:
         return pairs
 
 
-def is_custom(module: nn.Module) -> bool:
+def _is_custom(module: nn.Module) -> bool:
     return not type(module).__module__.startswith("torch.")
 
 

@@ -22,6 +22,7 @@ from ampkit.cli.hydra_app import compose
 from ampkit.engine.distributed import joined
 from ampkit.engine.recipe import load_split
 from ampkit.engine.registry import recipe_class, typed
+from tests.guard.foreign import Flow
 
 PLACES = ("before", "forward", "after", "backward", "last in backward", "inf", "inf gradient")
 # Each fault happens once, in half precision, so that every step is rescued. The first comes before
@@ -151,6 +152,20 @@ def beside_plain_ddp(rank):
     return sent_early, *map(weights, models)
 
 
+def accumulating_by_calls(rank):
+    """Rank 1 meets a NaN that raises in the first micro-batch, and an overflow in the last."""
+    torch.manual_seed(0)
+    model, sent = DistributedDataParallel(Flow()), []
+    model.register_comm_hook(None, lambda *call: sent.append(1) or allreduce_hook(*call))
+    guard, log = StepGuard(model, torch.optim.SGD(model.parameters(), 0.1)), []
+    for index, gain in enumerate([math.nan, 1, 1e6]):
+        x = torch.full((2, 4), float(gain if rank else 2))
+        take = guard.step if index == 2 else functools.partial(guard.backward, last=False)
+        result = take(lambda: model(x) / 100)  # noqa: B023
+        log.append((result.skipped, result.accumulated, result.applied, bool(sent)))
+    return log, weights(model)
+
+
 def tied_and_refrozen(rank):
     """A sparse embedding is tied to a dense layer, and the frozen layer changes under a DDP."""
     torch.manual_seed(0)
@@ -225,6 +240,7 @@ def main(folder, recipes):
         for overrides, count in itertools.product(recipes, (1, 2)):
             seen[overrides[0], count] = recipe_through_faults(ranks, overrides, count)
         seen["plain"] = beside_plain_ddp(ranks.rank)
+        seen["calls"] = accumulating_by_calls(ranks.rank)
         seen["tied"] = tied_and_refrozen(ranks.rank)
         seen["slow"] = slow_handler(ranks.rank)
         torch.save(seen, folder / f"rank{ranks.rank}.pt")

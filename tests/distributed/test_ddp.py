@@ -38,6 +38,11 @@ def test_two_ranks(tmp_path, songs, sentences, cache):
     assert_same(guarded, plain)
     assert_same(guarded, second["plain"][1])
 
+    assert_same(first["calls"], second["calls"])
+    skipped, accumulated, applied = first["calls"][0]
+    assert (skipped, accumulated) == ((True, False, False, False), (False, True, False, False))
+    assert applied == (False, False, True, True), "Only the last micro-batch is averaged."
+
     assert_same(first["tied"], second["tied"])
     assert first["tied"][0] == [True, True, True, False, False, True]
 

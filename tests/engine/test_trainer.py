@@ -248,4 +248,4 @@ def test_few_files_lie_between_the_loop_and_a_recipes_loss(tmp_path):
             return x
 
     run(tmp_path, "train.max_steps=1", "precision=bf16", kind=Looking)
-    assert files == {"trainer.py", "step.py", "runner.py", "loader.py"}
+    assert files == {"trainer.py", "step.py", "runner.py", "turns.py"}

@@ -143,10 +143,10 @@ class TestRuns:
     ):
         probe = StepRunner.probe
 
-        def small_memory(runner, precision, *rest):
+        def small_memory(runner, precision, *rest, **options):
             if precision.name == "fp32":
                 raise torch.OutOfMemoryError
-            return probe(runner, precision, *rest)
+            return probe(runner, precision, *rest, **options)
 
         monkeypatch.setattr(StepRunner, "probe", small_memory)
         status, output = train_speech(

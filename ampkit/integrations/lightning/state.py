@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from ampkit.guard.snapshot import changed_scalars, is_custom
+from ampkit.guard.snapshot import changed_scalars
 from ampkit.tensors import map_tensors
 
 _PLAIN = (bool, int, float, str, type(None), list, dict, set, Tensor)
@@ -24,8 +24,7 @@ class StepState:
         trainer, layers = module.trainer, list(module.modules())
         owners = [module, *(x for x in layers if isinstance(x, Metric))]
         self._attributes = [(owner, _copied(_plain_attributes(owner))) for owner in owners]
-        self._layers = [(x, dict(vars(x))) for x in layers if is_custom(x)]
-        self._modes = [(layer, layer.training) for layer in layers]
+        self._layers = [(x, dict(vars(x))) for x in layers]
         self._trainable = [(x, x.requires_grad) for x in module.parameters()]
         parts = [config.scheduler for config in trainer.lr_scheduler_configs]
         parts.append(trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress)
@@ -43,8 +42,6 @@ class StepState:
                 del vars(owner)[name]
             for name, (value, content) in saved.items():
                 vars(owner)[name] = _refilled(value, content)
-        for layer, training in self._modes:
-            layer.training = training
         for parameter, trainable in self._trainable:
             parameter.requires_grad_(trainable)
         for part, state in self._parts:
