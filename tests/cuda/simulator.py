@@ -260,6 +260,8 @@ def _patch_torch_cuda():
         get_rng_state=lambda device=None: _generators[_index(device)].get_state(),
         set_rng_state=lambda state, device=None: _generators[_index(device)].set_state(state),
     )
+    for name in ("get_rng_state", "set_rng_state"):  # Transformers takes them from the submodule.
+        setattr(torch.cuda.random, name, getattr(torch.cuda, name))
     torch.backends.cudnn.is_acceptable = lambda _: False  # So an RNN's weights are not flattened.
     torch.distributed.is_nccl_available = lambda: False
 

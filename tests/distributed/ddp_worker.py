@@ -156,7 +156,9 @@ def accumulating_by_calls(rank):
     """Rank 1 meets a NaN that raises in the first micro-batch, and an overflow in the last."""
     torch.manual_seed(0)
     model, sent = DistributedDataParallel(Flow()), []
-    model.register_comm_hook(None, lambda *call: sent.append(1) or allreduce_hook(*call))
+    model.register_comm_hook(
+        None, lambda group, bucket: sent.append(1) or allreduce_hook(group, bucket)
+    )
     guard, log = StepGuard(model, torch.optim.SGD(model.parameters(), 0.1)), []
     for index, gain in enumerate([math.nan, 1, 1e6]):
         x = torch.full((2, 4), float(gain if rank else 2))

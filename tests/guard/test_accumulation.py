@@ -1,10 +1,13 @@
 """`guard.backward`, which is a step without the update, and what a step leaves behind."""
 
 import math
+import sys
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from ampkit import Loss, StepGuard
 from tests.guard.rig import Rig
@@ -129,3 +132,15 @@ def test_an_autocast_block_in_the_closure_follows_the_guard(precision, device):
     assert (seen[0], seen[:2][-1]) == (first, torch.float32)
     with torch.autocast(device.type, torch.bfloat16):
         assert rig.model[0](rig.x).dtype == torch.bfloat16
+
+
+def test_a_sharded_model_is_refused_by_name(monkeypatch):
+    if sys.platform == "linux":
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,)))
+        with pytest.raises(ValueError, match="sharded, with DTensor"):
+            StepGuard(model, torch.optim.SGD(model.parameters(), 0.1))
+    finally:
+        distributed.destroy_process_group()

@@ -91,6 +91,7 @@ def train(kind, folder, precision, data, device="cpu", resume=None, callbacks=No
         **{precision: True},
         **settings,
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # With more, the Trainer would use DataParallel.
     trainer = kind(Model(), arguments, train_dataset=[{"x": x} for x in data], callbacks=callbacks)
     with same_kernels(precision, device):
         trainer.train(resume)
@@ -149,3 +150,13 @@ def test_a_step_that_goes_round_the_guard_is_refused(tmp_path):
     theirs = type("Theirs", (Trainer,), {"training_step": Own.training_step})
     with pytest.raises(TypeError, match="Put Theirs first"):
         train(type("Mine", (GuardedTrainer, theirs), {}), tmp_path, "bf16", batches(1))
+
+
+def test_a_bare_guard_in_a_training_step_is_not_applied_twice(tmp_path):
+    class Own(Trainer):
+        def training_step(self, model, inputs, *_):
+            guard = StepGuard(model, self.optimizer, precision="bf16")
+            return torch.tensor(guard.step(lambda: self.compute_loss(model, inputs)).loss)
+
+    trainer = train(Own, tmp_path, "bf16", batches(4), gradient_accumulation_steps=1)
+    assert {int(x["step"]) for x in trainer.optimizer.state.values()} == {4}
