@@ -225,16 +225,15 @@ class StepRunner:
     def sparing_others(self) -> Iterator[None]:
         """Leave other optimizers' parameters with their own gradients, and none of this step's."""
         own = set(self.parameters)
-        with _set_aside(x for each in self._watched for x in each.parameters() if x not in own):
+        with _set_aside(x for x in self._start.all_parameters if x not in own):
             yield
 
     @contextmanager
     def preserving_state(self) -> Iterator[None]:
         """Allow probes, and afterwards put back the gradients, buffers and random state."""
         now = self.snapshot()
-        everything = (x for each in self._watched for x in each.parameters())
         try:
-            with _set_aside([*self.parameters, *everything]):
+            with _set_aside([*self.parameters, *now.all_parameters]):
                 yield
         finally:
             now.restore_model()
@@ -322,7 +321,7 @@ class StepRunner:
         return autocast(precision if self._opens_autocast else FP32, self.device)
 
     def _has_half_weights(self) -> bool:
-        return any(x.is_floating_point() and x.element_size() < 4 for x in self.model.parameters())
+        return any(x.dtype in (torch.float16, torch.bfloat16) for x in self._start.all_parameters)
 
     def _before_last(
         self,

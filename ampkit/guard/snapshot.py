@@ -70,15 +70,18 @@ class Snapshot:
 
     def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
         self._models, self._device = models, device
+        modules = list(_modules(models))
+        owned = [(*each, list(each[1].named_parameters(recurse=False))) for each in modules]
+        self.all_parameters = [tensor for *_, own in owned for _, tensor in own]
         self._saved = {
             name: _SavedBuffer(owner, attribute, tensor)
-            for name, owner, attribute, tensor in _buffers(models)
+            for name, owner, attribute, tensor in _buffers(modules)
         }
-        self._parameters = _parameters(models)
+        self._parameters = _writable(owned)
         live = [parameter.detach() for parameter in self._parameters]
         # Multiplying by 1 copies all the parameters in a few kernels.
         self._values = foreach_mul(live, 1) if live else ()
-        self._attributes = [(x, dict(vars(x))) for _, x in _modules(models) if _is_custom(x)]
+        self._attributes = [(x, dict(vars(x))) for _, x in modules if _is_custom(x)]
         self.random = RandomState({device, *(x.device for x in self._parameters)})
 
     @torch.no_grad()
@@ -91,7 +94,7 @@ class Snapshot:
                 parameter.data = saved.clone()
             else:
                 parameter.data.copy_(saved)
-        for name, owner, attribute, _ in list(_buffers(self._models)):
+        for name, owner, attribute, _ in list(_buffers(_modules(self._models))):
             if name not in self._saved:
                 delattr(owner, attribute)
         for buffer in self._saved.values():
@@ -136,7 +139,7 @@ class Snapshot:
     @torch.no_grad()
     def _before_and_after(self) -> dict[str, tuple[Tensor, Tensor]]:
         pairs = {}
-        for name, _, _, after in _buffers(self._models):
+        for name, _, _, after in _buffers(_modules(self._models)):
             if after is None or not _is_inexact(after):
                 continue
             before = self._saved[name].value if name in self._saved else None
@@ -164,19 +167,23 @@ def _modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
         yield from model.named_modules(seen, f"(model {number + 1})" if number else "")
 
 
-def _buffers(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
+def _buffers(
+    modules: Iterable[tuple[str, nn.Module]],
+) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
     """Like `named_buffers`, but with those that are still None, and without sparse ones."""
-    for prefix, owner in _modules(models):
+    for prefix, owner in modules:
         for attribute, tensor in own_buffers(owner).items():
             if tensor is None or tensor.layout == torch.strided:
                 yield f"{prefix}.{attribute}".lstrip("."), owner, attribute, tensor
 
 
-def _parameters(models: Sequence[nn.Module]) -> dict[Tensor, str]:
+def _writable(
+    owned: Iterable[tuple[str, nn.Module, Sequence[tuple[str, Tensor]]]],
+) -> dict[Tensor, str]:
     """Return the parameters that a forward pass may write to, with their names."""
     found: dict[Tensor, str] = {}
-    for prefix, owner in _modules(models):
-        for attribute, tensor in owner.named_parameters(recurse=False):
+    for prefix, owner, own in owned:
+        for attribute, tensor in own:
             if tensor.layout != torch.strided or not _is_inexact(tensor):
                 continue
             if tensor.numel() <= _LARGE or not isinstance(owner, _STOCK_LAYERS):
