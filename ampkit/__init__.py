@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from ampkit.engine.recipe import Recipe as Recipe
     from ampkit.errors import TrainingDiverged as TrainingDiverged
     from ampkit.errors import UsageError as UsageError
-    from ampkit.guard.diagnosis import Cause as Cause
-    from ampkit.guard.diagnosis import Diagnosis as Diagnosis
-    from ampkit.guard.runner import Failure as Failure
-    from ampkit.guard.runner import PassResult as PassResult
+    from ampkit.guard.faults.diagnosis import Cause as Cause
+    from ampkit.guard.faults.diagnosis import Diagnosis as Diagnosis
+    from ampkit.guard.results import Failure as Failure
+    from ampkit.guard.results import PassResult as PassResult
     from ampkit.guard.shared import SharedPass as SharedPass
     from ampkit.guard.step import StepGuard as StepGuard
     from ampkit.guard.verdict import StepResult as StepResult
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 # Each public name is imported on first use, so that `--help` and feature workers start without
 # torch, and the guard works where nothing but torch is installed.
 _MODULES = {
-    "Cause": "guard.diagnosis",
-    "Diagnosis": "guard.diagnosis",
-    "Failure": "guard.runner",
+    "Cause": "guard.faults.diagnosis",
+    "Diagnosis": "guard.faults.diagnosis",
+    "Failure": "guard.results",
     "Loss": "loss",
-    "PassResult": "guard.runner",
+    "PassResult": "guard.results",
     "Recipe": "engine.recipe",
     "SharedPass": "guard.shared",
     "StepGuard": "guard.step",

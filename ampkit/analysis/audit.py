@@ -16,9 +16,9 @@ from ampkit.data.dataset import Batch
 from ampkit.data.seeds import seed_everything
 from ampkit.engine.recipe import Recipe
 from ampkit.engine.turns import turn_loss, with_shared
+from ampkit.guard.faults.overflows import find_hidden_overflow
+from ampkit.guard.faults.promotion import find_islands, on_islands
 from ampkit.guard.optimizers import MAIN
-from ampkit.guard.overflows import find_hidden_overflow
-from ampkit.guard.promotion import find_islands, on_islands
 from ampkit.guard.runner import FP32, StepRunner
 from ampkit.guard.scaler import INITIAL
 from ampkit.loss import Loss

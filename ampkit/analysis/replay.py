@@ -13,7 +13,7 @@ from ampkit.engine.recipe import Recipe, blaming_stored_file, rebuild
 from ampkit.engine.state import TrainingState
 from ampkit.engine.trainer import take_turn
 from ampkit.engine.turns import MicroBatches
-from ampkit.guard.diagnosis import Diagnosis
+from ampkit.guard.faults.diagnosis import Diagnosis
 from ampkit.guard.verdict import StepResult
 from ampkit.precision.hardware import set_up
 from ampkit.tensors import map_tensors

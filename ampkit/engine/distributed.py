@@ -11,8 +11,8 @@ import torch
 from torch import distributed
 
 from ampkit.errors import UsageError, in_place_of
-from ampkit.guard.distributed import RankFailed
-from ampkit.guard.votes import PATIENCE
+from ampkit.guard.ddp.reducer import RankFailed
+from ampkit.guard.ddp.votes import PATIENCE
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from ampkit.data.dataset import Batch, Item, Items, SizedDataset, longest_array,
 from ampkit.data.seeds import derive_seed, seed_everything
 from ampkit.errors import BadFile, UsageError, suggest
 from ampkit.guard.exceptions import summarise
-from ampkit.guard.promotion import is_island_name, make_island
+from ampkit.guard.faults.promotion import is_island_name, make_island
 from ampkit.loss import Loss
 from ampkit.precision.hardware import choose_device
 from ampkit.synthesiser import Synthesiser

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from ampkit.guard.runner import Failure, PassResult, of_objective
+from ampkit.guard.results import Failure, PassResult, of_objective
 
 _WARM_UP = 10  # No spike is reported during this many first applied steps.
 _DECAY = 0.98  # A peak halves in 34 steps, and falls to a tenth in 114.

@@ -15,23 +15,22 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ampkit.errors import TrainingDiverged
 from ampkit.formats import Format, UnknownVersion
-from ampkit.guard.buckets import local_passes
-from ampkit.guard.diagnosis import Cause, Diagnosis, DiagnosisSchedule, diagnose, library_remedy
-from ampkit.guard.distributed import make_reducer
+from ampkit.guard.ddp.buckets import local_passes
+from ampkit.guard.ddp.reducer import make_reducer
 from ampkit.guard.exceptions import summarise
-from ampkit.guard.monitors import HealthMonitor, is_checked
-from ampkit.guard.optimizers import Optimizers
-from ampkit.guard.overflows import OverflowWatch, find_hidden_overflow
-from ampkit.guard.promotion import RESCUES_TO_PROMOTE, Promotions
-from ampkit.guard.runner import (
-    FP32,
-    Backward,
-    Closure,
-    Failure,
-    PassResult,
-    StepRunner,
-    current_pass,
+from ampkit.guard.faults.diagnosis import (
+    Cause,
+    Diagnosis,
+    DiagnosisSchedule,
+    diagnose,
+    library_remedy,
 )
+from ampkit.guard.faults.monitors import HealthMonitor, is_checked
+from ampkit.guard.faults.overflows import OverflowWatch, find_hidden_overflow
+from ampkit.guard.faults.promotion import RESCUES_TO_PROMOTE, Promotions
+from ampkit.guard.optimizers import Optimizers
+from ampkit.guard.results import Failure, PassResult
+from ampkit.guard.runner import FP32, Backward, Closure, StepRunner, current_pass
 from ampkit.guard.scaler import GROWTH_INTERVAL, LossScaler, is_scaler_state
 from ampkit.guard.skips import SkipBudget
 from ampkit.guard.snapshot import Snapshot

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ampkit.guard.runner import Failure, PassResult
+from ampkit.guard.results import Failure, PassResult
 from ampkit.guard.scaler import FLOOR
 
 

@@ -19,8 +19,9 @@ from ampkit.engine.loader import TrainLoader
 from ampkit.engine.run_dir import RunDir
 from ampkit.engine.state import TrainCounters, TrainingState
 from ampkit.engine.turns import MicroBatches
-from ampkit.guard.diagnosis import Diagnosis
-from ampkit.guard.runner import Failure, with_terms
+from ampkit.guard.faults.diagnosis import Diagnosis
+from ampkit.guard.results import Failure
+from ampkit.guard.runner import with_terms
 
 log = logging.getLogger(__name__)
 

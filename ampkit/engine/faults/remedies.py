@@ -13,8 +13,8 @@ from ampkit.engine.recipe import Recipe
 from ampkit.engine.registry import source_file
 from ampkit.engine.run_dir import RunDir
 from ampkit.errors import in_place_of
-from ampkit.guard.diagnosis import Diagnosis
 from ampkit.guard.exceptions import is_out_of_memory
+from ampkit.guard.faults.diagnosis import Diagnosis
 
 
 def command(*words: str) -> str:

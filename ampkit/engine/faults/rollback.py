@@ -23,7 +23,7 @@ from ampkit.engine.state import TrainingState
 from ampkit.engine.turns import MicroBatches, joined_terms
 from ampkit.errors import TrainingDiverged
 from ampkit.guard.exceptions import is_out_of_memory
-from ampkit.guard.runner import PassResult
+from ampkit.guard.results import PassResult
 from ampkit.guard.verdict import StepResult
 from ampkit.precision.execution import plain_path
 from ampkit.tensors import map_tensors

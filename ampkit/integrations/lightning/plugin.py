@@ -10,7 +10,7 @@ import pytorch_lightning
 import torch
 from torch import Tensor, nn
 
-from ampkit.guard.promotion import Promotions
+from ampkit.guard.faults.promotion import Promotions
 from ampkit.guard.step import StepGuard
 from ampkit.integrations.lightning.steps import AutomaticStep, ManualStep, Step, parameters_of
 from ampkit.integrations.options import check_options

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ampkit.flags import Flag, Replacement
-from ampkit.guard.buckets import local_passes
+from ampkit.guard.ddp.buckets import local_passes
 from ampkit.guard.runner import current_pass
 from ampkit.guard.step import StepGuard
 from ampkit.integrations.lightning.state import DeferredLog, StepState

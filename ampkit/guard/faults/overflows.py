@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ampkit.guard.diagnosis import describe_origin
-from ampkit.guard.promotion import MOST_ISLANDS, can_help, on_islands, parents
+from ampkit.guard.faults.diagnosis import describe_origin
+from ampkit.guard.faults.promotion import MOST_ISLANDS, can_help, on_islands, parents
+from ampkit.guard.faults.tracing import Origin, first_overflow, is_bad
 from ampkit.guard.runner import StepRunner
-from ampkit.guard.tracing import Origin, first_overflow, is_bad
 from ampkit.precision.hardware import Precision
 from ampkit.torch_private import tree_leaves
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from ampkit.guard.runner import Failure, PassResult
+from ampkit.guard.results import Failure, PassResult
 
 # NCCL gives up after ten minutes, and a diagnosis or a corpus's preparation can take longer. A long
 # limit costs nothing on gloo: a rank that dies closes its sockets, which ends the wait at once.

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ampkit.guard.optimizers import Optimizers
-from ampkit.guard.runner import FP32, PassResult, StepRunner, of_objective
+from ampkit.guard.results import PassResult, of_objective
+from ampkit.guard.runner import FP32, StepRunner
 from ampkit.guard.scaler import CAP
 from ampkit.numerics import MDNHead
 from ampkit.numerics.mdn import Mixture

@@ -22,7 +22,8 @@ from torch import Tensor, nn
 
 from ampkit import torch_private
 from ampkit.guard.exceptions import PLUMBING
-from ampkit.guard.runner import Closure, Failure, PassResult, StepRunner
+from ampkit.guard.results import Failure, PassResult
+from ampkit.guard.runner import Closure, StepRunner
 from ampkit.loss import Loss
 from ampkit.numerics.islands import widen
 from ampkit.precision.execution import plain_path

@@ -18,11 +18,12 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampkit.guard.buckets import Buckets, find_ddps, make_buckets
+from ampkit.guard.ddp.buckets import Buckets, find_ddps, make_buckets
+from ampkit.guard.ddp.votes import Vote, control_group, exchange
 from ampkit.guard.exceptions import is_out_of_memory, summarise
-from ampkit.guard.runner import NO_FRAMES, Averaging, Failure, PassResult, StepRunner
+from ampkit.guard.results import NO_FRAMES, Failure, PassResult
+from ampkit.guard.runner import Averaging, StepRunner
 from ampkit.guard.scaler import FLOOR
-from ampkit.guard.votes import Vote, control_group, exchange
 from ampkit.precision.hardware import Precision
 from ampkit.torch_private import foreach_copy_, is_persistent
 

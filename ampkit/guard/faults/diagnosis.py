@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import torch
 
-from ampkit.guard.promotion import find_islands
-from ampkit.guard.runner import FP32, Failure, NoGradient, PassResult, StepRunner, with_terms
+from ampkit.guard.faults.promotion import find_islands
+from ampkit.guard.faults.tracing import Origin, Place, trace
+from ampkit.guard.results import Failure, PassResult
+from ampkit.guard.runner import FP32, NoGradient, StepRunner, with_terms
 from ampkit.guard.spikes import SpikeDetector
-from ampkit.guard.tracing import Origin, Place, trace
 from ampkit.precision.hardware import DTYPES, Precision, choose_precision, runs_bf16
 
 Fix = Literal["closure", "islands", "plain_path", "precision", "clips", "spike", "model"]

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from ampkit.guard.faults.tracing import trace
 from ampkit.guard.runner import StepRunner
-from ampkit.guard.tracing import trace
 from ampkit.numerics.islands import fp32_island, layers_of, method_island
 from ampkit.precision.hardware import Precision
 

@@ -1,0 +1,1 @@
+"""The guard on several ranks: DDP averages the gradients, and the ranks agree on a verdict."""

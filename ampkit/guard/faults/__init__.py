@@ -1,0 +1,1 @@
+"""Explaining and healing faults, and the periodic checks for those that fail no step."""
