@@ -1,6 +1,8 @@
 """Finding the config files of a command with Hydra, and telling the user's from ampkit's."""
 
 import copy
+import io
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,19 +19,23 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
-from hydra.plugins.config_source import ConfigSource
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
+from ampkit import limits
 from ampkit.cli.overrides import GROUPS
 from ampkit.config.schema import Values, assign, discard, flatten, lookup
 from ampkit.engine.registry import is_file_recipe
 from ampkit.errors import BadFile, UsageError, suggest
+from ampkit.flags import Replacement
+from ampkit.io import decode, read_bytes
 
 MAIN = "config"
 # The names in Hydra's ConfigStore of the two parts that stand in for a user's primary config.
 _PRIMARY, _HYDRA_SETTINGS = "primary_config", "ampkit_hydra_settings"
+_PACKAGE_LINE = re.compile(r"(?:\s*#\s*@.*\n)*?\s*#\s*@package[ \t]+(\S+)")
 _INTERNAL_GROUPS = ("recipe_size", "tuned")
 _OF_SHIPPED_FILES = ("hydra.", "hydra/", *(f"{group}=" for group in GROUPS))
 
@@ -58,7 +64,8 @@ class Loaded:
 def explained() -> Iterator[None]:
     """Turn the errors of Hydra, OmegaConf and YAML into short messages."""
     try:
-        yield
+        with Replacement(_source_classes()["file"], "load_config", _load_file)():
+            yield
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         path, line = (Path(mark.name), mark.line + 1) if mark else (Path(), None)
@@ -68,8 +75,6 @@ def explained() -> Iterator[None]:
             f"{error.full_key}: has a broken interpolation ({str(error).splitlines()[0]}). Correct "
             "it, or write \\${ if the text itself has ${."
         ) from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"A config file is not UTF-8 ({error}). Save it as UTF-8.") from error
     except (HydraException, OmegaConfBaseException) as error:
         text = str(error) or str(error.__cause__)
         if isinstance(error.__cause__, OmegaConfBaseException) and str(error):
@@ -77,6 +82,28 @@ def explained() -> Iterator[None]:
         for detail in ("Config search path:", "    full_key:"):
             text = text.partition(detail)[0]
         raise UsageError(" ".join(text.split())) from error
+
+
+def _load_file(source: ConfigSource, config_path: str) -> ConfigResult:
+    """Load a config file as Hydra does, but also with a BOM or in UTF-16, as Windows saves them."""
+    path = _path(source, config_path).resolve()
+    if not path.is_file():
+        raise ConfigLoadError(f"Config not found : {path}")
+    try:
+        text = decode(read_bytes(path, limits.TEXT_BYTES), path, None, code_pages=["utf-8"])
+    except BadFile as error:
+        # A config file has too little text for its code page to be detected.
+        raise BadFile(path, "is not in UTF-8 or UTF-16", "Save it as UTF-8") from error
+    stream = io.StringIO(text)
+    stream.name = str(path)  # YAML's errors give this name.
+    package = _PACKAGE_LINE.match(text)
+    header = {"package": package[1] if package else None}
+    return ConfigResult(source.provider, f"file://{source.path}", OmegaConf.load(stream), header)
+
+
+def _source_classes() -> dict[str, Any]:
+    found: list[Any] = Plugins.instance().discover(ConfigSource)
+    return {kind.scheme(): kind for kind in found}
 
 
 def unresolved(config: Any) -> Any:
@@ -148,8 +175,7 @@ class ConfigFiles:
         is_plain = all(x.startswith(_OF_SHIPPED_FILES) and "searchpath" not in x for x in lines)
         if is_plain and not self.has_user_folders:
             return Loaded(config, {x: config.hydra.runtime.choices[x] for x in GROUPS}, [])
-        found: list[Any] = Plugins.instance().discover(ConfigSource)
-        classes = {kind.scheme(): kind for kind in found}
+        classes = _source_classes()
         sources = [
             classes[x.schema](x.provider, f"{x.schema}://{x.path}")
             for x in config.hydra.runtime.config_sources

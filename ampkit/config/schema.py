@@ -274,6 +274,10 @@ def _convert_scalar(kind: type, value: Any, key: str) -> Any:
         return float(value)
     if kind is int and type(value) is float and value.is_integer():  # 1e5 parses as a float.
         return int(value)
+    if kind is str and isinstance(value, bool | int | float):
+        raise UsageError(
+            f"{key} must be text, not {value!r}. In YAML, put quotes around text such as 001 or no."
+        )
     if type(value) is not kind or (type(value) is float and not math.isfinite(value)):
         raise _wrong(key, value, _KINDS.get(kind, "a section"))
     return value

@@ -364,3 +364,15 @@ def test_joblib_goes_on_past_a_killed_job_and_passes_on_overwrite(capfd):
 def test_submitit_fails_when_every_job_does_and_gives_the_cause(train):
     status, output = train("-m", "hydra/launcher=submitit_local", "loss.fate=empty", "run=out")
     assert (status, table(output), "The train set is empty" in output) == (2, {"0": "failed"}, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp932"])
+def test_a_config_file_is_read_as_windows_saves_it(call, tmp_path, encoding):
+    path = tmp_path / "conf" / "experiment" / "mine.yaml"
+    path.parent.mkdir(parents=True)
+    path.write_text(f"{GLOBAL}recipe: minimal\nrun: runs/歌\n", encoding, newline="\r\n")
+    status, output = call(command, "--config-dir", "conf", "+experiment=mine", "--cfg", "job")
+    if encoding == "cp932":
+        assert (status, "mine.yaml: is not in UTF-8 or UTF-16" in output) == (2, True)
+    else:
+        assert (status, "run: runs/歌" in output) == (0, True)
