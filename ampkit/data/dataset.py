@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset
 
 from ampkit.data.identity import Recording, item_digest
-from ampkit.data.seeds import forked_cpu_random
 from ampkit.errors import UsageError, some_of
+from ampkit.random_state import forked_random
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class SizedDataset:
                 ids.append(str(item["id"]))
                 lengths.append(_checked_length(length_of(item), ids[-1]))
                 recordings[ids[-1]] = Recording(item_digest(item), lengths[-1:].copy)
-        with forked_cpu_random():
+        with forked_random():
             if kept and item_digest(items[kept[-1]]) != recordings[ids[-1]].digest:
                 # A second read gave different content, so items are randomly cropped or augmented.
                 # Their digests mean nothing, and only their names can identify them.

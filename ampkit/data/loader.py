@@ -13,8 +13,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from ampkit.data.dataset import Batch, Item, SizedDataset, bucket
-from ampkit.data.seeds import derive_seed, forked_cpu_random, seed_cpu
+from ampkit.data.seeds import derive_seed, seed_cpu
 from ampkit.errors import UsageError
+from ampkit.random_state import forked_random
 from ampkit.tensors import map_tensors
 
 Collate = Callable[[Sequence[Item]], Batch]
@@ -126,7 +127,7 @@ class _Batches:
 
     def __getitem__(self, key: tuple[list[int], int]) -> NamedBatch:
         (indices, seed), items = key, []
-        with forked_cpu_random():
+        with forked_random():
             for index in indices:
                 # Seed each item, so that it is the same in a part of the batch as in the whole.
                 seed_cpu(derive_seed(seed, index))

@@ -2,8 +2,6 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -25,15 +23,3 @@ def seed_cpu(seed: int) -> None:
     # With one seed, the three would draw related numbers, since all are Mersenne Twisters.
     random.seed(derive_seed(seed, "random"))
     np.random.seed(derive_seed(seed, "numpy") % 2**32)
-
-
-@contextmanager
-def forked_cpu_random() -> Iterator[None]:
-    """Afterwards, put back the generators that `seed_cpu` seeds."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

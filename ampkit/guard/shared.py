@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import torch
 
 from ampkit.guard.runner import Pass, StepRunner, current_pass
-from ampkit.guard.snapshot import RandomState
+from ampkit.random_state import RandomState
 
 T = TypeVar("T")
 

@@ -1,8 +1,6 @@
 """What a forward pass changes besides gradients, and how to take it back."""
 
 import math
-import random
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from ampkit.random_state import RandomState
 from ampkit.torch_private import foreach_mul, foreach_norm, is_persistent, own_buffers
 
 # Parameters are copied too, since some forward passes write to one, as VQ does to its codebook. The
@@ -40,29 +39,6 @@ class _SavedBuffer:
             own_buffers(self._owner)[self._attribute] = tensor
         else:
             self._owner.register_buffer(self._attribute, tensor, self._persistent)
-
-
-class RandomState:
-    """The global generators of torch, numpy and `random`, as they are now."""
-
-    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
-        self._cpu, self._python = torch.get_rng_state(), random.getstate()
-        self._devices = {
-            x: torch.get_device_module(x).get_rng_state(x)
-            for x in devices
-            if x.type not in ("cpu", "meta")
-        }
-        # The guard needs nothing but torch, so numpy counts only if something else has loaded it.
-        self._numpy = getattr(sys.modules.get("numpy"), "random", None)
-        self._numpy_state = self._numpy and self._numpy.get_state(legacy=False)
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        random.setstate(self._python)
-        for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-        if self._numpy:
-            self._numpy.set_state(self._numpy_state)
 
 
 class Snapshot:

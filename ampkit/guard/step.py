@@ -144,7 +144,7 @@ class StepGuard:
         self._monitor = HealthMonitor(model, self._optimizers, self._precision)
         self._watch, self._steps, self._rescues = OverflowWatch(), 0, 0
         self._accumulating = False  # Whether the parameters hold earlier micro-batches' gradients.
-        self._watched_models()
+        self._watched_models()  # Register, so that another guard's first step watches this one.
 
     @property
     def precision(self) -> str:
@@ -181,8 +181,8 @@ class StepGuard:
         """
         accelerate, backward = self._optimizers.accelerate, Backward(adds=self._accumulating)
         if accelerate and (accelerate.micro_batches > 1 or not accelerate.is_last):
-            count, adds = accelerate.micro_batches, self._accumulating
-            backward = Backward(lambda loss: (loss / count).backward(), adds, accelerate.is_last)
+            count, last = accelerate.micro_batches, accelerate.is_last
+            backward = replace(backward, call=lambda loss: (loss / count).backward(), last=last)
         return self._take(self._make_runner(closure, backward), ids, number, update=backward.last)
 
     def backward(

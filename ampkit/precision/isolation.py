@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ampkit.precision.cuda import true_fp32
+from ampkit.random_state import forked_random
 
 # The generators and most settings belong to the whole process, so threads have to take turns.
 _lock = threading.RLock()
@@ -26,7 +27,7 @@ def isolated(device: torch.device, seed: int | None) -> Iterator[None]:
     """
     with _lock, ExitStack() as stack:
         _keep_interpreter(stack)
-        _keep_generators(stack, device)
+        stack.enter_context(forked_random(_devices_in_use(device)))
         _use_defaults(stack, device)
         _use_true_fp32(stack, device)
         if seed is not None:
@@ -59,16 +60,12 @@ def _restore_environment(saved: Mapping[str, str]) -> None:
     os.environ.update(saved.items() - os.environ.items())
 
 
-def _keep_generators(stack: ExitStack, device: torch.device) -> None:
-    stack.callback(random.setstate, random.getstate())
-    stack.callback(np.random.set_state, np.random.get_state(legacy=False))
-    stack.callback(torch.set_rng_state, torch.get_rng_state())
+def _devices_in_use(device: torch.device) -> list[torch.device]:
     # Reading a GPU's generator initialises CUDA, after which the caller could not fork.
-    if device.type == "cuda" or torch.cuda.is_initialized():
-        for index in range(torch.cuda.device_count()):
-            stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(index), index)
-    if device.type == "mps":
-        stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+    uses_cuda = device.type == "cuda" or torch.cuda.is_initialized()
+    count = torch.cuda.device_count() if uses_cuda else 0
+    gpus = [torch.device("cuda", index) for index in range(count)]
+    return [*gpus, device] if device.type == "mps" else gpus
 
 
 def _use_defaults(stack: ExitStack, device: torch.device) -> None:

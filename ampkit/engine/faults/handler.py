@@ -11,7 +11,7 @@ from typing import Any
 from ampkit.config.schema import plain_values
 from ampkit.data.dataset import SizedDataset
 from ampkit.data.identity import item_digest
-from ampkit.data.seeds import derive_seed, forked_cpu_random, seed_cpu
+from ampkit.data.seeds import derive_seed, seed_cpu
 from ampkit.engine.distributed import Ranks
 from ampkit.engine.faults.incidents import save_incident, storable
 from ampkit.engine.faults.remedies import Commands, lower_rate, suggest_override
@@ -22,6 +22,7 @@ from ampkit.engine.turns import MicroBatches
 from ampkit.guard.faults.diagnosis import Diagnosis
 from ampkit.guard.results import Failure
 from ampkit.guard.runner import with_terms
+from ampkit.random_state import forked_random
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +194,7 @@ class Quarantine:
         return notices
 
     def _digest(self, name: str) -> str:
-        with forked_cpu_random():
+        with forked_random():
             # Fix the seed, since an item may be cropped at random.
             seed_cpu(0)
             return item_digest(self._clips[self._clips.ids.index(name)])

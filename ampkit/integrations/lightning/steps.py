@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -147,17 +147,14 @@ class ManualStep(Step):
         super().__init__(guard, module, arguments)
         self._model = guard.snapshot()  # As it was after the latest event.
         self._random = self._model.random
-        self._done = self._logged = (
-            0  # The events so far, and the calls of `log` before the latest.
-        )
+        self._done = 0  # The events so far.
+        self._logged = 0  # The calls of `log` before the latest event.
         self._passed = 0  # The events that the present call of `training_step` has come past.
         self._in_fp32 = self._in_event = False
         self._waiting: Gradients | None = None  # Set aside until a restart has caught up.
 
     def run(self) -> Any:
-        with ExitStack() as stack:
-            stack.enter_context(local_passes())
-            stack.enter_context(register_optimizer_step_post_hook(self._after_raw_step))
+        with local_passes(), register_optimizer_step_post_hook(self._after_raw_step):
             try:
                 output = self._attempt()
             except _Restart:
@@ -181,22 +178,23 @@ class ManualStep(Step):
                 )
             self._judge(lambda: loss, lambda x: self._module.backward(x, *args, **kwargs))
 
-    def after_backward(self, hooks: Callable[[], object]) -> None:
-        self.before_backward(hooks)
-        self._finish_event()
-
     def before_backward(self, hooks: Callable[[], object]) -> None:
-        if self._passed == self._done and not _is_rerun():
-            with self._event():
-                hooks()
+        self._unless_replaying(hooks)
+
+    def after_backward(self, hooks: Callable[[], object]) -> None:
+        self._unless_replaying(hooks)
+        self._finish_event()
 
     def optimizer_step(self, step: Callable[[], Any]) -> Any:
-        output = None
-        if self._passed == self._done and not _is_rerun():
-            with self._event():
-                output = step()
+        output = self._unless_replaying(step)
         self._finish_event()
         return output
+
+    def _unless_replaying(self, action: Callable[[], Any]) -> Any:
+        if self._passed != self._done or _is_rerun():
+            return None
+        with self._event():
+            return action()
 
     def _attempt(self) -> Any:
         try:
