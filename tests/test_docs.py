@@ -43,9 +43,7 @@ def home(tmp_path_factory, songs, cache):
         for name in ("new-speech", "arctic-slt"):
             shutil.copytree("my-speech", name)
         shutil.copy(songs / "b.musicxml", "song.musicxml")
-        (home / "song.ust").write_text(
-            as_ust(read_score(songs / "b.musicxml", None, {})[0]), "utf-8"
-        )
+        (home / "song.ust").write_text(as_ust(read_score(songs / "b.musicxml", None)[0]), "utf-8")
         usual = [*PINNED[:2], f"data.cache={cache}", "train.max_steps=1", "data.valid=a"]
         singer = ["recipe=mdn_svs", "data.root=my-songs", "run=runs/singer", *TINY]
         speaker = ["recipe=tacotron2", "data.root=my-speech", "run=runs/speaker", *TINY_SPEECH]

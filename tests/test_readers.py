@@ -60,7 +60,7 @@ def test_labels_come_back_as_written(folder, rows):
 )
 def test_a_usts_notes_follow_one_another(folder, rows, tempo):
     (folder / "y.ust").write_text(ust(rows, tempo), "utf-8")
-    notes, _ = read_score(folder / "y.ust", None, {})
+    notes, _ = read_score(folder / "y.ust", None)
     assert [(x.lyric, x.pitch, x.quarters) for x in notes] == rows
     assert math.isclose(notes[-1].end, sum(row[2] for row in rows) * 60 / tempo)
 

@@ -31,7 +31,7 @@ def clips(path, encoding=None):
 
 
 def melody(path, encoding=None):
-    return [replace(x, line=None) for x in read_score(path, encoding, {})[0]]
+    return [replace(x, line=None) for x in read_score(path, encoding)[0]]
 
 
 def labels(path, encoding=None):

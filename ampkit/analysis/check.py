@@ -1,7 +1,7 @@
 """A corpus's report as text, as data and as a figure."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,15 +23,19 @@ _USUAL, _RARE = "#3b6ea5", "#c0392b"
 
 
 def listing(survey: CorpusReport) -> str:
-    """List every problem, one to a line, and sum the corpus up."""
-    sections = {
+    """Show how the corpus was read, list every problem, one to a line, and sum the corpus up."""
+    classes = survey.phoneme_classes
+    sections: dict[str, Sequence[object]] = {
+        **survey.understood,
+        "Speakers": [f"{name}: {count:,}" for name, count in sorted(survey.speakers.items())],
+        "Phonemes": [f"{name}: {' '.join(x) or 'none'}" for name, x in classes.items()],
         "Left out of training": _in_order(survey.excluded.values()),
         "Trained on, with a warning": _in_order(survey.warnings),
     }
     lines = []
-    for title, problems in sections.items():
-        if problems:
-            lines += [f"\n{title}:", *(f"  {problem}" for problem in problems)]
+    for title, rows in sections.items():
+        if rows:
+            lines += [f"\n{title}:", *(f"  {row}" for row in rows)]
     return "\n".join([*lines, "", _outcome(survey)])
 
 
@@ -50,6 +54,8 @@ def record(survey: CorpusReport) -> dict[str, Any]:
         "clips_excluded": len(survey.excluded),
         "seconds": sum(survey.seconds.values()),
         "symbols": dict(sorted(survey.symbols.items())),
+        "speakers": dict(sorted(survey.speakers.items())),
+        "phoneme_classes": {name: list(x) for name, x in survey.phoneme_classes.items()},
         "problems": problems,
     }
 

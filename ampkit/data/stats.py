@@ -29,6 +29,11 @@ class CorpusReport:
     # F0 values in Hz, by source, such as a speaker.
     pitches: Mapping[str, Sequence[float]] = field(default_factory=dict)
     symbols: Mapping[str, int] = field(default_factory=dict)  # Each symbol's count.
+    speakers: Mapping[str, int] = field(default_factory=dict)  # Each one's usable recordings.
+    # How the corpus was understood, as lines under titles, for the user to confirm.
+    understood: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # The phonemes of each class, such as "vowels".
+    phoneme_classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 class RunningMoments:

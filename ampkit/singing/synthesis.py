@@ -19,7 +19,7 @@ from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, label_text
 from ampkit.singing.labels.from_score import labels_from_file, labels_from_score
 from ampkit.singing.phonemes import SILENCES
 from ampkit.singing.score import read_score
-from ampkit.singing.score.lyrics import read_table
+from ampkit.singing.score.lyrics import read_table, spell_lyrics
 from ampkit.synthesiser import SingRequest, Synthesiser
 
 log = logging.getLogger(__name__)
@@ -113,9 +113,12 @@ def _read_notes(
         table = spec.prepared["table"]
         if request.table:
             table = table | read_table(Path(request.table), request.encoding)
-        score, odd = read_score(path, request.encoding, table, request.part)
-        labels, problems = labels_from_score(score, spec.repertoire, request.transpose, path)
-        notes, seconds, timed, problems = by_note(labels), score[-1].end, False, odd + problems
+        voice = spec.repertoire
+        score, odd = read_score(path, request.encoding, request.part)
+        score, unspelled = spell_lyrics(score, table, voice.phonemes, voice.vowels, path)
+        labels, problems = labels_from_score(score, voice, request.transpose, path)
+        notes, seconds, timed = by_note(labels), score[-1].end, False
+        problems = odd + unspelled + problems
     for problem in problems:
         log.warning("%s", problem)
     return notes, seconds, timed

@@ -75,12 +75,12 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
     table = written("a.table", "".join(f"w{n} k a\n" for n in range(13_000 * times)))
     clips = written("a.csv", "".join(f"c{n}|Line {n} of many.\n" for n in range(13_000 * times)))
     write_song(folder / "song", seed=0, phrases=8 * times)
-    sung, melody = read_labels(labels), read_score(xml, None, {})[0]
+    sung, melody = read_labels(labels), read_score(xml, None)[0]
     return {
         "labels": partial(read_labels, labels),
-        "MusicXML": partial(read_score, xml, None, {}),
-        "with repeats": partial(read_score, repeated, None, {}),
-        "UST": partial(read_score, written("a.ust", ust(notes, 240)), None, {}),
+        "MusicXML": partial(read_score, xml, None),
+        "with repeats": partial(read_score, repeated, None),
+        "UST": partial(read_score, written("a.ust", ust(notes, 240)), None),
         "matching": lambda: full_context_labels(match_labels(sung, melody).notes),
         "questions": lambda: parse_questions(read_text(hed), hed),
         "table": partial(read_table, table, None),

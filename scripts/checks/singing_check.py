@@ -25,6 +25,7 @@ from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, read_labels
 from ampkit.singing.labels.from_score import Repertoire, labels_from_score
 from ampkit.singing.score import read_score
+from ampkit.singing.score.lyrics import spell_lyrics
 from ampkit.singing.score.melody import Note
 
 _SHORTEST, _IN_TUNE = 0.2, 70  # Seconds, and cents.
@@ -48,7 +49,8 @@ def main() -> None:
     speeds = []
     for song in (song for song in songs if held_out.get(song.name)):
         assert song.score is not None
-        notes, real = read_score(song.score, None, prepared["table"])[0], read_labels(song.labels)
+        notes, real = read_score(song.score, None)[0], read_labels(song.labels)
+        notes, _ = spell_lyrics(notes, prepared["table"], voice.phonemes, voice.vowels, song.score)
         with tempfile.TemporaryDirectory() as scratch, evaluating(recipe):
             wave, times, start = Path(scratch, "x.wav"), Path(scratch, "x.lab"), time.perf_counter()
             recipe.synthesise(SingingOptions(str(wave), score=str(song.score), labels=str(times)))

@@ -43,7 +43,7 @@ def pitches(path, seconds):
 
 
 def written(recipe, path):
-    notes, _ = read_score(path, None, {})
+    notes, _ = read_score(path, None)
     return labels_from_score(notes, recipe.voice.spec.repertoire, 0, path)[0]
 
 

@@ -3,6 +3,8 @@
 from ampkit.singing.corpus.annotation import annotate
 from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.corpus.songs import CorpusSettings, read_corpus
+from ampkit.singing.score import read_score
+from ampkit.singing.score.lyrics import spell_lyrics
 
 
 def note(pitch, quarters=1, lyric="", extra=""):
@@ -56,6 +58,13 @@ def match(folder, bars, timeline):
 def read(root, cache, **changes):
     settings = {"encoding": None, "exclude": (), "sample_rate": None, "workers": 1} | changes
     return read_corpus(CorpusSettings(root, cache, f0_floor=60.0, f0_ceil=1100.0, **settings))
+
+
+def spelled(path):
+    """Read a score, with its lyrics as a voice that knows only kana gets them."""
+    notes, problems = read_score(path, None)
+    notes, unspelled = spell_lyrics(notes, {}, (), (), path)
+    return notes, problems + unspelled
 
 
 def ust(notes, tempo=120):

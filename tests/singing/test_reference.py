@@ -28,7 +28,7 @@ def assert_same_contexts(ours, theirs):
 
 
 def test_a_score_gives_sinsys_notes(song):
-    notes, problems = read_score(FOLDER / f"{song}.musicxml", None, {})
+    notes, problems = read_score(FOLDER / f"{song}.musicxml", None)
     firsts = [note[0] for note in by_note(read_rows(FOLDER / f"{song}.sinsy.lab", None))]
     theirs = [
         (x.pitch, x.start / TICKS_PER_SECOND, x.end / TICKS_PER_SECOND) for x in firsts if x.pitch
@@ -41,7 +41,7 @@ def test_a_score_gives_sinsys_notes(song):
 def test_a_score_gives_sinsys_phonemes_and_contexts(song):
     score, theirs = FOLDER / f"{song}.musicxml", read_rows(FOLDER / f"{song}.sinsy.lab", None)
     voice = Repertoire({x.phoneme for x in theirs}, 1, 127)
-    ours, _ = labels_from_score(read_score(score, None, {})[0], voice, 0, score)
+    ours, _ = labels_from_score(read_score(score, None)[0], voice, 0, score)
     assert_same_contexts(ours, theirs)
 
 

@@ -46,7 +46,7 @@ def played(tmp_path, written):
         else:
             bars, waiting = [*bars, waiting + note("C4", 4, word)], ""
     (tmp_path / "x.xml").write_text(musicxml(bars), "utf-8")
-    notes, problems = read_score(tmp_path / "x.xml", None, {})
+    notes, problems = read_score(tmp_path / "x.xml", None)
     return "".join(x.lyric for x in notes), len(problems)
 
 

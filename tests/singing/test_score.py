@@ -10,7 +10,7 @@ from tests.singing.songs import musicxml, note, tempo
 
 def melody(tmp_path, text, encoding="utf-8"):
     (tmp_path / "x.musicxml").write_bytes(text.encode(encoding))
-    notes, problems = read_score(tmp_path / "x.musicxml", None, {})
+    notes, problems = read_score(tmp_path / "x.musicxml", None)
     return [(n.pitch, n.lyric, n.start, n.seconds) for n in notes], [p.cause for p in problems]
 
 
@@ -137,7 +137,7 @@ def test_a_compressed_score(tmp_path, name):
     with zipfile.ZipFile(tmp_path / name, "w") as archive:
         archive.writestr("META-INF/container.xml", '<rootfile full-path="score.xml"/>')
         archive.writestr("score.xml", musicxml([note("C4", 4, "あ")]))
-    assert [n.lyric for n in read_score(tmp_path / name, None, {})[0]] == ["あ"]
+    assert [n.lyric for n in read_score(tmp_path / name, None)[0]] == ["あ"]
 
 
 @pytest.mark.parametrize(

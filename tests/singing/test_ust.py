@@ -9,7 +9,7 @@ from ampkit.singing.features.questions import default_questions, parse_questions
 from ampkit.singing.labels import TICKS_PER_SECOND, by_note, read_rows
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table, spell
-from tests.singing.songs import as_ust, ust
+from tests.singing.songs import as_ust, spelled, ust
 
 SONG = [
     ("R", 60, 1),
@@ -23,7 +23,7 @@ READ = [(None, "", 0, 1, 1), (62, "か", 1, 0.5, 1), (64, "ら", 1.5, 2, 1), (No
 
 def melody(tmp_path, text, encoding="utf-8"):
     (tmp_path / "x.UST").write_bytes(text.encode(encoding))
-    notes, _ = read_score(tmp_path / "x.UST", None, {})
+    notes, _ = spelled(tmp_path / "x.UST")
     return [(x.pitch, x.lyric, x.start, x.seconds, x.bar.number) for x in notes]
 
 
@@ -87,7 +87,7 @@ def test_a_table_line_with_no_phonemes_is_refused(tmp_path):
     ],
 )
 def test_real_users_scores(shared, name, lyrics):
-    notes, problems = read_score(shared / "user-files" / "utaformatix" / name, None, {})
+    notes, problems = spelled(shared / "user-files" / "utaformatix" / name)
     sung = [(x.lyric, x.pitch) for x in notes if x.pitch]
     scale = [60, 62, 64, 65, 67, 69, 71, 72]
     assert (sung, problems) == (list(zip(lyrics.split(), scale, strict=False)), [])
@@ -96,7 +96,7 @@ def test_real_users_scores(shared, name, lyrics):
 def test_pjs_scores_give_sinsys_notes_and_their_odd_bars_are_reported(shared):
     odd, different = {}, set()
     for path in sorted((shared / "corpora" / "pjs").glob("*/*.musicxml")):
-        notes, problems = read_score(path, None, {})
+        notes, problems = read_score(path, None)
         rows = read_rows(shared / "corpora" / "pjs-score-labels" / f"{path.stem}.lab", None)
         firsts = (note[0] for note in by_note(rows) if note[0].pitch)
         theirs = [(x.pitch, x.start / TICKS_PER_SECOND, x.end / TICKS_PER_SECOND) for x in firsts]
@@ -112,7 +112,7 @@ def test_pjs_scores_give_sinsys_notes_and_their_odd_bars_are_reported(shared):
 @pytest.mark.parametrize("name", ["pjs001", "pjs008", "pjs046", "pjs049", "pjs078"])
 def test_a_pjs_song_gives_the_same_features_from_a_ust(shared, tmp_path, name):
     stem, features = shared / "corpora" / "pjs" / name / name, []
-    notes, _ = read_score(stem.with_suffix(".musicxml"), None, {})
+    notes, _ = read_score(stem.with_suffix(".musicxml"), None)
     (tmp_path / "x.ust").write_bytes(as_ust(notes).encode("cp932"))
     for score in (stem.with_suffix(".musicxml"), tmp_path / "x.ust"):
         files = SongFiles(name, stem, stem.with_suffix(".lab"), score)

@@ -16,9 +16,9 @@ from ampkit.singing.align import Match, lyric_form, match_labels, sung_syllables
 from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.labels import TICKS_PER_SECOND, UNITS, Checked, Label, read_labels, read_rows
 from ampkit.singing.labels.contexts import full_context_labels
-from ampkit.singing.phonemes import REST, phoneme_class
+from ampkit.singing.phonemes import REST, phoneme_class, vowels_among
 from ampkit.singing.score import read_score
-from ampkit.singing.score.lyrics import Table, lyric_phonemes, stray_marks
+from ampkit.singing.score.lyrics import Table, lyric_phonemes, spell_lyrics, stray_marks
 from ampkit.singing.score.melody import Note
 
 _NOTABLE_LAG = 0.25  # An offset from the score of more than this many seconds is reported.
@@ -179,17 +179,19 @@ def _with_written_times(labels: list[Label], path: Path | None, encoding: str | 
 def _from_score(
     labels: Sequence[Label], path: Path, score: Path, encoding: str | None, table: Table
 ) -> Checked:
-    notes, problems = read_score(score, encoding, table)
+    notes, problems = read_score(score, encoding)
     ends = _rest_by_another_name(labels)
     if ends:
         labels = [replace(x, text=REST) if x.phoneme == ends else x for x in labels]
         problems.append(Problem(path, f"opens and closes with `{ends}`", "It is read as a rest"))
+    known = {label.phoneme for label in labels}
+    notes, unspelled = spell_lyrics(notes, table, known, vowels_among(known), score)
+    problems += unspelled
     match = match_labels(labels, notes)
     wrong = match.wrong_vowels
     if wrong > _MOST_WRONG_VOWELS:
         cause = f"{wrong:.0%} of its vowels are not those of the lyrics in {score.name}"
         raise BadFile(path, cause, "Check that both are of one song")
-    known = {label.phoneme for label in labels}
     problems += _discrepancies(match, known, path)
     problems += _odd_lyrics([note for note in notes if note.pitch is not None], known, score)
     return full_context_labels(match.notes), problems

@@ -146,7 +146,7 @@ def _file_problems(path: Path, files: SongFiles, settings: CorpusSettings) -> li
         if path == files.audio:
             return measure_levels(path).flaws(path)
         if path == files.score:
-            return read_score(path, settings.encoding, settings.table)[1]
+            return read_score(path, settings.encoding)[1]
         read_labels(path, settings.encoding)
     except BadFile as error:
         return [error.problem]

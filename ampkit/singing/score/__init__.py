@@ -1,11 +1,9 @@
 """Reading a score of any format."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from ampkit import limits
 from ampkit.errors import BadFile, Problem
-from ampkit.singing.score.lyrics import Table, spell
 from ampkit.singing.score.melody import TOO_LONG, Note
 from ampkit.singing.score.musicxml import read_musicxml
 from ampkit.singing.score.ust import read_ust
@@ -14,9 +12,9 @@ SUFFIXES = (".musicxml", ".mxl", ".xml", ".ust")
 
 
 def read_score(
-    path: Path, encoding: str | None, table: Table, part: str | None = None
+    path: Path, encoding: str | None, part: str | None = None
 ) -> tuple[list[Note], list[Problem]]:
-    """Return one part's notes and any warnings. Lyrics that are in `table` become its phonemes."""
+    """Return one part's notes, with their lyrics as written, and any warnings."""
     if path.suffix.lower() not in SUFFIXES:
         raise BadFile(path, "is not a kind of score that can be read", "Export MusicXML or UST")
     if path.suffix.lower() != ".ust":
@@ -30,4 +28,4 @@ def read_score(
     limits.check_seconds(path, notes[-1].end, TOO_LONG)
     longest = max(len(note.lyric) for note in notes)
     limits.check_count(path, longest, limits.LYRIC_CHARACTERS, "characters in a lyric")
-    return [replace(note, lyric=spell(note.lyric, table)) for note in notes], problems
+    return notes, problems

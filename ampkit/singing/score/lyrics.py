@@ -3,10 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from ampkit.errors import BadFile
+from ampkit.errors import BadFile, Problem
 from ampkit.io import content_lines, read_text, unquote
+from ampkit.singing.score.melody import Note
 
 Table = Mapping[str, Sequence[str]]
 
@@ -92,6 +94,16 @@ def _cells(line: str) -> list[str]:
     # end in a comma, as in `la, l a`.
     cells = re.split(r"\t|(?<=.)[,;]+(?=\S|$)", line)
     return [unquote(word) for cell in cells for word in unquote(cell).split()] or [line]
+
+
+def spell_lyrics(
+    notes: Sequence[Note], table: Table, known: Collection[str], vowels: Collection[str], path: Path
+) -> tuple[list[Note], list[Problem]]:
+    """Rewrite the lyrics of the score at `path` so that `lyric_phonemes` reads each note alone.
+
+    `known` is the phoneme set of the voice or the corpus, and `vowels` are its vowels.
+    """
+    return [replace(note, lyric=spell(note.lyric, table)) for note in notes], []
 
 
 def spell(lyric: str, table: Table) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 DEFAULT_TEMPO = 120.0
+ELISION = "‿"  # Joins two words' syllables that are sung on one note, as in "the‿old".
 TOO_LONG = "Check its tempo, or split it into songs"
 TEMPI = (1, 1000)  # The slowest and the fastest tempo that is accepted.
 
@@ -37,6 +38,8 @@ class Note:
     bar: Bar
     chord: bool = False  # For a chord, `pitch` is the top note.
     line: int | None = None  # The line in a UST file, for messages.
+    # Whether the lyric goes on with the word of the last lyric before it, as "y" in "man-y".
+    continues_word: bool = False
 
     @property
     def end(self) -> float:

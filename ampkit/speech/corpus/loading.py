@@ -12,6 +12,7 @@ from ampkit.audio.mel import PRESETS
 from ampkit.data.cache import cache_root, file_digest, run_jobs, usable_cores
 from ampkit.data.split import check_names
 from ampkit.data.stats import CorpusReport
+from ampkit.dictionary import pronounce
 from ampkit.errors import BadFile, Problem, some_of
 from ampkit.report.console import report_excluded, track
 from ampkit.speech.config import FeatureConfig, SpeechConfig, SpeechDataConfig
@@ -24,7 +25,6 @@ from ampkit.speech.corpus.discovery import (
     list_corpus,
     visible_paths,
 )
-from ampkit.speech.text.english import pronounce
 from ampkit.speech.text.symbols import is_spoken
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ampkit.dictionary import pronounce
 from ampkit.errors import BadFile, UsageError
 from ampkit.io import ALL_CODE_PAGES, numbered_lines, read_text
-from ampkit.speech.text.english import pronounce, spell_out
+from ampkit.speech.text.english import spell_out
 
 log = logging.getLogger(__name__)
 
