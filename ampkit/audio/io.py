@@ -16,7 +16,18 @@ from ampkit import limits
 from ampkit.errors import BadFile, Problem
 from ampkit.io import open_file, write_bytes
 
-SUFFIXES = (".wav", ".flac", ".aif", ".aiff", ".ogg", ".mp3")  # Lossless first.
+# The suffixes of what libsndfile reads, lossless formats first.
+READABLE = (
+    *(".wav", ".flac", ".aif", ".aiff", ".aifc", ".wave", ".bwf", ".w64", ".rf64", ".caf"),
+    *(".sph", ".nist", ".au", ".snd", ".voc", ".paf", ".svx", ".8svx", ".ircam", ".sf"),
+    *(".ogg", ".mp3", ".opus", ".oga", ".mp2"),
+)
+# Files of these formats are found too, so that a message can say how to convert them.
+_TO_CONVERT = (
+    *(".m4a", ".m4b", ".aac", ".wma", ".webm", ".weba", ".mka", ".amr", ".spx", ".ac3", ".ra"),
+    *(".alac", ".ape", ".wv", ".tta", ".tak", ".shn", ".dsf", ".mp4", ".mkv", ".mov", ".3gp"),
+)
+SUFFIXES = (*READABLE, *_TO_CONVERT)
 # Start and end in seconds. An end of None is the end of the file.
 Span = tuple[float, float | None]
 _BLOCK_SAMPLES = 2**22  # Samples read at once, over all channels.
