@@ -1,10 +1,12 @@
-"""Reading and writing audio files, and measuring their levels."""
+"""Reading and writing audio files."""
 
 import io
 import math
+import mmap
 import os
+import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +15,8 @@ import soundfile
 from numpy.typing import NDArray
 
 from ampkit import limits
-from ampkit.errors import BadFile, Problem
+from ampkit.audio.containers import COPY_AGAIN, check_length, with_mp3_length
+from ampkit.errors import BadFile
 from ampkit.io import open_file, write_bytes
 
 # The suffixes of what libsndfile reads, lossless formats first.
@@ -28,86 +31,108 @@ _TO_CONVERT = (
     *(".alac", ".ape", ".wv", ".tta", ".tak", ".shn", ".dsf", ".mp4", ".mkv", ".mov", ".3gp"),
 )
 SUFFIXES = (*READABLE, *_TO_CONVERT)
+# How the commonest of those begin. Downloaders and browsers often name them .wav or .mp3.
+_SIGNATURES = {".m4a": b"ftyp", ".webm": b"\x1aE\xdf\xa3", ".wma": b"0&\xb2u", ".amr": b"#!AMR"}
+
 # Start and end in seconds. An end of None is the end of the file.
 Span = tuple[float, float | None]
 _BLOCK_SAMPLES = 2**22  # Samples read at once, over all channels.
-
-_FRAME_SECONDS = 0.05
-_FULL_SCALE = 0.999
-_FLAT_TOP = 0.98  # Clipping is sought above this share of the peak, in case the gain was lowered.
-# A flat top counts as clipped if, _CORNER samples earlier, the wave is lower by the fraction
-# _STEEP.
-_CORNER, _STEEP = 3, 0.005
-# Warn from this many clipped samples on. Peak normalisation alone puts one or two at full scale.
-_LEAST_CLIPPED = 10
-_QUIET = 0.006  # An RMS below this (-44 dB) counts as nearly silent.
-_SILENCE = 0.01  # A frame under this share of the loudest frame's level is silent.
+_UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's length for a FLAC file that was written to a pipe.
+_SLACK_SECONDS = 0.1  # An MP3's header may count the encoder's padding.
+_TOO_LONG = "Split it into shorter recordings"
+# Channels cancel if their mix has under this share of the power that unrelated ones would give.
+_CANCELLING = 0.5
 
 
 @dataclass(frozen=True)
 class AudioInfo:
-    """What an audio file's header says."""
+    """An audio file's format and length."""
 
     sample_rate: int
     channels: int
     seconds: float
+    floating: bool = False  # Whether its samples are stored as floating-point numbers.
 
 
-@dataclass(frozen=True)
-class Levels:
-    """A recording's loudness, clipping and silences."""
+class _Sound(soundfile.SoundFile):  # type: ignore[misc]
+    """An audio file that is read from front to back."""
 
-    loudest: float  # The RMS of the loudest frame, without any DC offset.
-    clipped: int  # Samples at full scale, or at the start of a flat top.
-    clipped_at: float  # The time of the first clipped sample, in seconds.
-    pause: float  # The longest silence between two sounds, in seconds.
-    pause_at: float
-    edges: float  # The total silence at the start and the end, in seconds.
+    has_length = True  # Whether `frames` is the length in the header, and not an upper bound.
 
-    def flaws(self, audio: Path) -> list[Problem]:
-        """Return warnings if the recording is clipped or nearly silent."""
-        problems = []
-        if self.clipped >= _LEAST_CLIPPED:
-            cause = f"is clipped, first at {self.clipped_at:.2f} s"
-            problems.append(Problem(audio, cause, "Record it with less gain, or exclude it"))
-        if self.loudest < _QUIET:
-            decibels = 20 * math.log10(max(self.loudest, 1e-6))
-            cause = f"is nearly silent, at {decibels:.0f} dB where it is loudest"
-            problems.append(Problem(audio, cause, "Check the microphone's gain"))
-        return problems
+    def seekable(self) -> bool:
+        # Otherwise soundfile seeks after every read. That garbles the next frames of an MP3, and
+        # fails at the end of a FLAC file of unknown length.
+        return False
 
 
 def probe(path: Path) -> AudioInfo:
-    """Read only the file's header."""
+    """Read the file's header. It is decoded only if the header does not give its length."""
     with _opened(path) as sound:
-        return AudioInfo(sound.samplerate, sound.channels, sound.frames / sound.samplerate)
+        rate, frames = sound.samplerate, sound.frames
+        if not sound.has_length:
+            frames, size = 0, _BLOCK_SAMPLES // sound.channels
+            for count in iter(lambda: len(sound.read(size, dtype="int16")), 0):
+                frames += count
+                limits.check_seconds(path, frames / rate, _TOO_LONG)
+        if not frames:
+            raise BadFile(path, "has a header, but no audio", COPY_AGAIN)
+        return AudioInfo(rate, sound.channels, frames / rate, sound.subtype in ("FLOAT", "DOUBLE"))
 
 
 def read_blocks(
-    path: Path, span: Span | None, *, multiple: int = 1
+    path: Path, span: Span | None, channel: int | None = None, *, multiple: int = 1
 ) -> Iterator[NDArray[np.float64]]:
-    """Yield (samples, channels) blocks at the file's rate, sized in units of `multiple`."""
+    """Yield (samples, channels) blocks at the file's rate, sized in units of `multiple`.
+
+    They hold every channel, or only `channel`.
+    """
+    info, (begin, end) = probe(path), span or (0.0, None)
+    rate = info.sample_rate
+    start, stop = (round(min(time, info.seconds) * rate) for time in (begin, end or math.inf))
+    limits.check_seconds(path, (stop - start) / rate, _TOO_LONG)
+    size = max(_BLOCK_SAMPLES // info.channels // multiple, 1) * multiple
+    cut_short = f"is cut short or damaged: its header says {info.seconds:.2f} s, but "
     with _opened(path) as sound:
-        rate, (begin, end) = sound.samplerate, span or (0.0, None)
-        start = round(min(begin * rate, sound.frames))
-        stop = round(min((end or math.inf) * rate, sound.frames))
-        limits.check_seconds(path, (stop - start) / rate, "Split it into shorter recordings")
-        size = max(_BLOCK_SAMPLES // sound.channels // multiple, 1) * multiple
-        if start:
+        if 0 < start < stop:
             sound.seek(start)
-        while len(block := sound.read(min(size, stop - start), always_2d=True)):
+        while start < stop:
+            try:
+                block = sound.read(min(size, stop - start), always_2d=True)
+            except soundfile.LibsndfileError as error:
+                raise BadFile(path, f"{cut_short}not all can be decoded", COPY_AGAIN) from error
+            if not len(block):
+                break
             finite = np.isfinite(block).all(axis=1)
             if not finite.all():
                 seconds = (start + finite.argmin()) / rate
                 cause = f"holds NaN or infinite samples, first at {seconds:.2f} s"
                 raise BadFile(path, cause, "Export the recording again")
-            yield block
+            yield block if channel is None else block[:, [channel]]
             start += len(block)
+    if stop - start > _SLACK_SECONDS * rate:
+        raise BadFile(path, f"{cut_short}it ends at {start / rate:.2f} s", COPY_AGAIN)
+
+
+def only_channel(path: Path, span: Span | None = None) -> int | None:
+    """Return the loudest channel if the channels cancel, as when one has inverted polarity."""
+    channels = probe(path).channels
+    if channels == 1:
+        return None
+    powers, mixed = np.zeros(channels), 0.0
+    for block in read_blocks(path, span):
+        powers += block.var(axis=0) * len(block)
+        mixed += block.sum(axis=1).var() * len(block)
+    return int(powers.argmax()) if mixed < _CANCELLING * powers.sum() else None
 
 
 def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArray[np.float64]:
-    """Return mono samples at `sample_rate`, of the whole file or of a `span`."""
-    samples = np.concatenate([[], *(block.mean(axis=1) for block in read_blocks(path, span))])
+    """Return mono samples at `sample_rate`, of the whole file or of a `span`.
+
+    Channels are averaged, unless they cancel. Audio that is over full scale is turned down.
+    """
+    blocks = read_blocks(path, span, only_channel(path, span))
+    samples = np.concatenate([[], *(block.mean(axis=1) for block in blocks)])
+    samples /= max(1.0, np.abs(samples).max(initial=0.0))
     native_rate = probe(path).sample_rate
     if native_rate == sample_rate:
         return samples
@@ -133,54 +158,43 @@ def write_wav(path: Path, samples: NDArray[np.float64], sample_rate: int) -> Non
     write_bytes(path, encode_wav(samples, sample_rate))
 
 
-def measure_levels(path: Path, span: Span | None = None) -> Levels:
-    """Measure the channels as they are stored, since mixing or resampling would hide clipping."""
-    rate = probe(path).sample_rate
-    size = max(round(_FRAME_SECONDS * rate), 1)
-    peak, done, powers, tops, places = 0.0, 0, [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
-    for block in read_blocks(path, span, multiple=size):
-        level = np.abs(block)
-        peak = max(peak, float(level.max()))
-        # Any sample at full scale is suspect, flat or not: lossy codecs turn flat tops into
-        # overshoot.
-        suspect = level >= _FULL_SCALE
-        flat = (block[:-2] == block[1:-1]) & (block[1:-1] == block[2:])
-        # Require a sharp corner, since quantisation also flattens a quiet, smooth crest.
-        corner = level[1:-1] - np.roll(level, _CORNER, axis=0)[1:-1] > _STEEP * level[1:-1]
-        suspect[1:-1] |= flat & corner
-        rows, channels = np.nonzero(suspect & (level >= max(_top(peak), _QUIET)))
-        tops.append(level[rows, channels])
-        places.append((done + rows) / rate)
-        frames = block[: len(block) // size * size].reshape(-1, size, block.shape[1])
-        powers.append(frames.var(axis=1).max(axis=1))
-        done += len(block)
-    clipped = np.concatenate(places)[np.concatenate(tops) >= _top(peak)]
-    power = np.concatenate(powers)
-    loud = np.flatnonzero(power >= _SILENCE**2 * power.max(initial=0.0)) * size / rate
-    gaps = np.diff(loud, append=loud[-1:])
-    return Levels(
-        math.sqrt(power.max(initial=0.0)),
-        len(clipped),
-        float(clipped[0]) if len(clipped) else 0.0,
-        *((float(gaps.max()), float(loud[gaps.argmax()])) if len(loud) else (0.0, 0.0)),
-        edges=done / rate - float(gaps.sum()),
-    )
-
-
 @contextmanager
-def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
-    open_file(path, limits.AUDIO_BYTES).close()
-    # Open by name, since libsndfile recognises some MP3 files only by their extension. Pass it as
-    # bytes, since it need not be valid Unicode.
-    name = str(path) if os.name == "nt" else os.fsencode(path)
-    try:
-        with soundfile.SoundFile(name) as sound:
+def _opened(path: Path) -> Iterator[_Sound]:
+    with ExitStack() as stack:
+        file = stack.enter_context(open_file(path, limits.AUDIO_BYTES))
+        start = file.read(64)
+        if not start:
+            raise BadFile(path, "is empty", COPY_AGAIN)
+        content = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        # Open by name, since libsndfile recognises some MP3 files only by their extension. Pass it
+        # as bytes, since it need not be valid Unicode.
+        name = str(path) if os.name == "nt" else os.fsencode(path)
+        try:
+            sound = stack.enter_context(_Sound(content if check_length(path, content) else name))
             limits.check_count(path, sound.samplerate, limits.SAMPLE_RATE, "samples a second")
+            sound.has_length = sound.frames != _UNKNOWN_FRAMES
+            is_mp3 = sound.subtype == "MPEG_LAYER_III"
+            stream = with_mp3_length(content, sound.samplerate) if is_mp3 else None
+            if stream:
+                sound = stack.enter_context(_Sound(io.BytesIO(stream)))
+                sound.has_length = False
             yield sound
-    except soundfile.LibsndfileError as error:
-        cause = f"cannot be read as audio ({error.error_string.rstrip('.')})"
-        raise BadFile(path, cause, "Export it again as WAV or FLAC") from error
+        except soundfile.LibsndfileError as error:
+            raise _unreadable(path, start, error.error_string.rstrip(".")) from error
 
 
-def _top(peak: float) -> float:
-    return min(_FLAT_TOP * peak, _FULL_SCALE)
+def _unreadable(path: Path, start: bytes, reason: str) -> BadFile:
+    """Say why libsndfile refused a file that begins with `start`, and how to convert it."""
+    if start.startswith(b"version https://git-lfs"):
+        return BadFile(path, "is a Git LFS pointer, and not the audio", "Run `git lfs pull`")
+    found = (suffix for suffix, signature in _SIGNATURES.items() if signature in start[:8])
+    suffix = path.suffix.lower() if path.suffix.lower() in _TO_CONVERT else next(found, None)
+    if suffix is None:
+        cause = f"cannot be read as audio ({reason})"
+        command = shlex.join(["ffmpeg", "-i", str(path), "converted.wav"])
+        return BadFile(path, cause, f"Export it again as WAV or FLAC, or try `{command}`")
+    source = path if suffix == path.suffix.lower() else path.with_suffix(suffix)
+    command = shlex.join(["ffmpeg", "-i", str(source), str(path.with_suffix(".wav"))])
+    convert = "Convert it" if source == path else f"Rename it to {source.name}, and convert it"
+    cause = f"is in the {suffix} format, which ampkit does not read"
+    return BadFile(path, cause, f"{convert} with `{command}`")

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from oversized import CASES, NOTE, OPEN, close, score, set_up, ust
 
-from ampkit.audio.io import measure_levels
+from ampkit.audio.levels import measure_levels
 from ampkit.io import read_text
 from ampkit.singing.align import match_labels
 from ampkit.singing.corpus.demo import write_song

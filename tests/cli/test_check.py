@@ -8,7 +8,7 @@ import pytest
 import soundfile
 from matplotlib.image import imread
 
-from ampkit.audio.io import measure_levels
+from ampkit.audio.levels import measure_levels
 from ampkit.cli import check as command
 from ampkit.speech.corpus.demo import write_sentence
 from tests.helpers import summary

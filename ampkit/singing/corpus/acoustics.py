@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ampkit.audio.io import Levels, measure_levels, read_audio
+from ampkit.audio.io import read_audio
+from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.world import Streams, WorldSettings, analyse
 from ampkit.data.cache import entry_path, load_array_entry, read_array, store_array_entry
 from ampkit.data.identity import voice_traits
 from ampkit.errors import BadFile, Problem
 
-_KIND = "world-3"
+_KIND = "world-4"
 
 
 @dataclass(frozen=True)

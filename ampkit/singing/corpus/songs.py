@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ampkit import limits
-from ampkit.audio.io import AudioInfo, measure_levels, probe
+from ampkit.audio.io import AudioInfo, probe
+from ampkit.audio.levels import measure_levels
 from ampkit.audio.world import MIN_SAMPLE_RATE, WorldSettings
 from ampkit.data.cache import run_jobs
 from ampkit.data.split import check_names
