@@ -31,6 +31,7 @@ class FeatureConfig:
     lowercase: bool
     english: bool | None
     phonemes: bool
+    espeak: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,12 @@ class SpeechConfig(RunConfig):
 
     def __post_init__(self) -> None:
         self.data.check_batch(_MIN_BATCH_FRAMES, "mel frames")
-        if self.features.phonemes and self.features.english is False:
-            raise UsageError("features.phonemes is for English. Leave features.english=false out.")
+        features = self.features
+        if features.phonemes and features.english is False and not features.espeak:
+            raise UsageError(
+                "features.phonemes is for English. Leave features.english=false out, or set "
+                "features.espeak to the corpus's language, such as de."
+            )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,8 @@ from ampkit.report.console import report_warnings
 from ampkit.speech.config import SpeechConfig
 from ampkit.speech.corpus.clips import Clip, Corpus
 from ampkit.speech.corpus.loading import load_corpus
-from ampkit.speech.text.symbols import read_text_file
-from ampkit.speech.vocabulary import Vocabulary, build_vocabulary
+from ampkit.speech.text.sentences import read_text_file
+from ampkit.speech.vocabulary import Vocabulary, build_vocabulary, rules_implied_by
 
 log = logging.getLogger(__name__)
 
@@ -137,6 +137,8 @@ def prepare(
     splits = corpus.split(config.data, {})
     train = [corpus.clips[name] for name in splits["train"]]
     rules = corpus.text_rules(config.features)
+    if inherited:
+        rules = replace(rules, jamo=rules_implied_by(inherited["symbols"])["jamo"])
     _, rare_symbols = corpus.symbol_counts(rules)
     report_warnings([*corpus.warnings, *rare_symbols])
     lengths = [len(rules.symbols(clip.utterance.text)) for clip in train]

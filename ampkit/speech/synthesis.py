@@ -22,7 +22,7 @@ from ampkit.errors import UsageError
 from ampkit.report.console import track
 from ampkit.speech.config import SpeechOptions
 from ampkit.speech.dataset import SpeechData
-from ampkit.speech.text.symbols import read_text_file
+from ampkit.speech.text.sentences import read_text_file
 from ampkit.speech.vocabulary import Vocabulary
 from ampkit.synthesiser import SpeakRequest, Synthesiser, choose_speaker
 

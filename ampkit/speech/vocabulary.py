@@ -12,13 +12,8 @@ from torch import Tensor
 from ampkit.errors import UsageError
 from ampkit.report.console import report_excluded
 from ampkit.speech.corpus.clips import Clip, Corpus, require_clips
-from ampkit.speech.text.symbols import (
-    TextRules,
-    format_symbols,
-    split_for_synthesis,
-    unknown_symbols,
-    words_to_say,
-)
+from ampkit.speech.text.fitting import fit_text
+from ampkit.speech.text.symbols import HANGUL, TextRules, format_symbols, unknown_symbols
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +22,7 @@ class Vocabulary:
     """The text rules of a voice, and the ids of its symbols and speakers."""
 
     def __init__(self, prepared: Mapping[str, Any]) -> None:
-        self.rules = TextRules(**prepared["text_rules"])
+        self.rules = TextRules(**rules_implied_by(prepared["symbols"]) | prepared["text_rules"])
         self.symbols = {symbol: index for index, symbol in enumerate(prepared["symbols"])}
         self.speakers = {speaker: index for index, speaker in enumerate(prepared["speakers"])}
         # The mean over the training set.
@@ -49,7 +44,7 @@ class Vocabulary:
         longest, sentences, errors = self._prepared["longest_text"], {}, []
         for key, text in texts.items():
             try:
-                sentences[key] = split_for_synthesis(text, self.rules, self.symbols, longest, key)
+                sentences[key] = fit_text(text, self.rules, self.symbols, key).sentences(longest)
             except UsageError as error:
                 errors.append(str(error))
         if errors:
@@ -58,7 +53,7 @@ class Vocabulary:
 
     def normalize(self, text: str) -> str:
         """Return the words that `tokenize` would turn into symbols."""
-        return " ".join(words_to_say(text, self.rules, self.symbols, "text").split())
+        return str(fit_text(text, self.rules, self.symbols, "text"))
 
     def filter(self, corpus: Corpus) -> Corpus:
         """Exclude clips with an unknown symbol or speaker, such as ones added since training."""
@@ -69,7 +64,7 @@ class Vocabulary:
         any_speaker = len(self.speakers) == 1 and speakers.isdisjoint(self.speakers)
         for name, clip in corpus.clips.items():
             line = clip.utterance
-            unknown = unknown_symbols(line.text, self.rules, self.symbols, training=True)
+            unknown = unknown_symbols(line.text, self.rules, self.symbols)
             if unknown:
                 cause = f"has {format_symbols(unknown)}, new to this voice"
                 problems[name] = line.problem(cause, remedy)
@@ -82,6 +77,14 @@ class Vocabulary:
         return Corpus(clips, corpus.excluded | problems)
 
 
+def rules_implied_by(symbols: Sequence[str]) -> dict[str, bool]:
+    """Return the text rules that suit a voice which has learned these symbols.
+
+    A voice of the first release learned whole Hangul syllables, and braces as punctuation.
+    """
+    return {"jamo": not any(map(HANGUL.fullmatch, symbols)), "braces": "{" not in symbols}
+
+
 def build_vocabulary(
     corpus: Corpus, train: Sequence[Clip], rules: TextRules, inherited_symbols: Iterable[str]
 ) -> dict[str, Any]:
@@ -90,7 +93,7 @@ def build_vocabulary(
     # Fine-tuning keeps the old symbols, since a small corpus may lack a rare letter.
     symbols.update(inherited_symbols)
     for name, clip in corpus.clips.items():
-        untrained = unknown_symbols(clip.utterance.text, rules, symbols, training=True)
+        untrained = unknown_symbols(clip.utterance.text, rules, symbols)
         if untrained:
             symbols.update(untrained)
             cause = f"has {format_symbols(untrained)}, which no training clip has"
@@ -149,6 +152,8 @@ def transfer_weights(
 
 
 def _describe(rules: TextRules) -> str:
+    if rules.espeak:
+        return f"espeak-ng's phonemes for {rules.espeak}"
     if rules.phonemes:
         return "English phonemes"
     if rules.english:

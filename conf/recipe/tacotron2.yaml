@@ -13,6 +13,7 @@ features:
   lowercase: true
   english: null
   phonemes: false
+  espeak: null
 
 model:
   prenet_dropout: 0.5

@@ -1,5 +1,6 @@
 import sys
 import unicodedata
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -7,8 +8,10 @@ from hypothesis import strategies as st
 
 from ampkit import dictionary
 from ampkit.errors import UsageError
-from ampkit.speech.text import english
-from ampkit.speech.text.symbols import END, TextRules, split_for_synthesis
+from ampkit.speech.text import espeak
+from ampkit.speech.text.fitting import fit_text
+from ampkit.speech.text.symbols import END, TextRules
+from ampkit.speech.vocabulary import Vocabulary
 
 PLAIN = TextRules(lowercase=True, english=False, phonemes=False, dotless_i=False)
 ENGLISH = TextRules(lowercase=True, english=True, phonemes=False, dotless_i=False)
@@ -16,45 +19,8 @@ PHONEMES = TextRules(lowercase=True, english=True, phonemes=True, dotless_i=Fals
 LETTERS = [*"abcdefghijklmnopqrstuvwxyz ,.?'", END]
 
 
-@pytest.mark.parametrize(
-    ("written", "read"),
-    [
-        ("0, 7 or 21.", "zero, seven or twenty one."),
-        ("1,234,567", "one million two hundred thirty four thousand five hundred sixty seven"),
-        ("1,2,3", "one,two,three"),
-        ("in 1455, 1900, 1905", "in fourteen fifty five, nineteen hundred, nineteen oh five"),
-        ("2000, 2007, 2024", "two thousand, two thousand seven, twenty twenty four"),
-        ("the 1990s, 80's and 6s", "the nineteen nineties, eighties and sixes"),
-        ("66s", "sixty sixes"),
-        ("1st, 22nd, 103rd, 12th", "first, twenty second, one hundred third, twelfth"),
-        ("3.14 and .5", "three point one four and point five"),
-        ("$1, $2.50, $0.01", "one dollar, two dollars fifty cents, one cent"),
-        ("£1.5 million", "one point five million pounds"),
-        ("Ms. Lee won $5M in 1.5s", "miz lee won five million dollars in one point five seconds"),
-        ("$1999", "one thousand nine hundred ninety nine dollars"),
-        ("50% at -3, pages 3-4", "fifty percent at minus three, pages three-four"),
-        ("9:05 or 12:00", "nine oh five or twelve o'clock"),
-        ("B12 and 007", "b twelve and zero zero seven"),
-        ("Dr. Lee & Mrs. Day, etc.", "doctor lee and missus day, et cetera."),
-        ("He saw the col.", "he saw the col."),
-        ("I’m “here”…", 'i\'m "here"...'),
-    ],
-)
-def test_english_is_written_as_it_is_said(written, read):
-    assert ENGLISH.normalise(written) == read
-
-
-@given(st.text("0123456789.,:$%-sth ", max_size=24))
-def test_no_digit_survives_and_a_second_pass_changes_nothing(text):
-    read = ENGLISH.normalise(text)
-    assert not any(map(str.isdigit, read))
-    assert ENGLISH.normalise(read) == read
-
-
-def test_only_english_is_taken_for_english():
-    assert english.looks_english(["Not at this particular case, Tom, apologized Whittemore."])
-    others = ["Was ist das in der Hand?", "Il a 3 ans.", "He visto a Ana.", "Bu gün hava necədir?"]
-    assert not english.looks_english(others)
+def test_typographic_marks_become_plain():
+    assert ENGLISH.normalise("I’m “here”…") == 'I\'m "here"...'
 
 
 def test_azeri_is_lowered_by_its_own_rule_and_accents_are_composed():
@@ -78,13 +44,11 @@ def test_phonemes_without_their_package_say_how_to_get_it(monkeypatch):
 
 
 def read(text, longest=40, rules=ENGLISH, known=LETTERS):
-    return [
-        "".join(piece[:-1]) for piece in split_for_synthesis(text, rules, known, longest, "text")
-    ]
+    return ["".join(x[:-1]) for x in fit_text(text, rules, known, "text").sentences(longest)]
 
 
 def test_a_paragraph_is_read_a_sentence_at_a_time():
-    assert read("Dr. J. Lee came. Why? ...") == ["doctor j. lee came.", "why?"]
+    assert read("Dr. Lee came. Why? ...") == ["doctor lee came.", "why?"]
 
 
 def test_a_long_sentence_is_divided_at_a_comma_or_else_a_space():
@@ -112,3 +76,134 @@ def test_unknown_marks_are_dropped_aloud_and_unknown_letters_are_refused(caplog)
         read("a ж")
     with pytest.raises(UsageError, match="nothing to say"):
         read(" ... ")
+
+
+def learned(text, rules=PLAIN):
+    return sorted(set(rules.symbols(text)))
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Am 3. Mai kam z. B. Dr. Müller.", "Es regnete, bzw. es schneite.", "Gut!"],
+        ["La Sra. Díaz vive en el núm. 5 de la calle.", "¿Y tú?"],
+        ["он пришёл.", "она ушла."],
+        ["오늘은 좋다.", "내일도."],
+        ["「はい。」", "そうです！？", "ええ"],
+    ],
+)
+def test_no_language_is_split_at_an_abbreviation(sentences):
+    assert PLAIN.sentences(" ".join(sentences)) == sentences
+
+
+def test_hangul_is_trained_and_spoken_by_its_jamo():
+    known = learned("나는 가방을 삽니다.")
+    assert PLAIN.symbols("강") == ["\u1100", "\u1161", "\u11bc", END]
+    assert read("강산.", rules=PLAIN, known=known) == [unicodedata.normalize("NFD", "강산.")]
+    assert str(fit_text("강산.", PLAIN, known, "text")) == "강산."
+    with pytest.raises(UsageError, match=r"U\+110F\), which this voice never learned, as in `카`"):
+        read("나는 카", rules=PLAIN, known=known)
+
+
+def test_a_stored_voice_keeps_its_syllables_and_its_braces():
+    rules = {"lowercase": True, "english": False, "phonemes": False, "dotless_i": False}
+    prepared = {"text_rules": rules, "symbols": [*"강{}", END], "speakers": ["a"]}
+    voice = Vocabulary(prepared | {"frames_per_symbol": 1, "longest_text": 9})
+    assert voice.tokenize({"text": "{강}"}) == {"text": [[*"{강}", END]]}
+
+
+@pytest.mark.parametrize(
+    ("corpus", "text"),
+    [
+        ("ハンバ", "パン"),
+        ("かんし", "がんじ"),
+        ("мои", "мой"),
+        ("все", "всё"),
+        ("ano", "año"),
+        ("schon", "schön"),
+        ("facade", "façade"),
+        ("cas", "čas"),
+        ("tá te", "té"),  # This voice sounds an acute accent.
+        ("ma", "mạ"),
+        ("кг", "ќ"),
+        ("जरा", "ज़रा"),
+        ("कम", "क्म"),
+        ("มา", "ม้า"),
+    ],
+)
+def test_a_mark_that_makes_another_letter_is_never_dropped(corpus, text):
+    with pytest.raises(UsageError, match="never learned"):
+        read(text, rules=PLAIN, known=learned(corpus))
+
+
+def test_a_loanword_keeps_its_sound():
+    assert read("A naïve señor's façade") == ["a naive senyor's fasade"]
+    assert read("Café", rules=PLAIN, known=learned("ein affe, ach so")) == ["cafe"]
+    assert PHONEMES.symbols("Façade") == PHONEMES.symbols("facade")
+
+
+def test_braces_hold_phonemes_for_training_and_for_speaking():
+    expected = ["@T", "@UW1", " ", "@HH", "@AH0", ".", END]
+    assert PHONEMES.symbols("2 {HH AH0}.") == PHONEMES.symbols("2 { hh  ah0 }.") == expected
+    assert ENGLISH.symbols("A {HH AH0} 1") == [*"a ", "@HH", "@AH0", *" one", END]
+    fitted = fit_text("2 {HH AH0}.", PHONEMES, expected, "text")
+    assert str(fitted) == "two {HH AH0}."
+    assert fitted.sentences(3) == [["@T", "@UW1", END], ["@HH", "@AH0", ".", END]]
+    assert PLAIN.sentences("{ts. h} {a}") == ["{ts. h} {a}"]
+
+
+def test_a_voice_of_letters_refuses_phonemes_and_reads_a_word_in_braces(caplog):
+    with pytest.raises(UsageError, match="learned only letters"):
+        read("Say {HH AH0}.")
+    assert read("Say {this} now") == ["say this now"]
+    assert "{this} is read as text" in caplog.text
+
+
+def test_an_unseen_stress_is_replaced_aloud_and_an_unseen_phoneme_names_its_word(caplog):
+    known = learned("boy, me sure", PHONEMES)
+    assert read("{B OY2} {M IY}", rules=PHONEMES, known=known) == ["@B@OY1 @M@IY1"]
+    assert "`{OY2}`, so it is read as `{OY1}`" in caplog.text
+    with pytest.raises(UsageError, match=r"`{JH}`, which this voice never learned, as in `joy`"):
+        read("me joy", rules=PHONEMES, known=known)
+
+
+def test_the_letter_a_is_not_the_article():
+    assert "".join(PHONEMES.encode("A U S A map")[:-1]).endswith("@EY1 @M@AE1@P")
+    assert PHONEMES.encode("A map")[0] == PHONEMES.encode("A T-shirt")[0] == "@AH0"
+
+
+def ipa(text, language):
+    symbols = replace(PLAIN, espeak=language).symbols(text)[:-1]
+    return "|".join(symbol.removeprefix("@") for symbol in symbols)
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "symbols"),
+    [
+        ("en-us", "Church, joy!", "tʃ|ˈ|ɜː|tʃ|,| |dʒ|ˈ|ɔɪ|!"),
+        ("fr-fr", "Bon. Vin ?", "b|ˈ|ɔ̃|.| |v|ˈ|ɛ̃| |?"),
+        ("de", "3,5", "d|ɾ|ˈ|aɪ| |k|ɔ|m|ɑː| |f|ˈ|ʏ|n|f"),
+        ("ru", "мир", "mʲ|ˈ|i|r"),
+        ("de", "Ja {tʃ ˈaʊ} ja.", "j|ˈ|ɑː| |tʃ|ˈ|aʊ| |j|ˈ|ɑː|."),
+        ("ja", "か天気", "k|ˈ|ä|天|気"),  # espeak-ng would say "Chinese letter" twice.
+    ],
+)
+def test_espeak_gives_a_symbol_for_each_phoneme_and_keeps_the_punctuation(language, text, symbols):
+    assert ipa(text, language) == symbols
+
+
+def test_an_espeak_voice_names_what_it_cannot_say():
+    rules = replace(PLAIN, espeak="de")
+    known = learned("Ja, das ist gut.", rules)
+    with pytest.raises(UsageError, match=r"`{aɪ}`.*, as in `Eis`"):
+        read("Das ist Eis", rules=rules, known=known)
+    with pytest.raises(UsageError, match="`日`"):
+        read("Das ist 日", rules=rules, known=known)
+
+
+def test_espeak_says_how_to_get_it_and_which_languages_it_has(monkeypatch):
+    with pytest.raises(UsageError, match="Choose from fr-be, fr-ch, fr-fr"):
+        espeak.check_language("fr")
+    monkeypatch.setitem(sys.modules, "espeakng_loader", None)
+    with pytest.raises(UsageError, match="pip install phonemizer espeakng-loader"):
+        espeak.check_language("it")

@@ -1,6 +1,7 @@
 """Clips and corpora: trimmed audio, cached mels, and what is derived from a whole corpus."""
 
 import functools
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -10,7 +11,8 @@ import librosa
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.io import Levels, measure_levels, probe, read_audio
+from ampkit.audio.io import read_audio
+from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.mel import MelPreset, log_mel
 from ampkit.audio.world import MIN_SAMPLE_RATE, rough_pitch
 from ampkit.data.cache import (
@@ -23,15 +25,19 @@ from ampkit.data.cache import (
 from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.split import HashSplit
 from ampkit.data.stats import count_symbols
+from ampkit.dictionary import entries
 from ampkit.errors import BadFile, NothingUsable, Problem, UsageError
 from ampkit.speech.config import FeatureConfig, SpeechDataConfig
 from ampkit.speech.corpus.discovery import Utterance
 from ampkit.speech.text.english import looks_english
-from ampkit.speech.text.symbols import END, TextRules, format_symbols
+from ampkit.speech.text.espeak import check_language
+from ampkit.speech.text.symbols import TextRules, format_symbols
+
+log = logging.getLogger(__name__)
 
 Digest = Callable[[Path], str]
 
-_KIND = "mel-3"  # Names the cache's entries. Raise the number when their contents change.
+_KIND = "mel-4"  # Names the cache's entries. Raise the number when their contents change.
 # The margin kept at each end, so that trimming does not cut off soft consonants.
 _MARGIN_SECONDS = 0.05
 _SILENT = 1e-4  # Audio with a lower peak is silent. This is 3 steps of a 16-bit sample.
@@ -53,8 +59,7 @@ class Analysis:
         preset, path = self.preset, utterance.audio
         samples = read_audio(path, preset.sample_rate, utterance.span)
         if np.abs(samples).max(initial=0.0) < _SILENT:
-            mixed = " once its channels are mixed" if probe(path).channels > 1 else ""
-            raise BadFile(path, f"is silent{mixed}", "Record it again, or remove the line")
+            raise BadFile(path, "is silent", "Record it again, or remove the line")
         if self.trim_db:
             _, (start, stop) = librosa.effects.trim(
                 samples - samples.mean(),
@@ -146,19 +151,38 @@ class Corpus:
     def symbol_counts(self, rules: TextRules) -> tuple[Counter[str], list[Problem]]:
         """Count each symbol, and return a warning for each line that introduces a rare one."""
         lines = (clip.utterance for clip in self.clips.values())
-        uses = ((x.file, x.line, (s for s in rules.symbols(x.text) if s != END)) for x in lines)
+        uses = ((x.file, x.line, rules.symbols(x.text, training=True)[:-1]) for x in lines)
         return count_symbols(uses, format_symbols)
 
     def text_rules(self, features: FeatureConfig) -> TextRules:
         """Choose the text rules from the settings and from the language of the transcripts."""
         texts = [clip.utterance.text for clip in self.clips.values()]
-        english = looks_english(texts) if features.english is None else features.english
-        english = english or features.phonemes
+        phonemes = features.phonemes and not features.espeak
+        if features.english is not None:
+            english = features.english
+        elif features.espeak:
+            english = features.espeak.startswith("en-")
+        else:
+            english = looks_english(texts)
+            if phonemes and not english:
+                log.warning(
+                    "features.phonemes reads English, and the transcripts do not look English. "
+                    "For another language, set features.espeak to its code, such as de."
+                )
+        english = english or phonemes
         # Detect Turkish, where ı is half as common as i. The threshold ignores a few Turkish names
         # in other text.
         whole = "".join(texts)
         dotless_i = not english and 10 * whole.count("ı") > whole.count("i")
-        return TextRules(features.lowercase, english, features.phonemes, dotless_i)
+        return TextRules(features.lowercase, english, phonemes, dotless_i, features.espeak)
+
+
+def check_phonemes(features: FeatureConfig) -> None:
+    """Raise if the source of phonemes is missing, so that a run fails before the slow analysis."""
+    if features.espeak:
+        check_language(features.espeak)
+    elif features.phonemes:
+        entries()
 
 
 def require_clips(clips: Mapping[str, Clip], problems: Mapping[str, Problem]) -> None:

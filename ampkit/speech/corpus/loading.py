@@ -12,11 +12,10 @@ from ampkit.audio.mel import PRESETS
 from ampkit.data.cache import cache_root, file_digest, run_jobs, usable_cores
 from ampkit.data.split import check_names
 from ampkit.data.stats import CorpusReport
-from ampkit.dictionary import pronounce
 from ampkit.errors import BadFile, Problem, some_of
 from ampkit.report.console import report_excluded, track
 from ampkit.speech.config import FeatureConfig, SpeechConfig, SpeechDataConfig
-from ampkit.speech.corpus.clips import Analysis, Clip, Corpus, require_clips
+from ampkit.speech.corpus.clips import Analysis, Clip, Corpus, check_phonemes, require_clips
 from ampkit.speech.corpus.demo import demo_corpus
 from ampkit.speech.corpus.discovery import (
     AudioFinder,
@@ -51,8 +50,7 @@ def load_corpus(
     `report` is called with the excluded clips twice: before the mels are computed, which may take
     minutes, and afterwards with the clips that failed only then.
     """
-    if features.phonemes:
-        pronounce("")  # If the dictionary is not installed, fail before the slow analysis.
+    check_phonemes(features)
     cache, analysis = cache_root(data.cache), Analysis(PRESETS[features.mel], features.trim_db)
     listing = list_corpus(
         Path(data.root) if data.root else demo_corpus(cache),

@@ -1,22 +1,20 @@
-"""Turning text in any script into a model's symbols, and splitting it into sentences."""
+"""Turning text in any script into a model's symbols: letters, or phonemes."""
 
-import logging
 import re
 import unicodedata
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from ampkit.dictionary import pronounce
-from ampkit.errors import BadFile, UsageError
-from ampkit.io import ALL_CODE_PAGES, numbered_lines, read_text
+from ampkit.speech.text import espeak
 from ampkit.speech.text.english import spell_out
-
-log = logging.getLogger(__name__)
+from ampkit.speech.text.sentences import BRACES, split_sentences
 
 # This symbol ends every text, and gives attention a place to stay when the speech is over.
 END = "<end>"
+PHONEME = "@"  # The prefix that tells a phoneme from a letter.
+HANGUL = re.compile("[가-힣]+")
 
 # Replace typographic punctuation with ASCII, and remove invisible characters.
 _PLAIN = str.maketrans(
@@ -26,16 +24,21 @@ _PLAIN = str.maketrans(
     | dict.fromkeys("\0\u00ad\u200b\u200e\u200f\u2060\ufeff", "")
     | {"…": "..."}
 )
-_WORD = re.compile(r"([a-zA-Z]+(?:'[a-zA-Z]+)*)")
-_PHONEME = "@"  # The prefix that tells a phoneme from a letter.
+# While English is spelled out, a character of a private-use plane stands for each pair of braces.
+_PLACEHOLDERS = 0xF0000
+_WORD = re.compile(r"([^\W\d_]+(?:'[^\W\d_]+)*)")
 _SPELLED_ONE_IN = 8  # One training word in this many keeps its letters.
-
-# The full stop of an initial or of "St." does not end a sentence.
-_SENTENCE_END = re.compile(
-    r"(?<!\b\w\.)(?<!\b[sS]t\.)(?<=[.!?])\s+|(?<=[.!?][\"')])\s+|(?<=[。！？।؟])\s*"
+# Beside another single capital, as in `U S A`, an A is the letter and not the article.
+_LETTER_A = re.compile(r"(?<=\b[A-Z] )A\b(?!')|\bA(?= [A-Z]\b(?![-']))")
+# espeak-ng drops punctuation, so a text is given to it in clauses.
+_PAUSE = re.compile(
+    r"""( \ ?(?:
+        [!?"()\[\]«»¿¡—–、。，！？；：「」،؟।] | (?<!\S)-(?!\S)
+        | [,;:](?!\d)                                    # But not within 3,50 or 9:30.
+        | (?<!\b\w)(?<!\b\d\d)\.(?!\w) | \.(?![\w\ ])    # Nor after an initial or an ordinal.
+    )\ ? | ^\  | \ $ )""",
+    re.VERBOSE,
 )
-# Where to split a long sentence, in order of preference: punctuation, a space, anywhere.
-_BREAKS = (re.compile(r"[,;:—、，；،]\s*"), re.compile(r"\s+"), re.compile(r"\B|\b"))
 
 
 @dataclass(frozen=True)
@@ -44,28 +47,89 @@ class TextRules:
 
     lowercase: bool
     english: bool
-    phonemes: bool
+    phonemes: bool  # Whether words are looked up in CMUdict.
     dotless_i: bool  # In Turkish and Azeri, the lower case of I is ı.
+    espeak: str | None = None  # The language in which espeak-ng gives the phonemes.
+    jamo: bool = True  # Whether a Hangul syllable is taken apart into its letters.
+    braces: bool = True  # Whether `{HH AH0}` is read as phonemes.
 
     def normalise(self, text: str) -> str:
+        """Write a text as it is said. Its capitals stay, and so does whatever is in braces."""
         text = unicodedata.normalize("NFC", text).translate(_PLAIN)
         if self.english:
-            text = spell_out(text)
-        if self.lowercase:
-            # Replace İ and I first: str.lower turns İ into two characters, and never gives ı.
-            text = text.replace("İ", "i").replace("I", "ı" if self.dotless_i else "i").lower()
-        return " ".join(unicodedata.normalize("NFC", text).split())
+            spans = dict.fromkeys(span[0] for span in BRACES.finditer(text) if self.braces)
+            marks = {span: chr(_PLACEHOLDERS + number) for number, span in enumerate(spans)}
+            text = spell_out(BRACES.sub(lambda span: marks.get(span[0], span[0]), text))
+            text = text.translate({ord(mark): span for span, mark in marks.items()})
+        return " ".join(text.split())
+
+    def sentences(self, words: str) -> list[str]:
+        """Split a normalised text. In English it has no abbreviation left."""
+        return split_sentences(words, abbreviated=not self.english)
 
     def symbols(self, text: str, *, training: bool = False) -> list[str]:
-        """Return characters, or phonemes for the words that the dictionary has."""
-        text = self.normalise(text)
+        """Return the symbols of a text as it is written."""
+        return self.encode(self.normalise(text), training=training)
+
+    def encode(self, words: str, *, training: bool = False) -> list[str]:
+        """Return the symbols of a normalised text."""
         symbols: list[str] = []
-        for index, part in enumerate(_WORD.split(text) if self.phonemes else [text]):
-            # Train on some words as letters, so that the voice can read words outside CMUdict.
-            spelled = training and zlib.crc32(f"{index} {text}".encode()) % _SPELLED_ONE_IN == 0
-            phonemes = pronounce(part.lower()) if index % 2 and not spelled else None
-            symbols += [_PHONEME + phoneme for phoneme in phonemes] if phonemes else part
+        for part, is_phonemes in self.parts(words):
+            if is_phonemes:
+                symbols += self._written_phonemes(part)
+            elif self.espeak:
+                symbols += self._espeak_phonemes(part, self.espeak)
+            elif self.phonemes:
+                symbols += self._dictionary_phonemes(part, training)
+            else:
+                symbols += self._letters(part)
         return [*symbols, END]
+
+    def parts(self, words: str) -> list[tuple[str, bool]]:
+        """Divide a text into parts, each with whether it was in braces."""
+        parts = BRACES.split(words) if self.braces else [words]
+        return [(part, index % 2 == 1) for index, part in enumerate(parts)]
+
+    def fold_case(self, words: str) -> str:
+        if not self.lowercase:
+            return words
+        # Replace İ and I first: str.lower turns İ into two characters, and never gives ı.
+        words = words.replace("İ", "i").replace("I", "ı" if self.dotless_i else "i").lower()
+        return unicodedata.normalize("NFC", words)
+
+    def _letters(self, words: str) -> str:
+        words = self.fold_case(words)
+        if self.jamo:
+            return HANGUL.sub(lambda syllables: unicodedata.normalize("NFD", syllables[0]), words)
+        return words
+
+    def _written_phonemes(self, phonemes: str) -> list[str]:
+        names = phonemes.split()
+        if self.espeak:
+            names = espeak.split_phonemes("_".join(names))
+        return [PHONEME + (name.upper() if self.phonemes else name) for name in names]
+
+    def _dictionary_phonemes(self, words: str, training: bool) -> Iterator[str]:
+        """Yield CMUdict's phonemes, or the letters of a word that it lacks."""
+        letter_names = {match.start() for match in _LETTER_A.finditer(words)}
+        position, folded = 0, self.fold_case(words)
+        for index, part in enumerate(_WORD.split(words)):
+            # Train on some words as letters, so that the voice can read words outside CMUdict.
+            spelled = training and zlib.crc32(f"{index} {folded}".encode()) % _SPELLED_ONE_IN == 0
+            entry = "a." if position in letter_names and part == "A" else _unaccented(part.lower())
+            phonemes = pronounce(entry) if index % 2 and not spelled else None
+            yield from [PHONEME + x for x in phonemes] if phonemes else self._letters(part)
+            position += len(part)
+
+    def _espeak_phonemes(self, words: str, language: str) -> Iterator[str]:
+        """Yield espeak-ng's phonemes, with the punctuation and any script that it cannot read."""
+        for index, clause in enumerate(_PAUSE.split(words)):
+            parts = [(clause, False)] if index % 2 else espeak.readable_parts(clause, language)
+            for part, readable in parts:
+                if readable:
+                    yield from _spaced(espeak.phonemize(part, language))
+                else:
+                    yield from self._letters(part)
 
 
 def is_spoken(symbol: str) -> bool:
@@ -73,89 +137,38 @@ def is_spoken(symbol: str) -> bool:
     return symbol != END and (len(symbol) > 1 or unicodedata.category(symbol)[0] not in "PZC")
 
 
-def unknown_symbols(
-    text: str, rules: TextRules, vocabulary: Collection[str], *, training: bool = False
-) -> list[str]:
-    """Return the symbols of `text` that are not in `vocabulary`, each once.
+def is_phoneme(symbol: str) -> bool:
+    return len(symbol) > 1 and symbol.startswith(PHONEME)
 
-    With `training`, this includes the letters of the words that training leaves spelled out.
+
+def unknown_symbols(text: str, rules: TextRules, vocabulary: Collection[str]) -> list[str]:
+    """Return the symbols that a transcript needs and `vocabulary` lacks, each once.
+
+    These include the letters of the words that training leaves spelled out.
     """
     symbols = rules.symbols(text)
-    if training and rules.phonemes:
+    if rules.phonemes:
         symbols += rules.symbols(text, training=True)
     return list(dict.fromkeys(symbol for symbol in symbols if symbol not in vocabulary))
 
 
 def format_symbols(symbols: Iterable[str]) -> str:
     """List symbols so that look-alikes and invisible ones can be told apart."""
-    return ", ".join(
-        f"`{x}`" if x.isascii() and x.isprintable() else f"`{x}` (U+{ord(x):04X})" for x in symbols
-    )
+    return ", ".join(map(_format_symbol, symbols))
 
 
-def read_text_file(path: Path, encoding: str | None) -> dict[str, str]:
-    """Return a file's non-blank lines, keyed by `path:number`."""
-    lines = numbered_lines(read_text(path, encoding, ALL_CODE_PAGES))
-    texts = {f"{path}:{number}": line for number, line in lines if line.strip()}
-    if not texts:
-        raise BadFile(path, "is empty", "Write one sentence a line")
-    return texts
+def _format_symbol(symbol: str) -> str:
+    if is_phoneme(symbol):
+        return f"`{{{symbol[1:]}}}`"
+    if symbol.isascii() and symbol.isprintable():
+        return f"`{symbol}`"
+    return f"`{symbol}` (U+{ord(symbol):04X})"
 
 
-def split_for_synthesis(
-    text: str, rules: TextRules, vocabulary: Collection[str], longest: int, place: str
-) -> list[list[str]]:
-    """Return the symbols of each sentence. One with more than `longest` symbols is split.
-
-    `place` says where the text is from, for messages.
-    """
-    text = words_to_say(text, rules, vocabulary, place)
-    parts = (part for one in _SENTENCE_END.split(text) for part in _split_long(one, rules, longest))
-    return [symbols for symbols in map(rules.symbols, parts) if any(map(is_spoken, symbols))]
+def _spaced(words: Iterable[Iterable[str]]) -> list[str]:
+    return [symbol for word in words for symbol in (" ", *(PHONEME + x for x in word))][1:]
 
 
-def words_to_say(text: str, rules: TextRules, vocabulary: Collection[str], place: str) -> str:
-    """Normalise a user's text, and fit it to the vocabulary. Raise if it cannot be spoken."""
-    text = _fit_to_vocabulary(rules.normalise(text), rules, vocabulary, place)
-    if not any(map(is_spoken, text)):
-        raise UsageError(f"{place}: has nothing to say. Write at least one word.")
-    return text
-
-
-def _fit_to_vocabulary(text: str, rules: TextRules, vocabulary: Collection[str], place: str) -> str:
-    """Drop unknown punctuation and accents with a warning. Raise for any other unknown symbol."""
-    unknown = unknown_symbols(text, rules, vocabulary)
-    bare = {x: unicodedata.normalize("NFD", x)[0] for x in unknown if len(x) == 1}
-    swaps = {x: letter for x, letter in bare.items() if letter in vocabulary}
-    gap = " " if " " in vocabulary else ""
-    swaps |= {x: "" if x == "'" else gap for x in unknown if not is_spoken(x)}
-    swaps |= {x: "" for x in bare if unicodedata.category(x) == "Mn" and unicodedata.combining(x)}
-    refused = [symbol for symbol in unknown if symbol not in swaps]
-    if refused:
-        known = "".join(x for x in vocabulary if len(x) == 1 and x != END)
-        listed = f" It knows: {known.strip()}" if len(known) <= 100 else ""
-        raise UsageError(
-            f"{place}: has {format_symbols(refused)}, which this voice never learned. "
-            f"Write that in other letters.{listed}"
-        )
-    for symbol, swap in swaps.items():
-        outcome = f"is read as `{swap}`" if swap.strip() else "is left out"
-        log.warning(
-            "%s: this voice never learned %s, so it %s.", place, format_symbols([symbol]), outcome
-        )
-    return text.translate(str.maketrans(swaps))
-
-
-def _split_long(sentence: str, rules: TextRules, longest: int) -> Iterator[str]:
-    """Split near the middle until each part fits: attention fails on unusually long texts."""
-    if len(sentence) < 2 or len(rules.symbols(sentence)) <= longest:
-        yield sentence
-        return
-    size = len(sentence)
-    cuts = (
-        [match.end() for match in kind.finditer(sentence) if size / 5 <= match.end() <= size * 0.8]
-        for kind in _BREAKS
-    )
-    cut = min(next(filter(None, cuts)), key=lambda cut: abs(cut - size / 2))
-    yield from _split_long(sentence[:cut], rules, longest)
-    yield from _split_long(sentence[cut:], rules, longest)
+def _unaccented(word: str) -> str:
+    """Spell a loanword as CMUdict does, which has cafe and facade."""
+    return "".join(x for x in unicodedata.normalize("NFD", word) if not unicodedata.combining(x))
