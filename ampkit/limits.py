@@ -11,7 +11,8 @@ MB = 10**6
 
 LIST_BYTES = 100 * MB  # A transcript list or a Kaldi table: over half a million clips.
 TEXT_BYTES = 20 * MB  # Any other text file, and a score once it is unpacked.
-YAML_BYTES = MB
+YAML_BYTES = MB  # The configs of an nnsvs model.
+MIDI_BYTES = 2 * MB  # A song with a full band has about a tenth of a megabyte.
 LINE_CHARACTERS = 100_000
 LABEL_CHARACTERS = 2000  # An HTS full-context label has about 300.
 LABELS = 100_000
@@ -25,10 +26,13 @@ SAMPLE_RATE = 384_000
 
 XML_DEPTH = 50  # MusicXML needs about 10.
 XML_ELEMENTS = 1_000_000
+YAML_DEPTH = 50  # A .ustx file needs 8.
+YAML_VALUES = 2_000_000  # In a .ustx file, with its aliases expanded. A curve's point has two.
 SCORE_SYMBOLS = 100_000  # Bars, notes and marks, in all parts.
 BAR_SYMBOLS = 2000
 NOTE_DETAILS = 200  # XML elements inside one note or mark.
 PARTS = 200
+BEATS, BEAT_UNIT = 64, 256  # The two numbers of a time signature.
 LYRIC_CHARACTERS = 200
 NOTES = 20_000  # Notes in one part, after expanding repeats.
 BARS = 5000  # Bars in one part, after expanding repeats.

@@ -11,7 +11,8 @@ BUILT_IN = {
         importer="mdn_svs.nnsvs:open_nnsvs_model",
         synthesis_help="""
 To sing, as in score=song.musicxml out=song.wav:
-  score        MusicXML (.musicxml, .xml, .mxl), UST, or full-context labels (.lab)
+  score        MusicXML (.musicxml, .xml, .mxl), .ust, .ustx, MIDI with lyrics (.mid, .kar),
+               or full-context labels (.lab)
   out          a .wav file
   part         the part's name, or its number from the top; by default the first with lyrics
   table        a .table file, from lyrics to phonemes; kana need none

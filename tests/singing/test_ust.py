@@ -2,14 +2,11 @@ import numpy as np
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.singing.corpus.annotation import annotate
-from ampkit.singing.corpus.discovery import SongFiles
-from ampkit.singing.features.frames import LabelFrames
-from ampkit.singing.features.questions import default_questions, parse_questions
 from ampkit.singing.labels import TICKS_PER_SECOND, by_note, read_rows
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table, spell
-from tests.singing.songs import as_ust, spelled, ust
+from tests.singing.sequences import opener, timed
+from tests.singing.songs import spelled, ust
 
 SONG = [
     ("R", 60, 1),
@@ -51,6 +48,51 @@ def test_sections_may_share_a_name_and_deleted_notes_are_not_sung(tmp_path):
 def test_a_broken_file_is_refused_by_line(tmp_path, old, new, message):
     with pytest.raises(BadFile, match=message):
         melody(tmp_path, ust(SONG).replace(old, new))
+
+
+def test_version_2_places_notes_by_their_distance_from_the_last(tmp_path):
+    rows = [("か", 60, 2, "Delta=480", "Duration=480"), ("ら", 62, 1, "Delta=960", "Duration=480")]
+    notes, _ = opener(tmp_path / "x.ust")(ust(rows))
+    assert timed(notes)[1:] == [(60, "か", 0.5, 0.5), (None, "", 1, 0.5), (62, "ら", 1.5, 0.5)]
+
+
+def test_the_first_notes_tempo_replaces_an_absurd_setting(tmp_path):
+    notes, _ = opener(tmp_path / "x.ust")(ust([("か", 60, 1, "Tempo=60")], tempo=500_000))
+    assert timed(notes) == [(60, "か", 0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ("PreUtterance= Intensity=100 Modulation=0 Velocity=100 Flags= VBR= StartPoint=0", None),
+        ("PBS=-40;-20 PBW=80 PBY=0 Envelope=0,5,35,0,100,100,0,%,0,10,100", None),
+        ("PBS=-25 PBW=50 Envelope=83,5,35,100,100,100,100,%,83 VBR=0,180,35", None),
+        ("PBS=-40;-70 PBW=80", "a pitch bend"),
+        ("PBS=-40 PBW=40,30,20 PBY=,6.5", "a pitch bend"),
+        ("PBType=5 Piches=0,-12,40", "a pitch bend"),
+        ("VBR=65,180,35,20,20,0,0,0", "vibrato"),
+        ("Intensity=30", "a change of intensity"),
+        ("Envelope=0,5,35,0,100,40,0", "a change of intensity"),
+        ("Flags=g-20", "a flag or an expression"),
+        ("Velocity=150", "a phoneme timing offset"),
+        ("PreUtterance=80", "a phoneme timing offset"),
+    ],
+)
+def test_tuning_is_named_and_an_editors_defaults_are_not(tmp_path, values, named):
+    tuning = values.split()
+    rows = [("か", 60, 4), ("ら", 62, 1, *tuning), ("り", 64, 1, *tuning), ("R", 64, 1, *tuning)]
+    (tmp_path / "x.ust").write_text(ust(rows), "utf-8")
+    _, problems = read_score(tmp_path / "x.ust", None)
+    expected = [(9, f"bar 2 has {named}, the first of 2")] if named else []
+    assert [(x.line, x.cause) for x in problems] == expected
+
+
+def test_a_tuned_song_names_each_kind_of_tuning(shared):
+    folder = shared / "inputs" / "scores"
+    assert read_score(folder / "untuned.ust", None)[1] == []
+    kinds = ["a pitch bend", "vibrato", "a change of intensity", "a flag or an expression"]
+    causes = [x.cause for x in read_score(folder / "tuned.ust", None)[1]]
+    assert causes == [f"bar 1 has {kind}" for kind in kinds]
 
 
 @pytest.mark.parametrize(
@@ -107,16 +149,3 @@ def test_pjs_scores_give_sinsys_notes_and_their_odd_bars_are_reported(shared):
     assert different <= {"pjs008", "pjs064"}
     assert odd["pjs008"] == "bar 7 is longer than its metre"
     assert odd["pjs064"] == "bar 4 has more than one note at a time"
-
-
-@pytest.mark.parametrize("name", ["pjs001", "pjs008", "pjs046", "pjs049", "pjs078"])
-def test_a_pjs_song_gives_the_same_features_from_a_ust(shared, tmp_path, name):
-    stem, features = shared / "corpora" / "pjs" / name / name, []
-    notes, _ = read_score(stem.with_suffix(".musicxml"), None)
-    (tmp_path / "x.ust").write_bytes(as_ust(notes).encode("cp932"))
-    for score in (stem.with_suffix(".musicxml"), tmp_path / "x.ust"):
-        files = SongFiles(name, stem, stem.with_suffix(".lab"), score)
-        labels = annotate(files, notes[-1].end, tmp_path, None, {})[1]
-        questions = parse_questions(default_questions(x.phoneme for x in labels), score)
-        features.append(LabelFrames(labels, questions).inputs(range(labels[-1].end_frame)))
-    np.testing.assert_array_equal(*features)

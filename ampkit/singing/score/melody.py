@@ -37,7 +37,7 @@ class Note:
     tempo: float
     bar: Bar
     chord: bool = False  # For a chord, `pitch` is the top note.
-    line: int | None = None  # The line in a UST file, for messages.
+    line: int | None = None  # The line in a UST or .ustx file, for messages.
     # Whether the lyric goes on with the word of the last lyric before it, as "y" in "man-y".
     continues_word: bool = False
 

@@ -1,0 +1,1 @@
+"""UTAU's .ust and OpenUtau's .ustx."""
