@@ -16,6 +16,7 @@ from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table
 from ampkit.speech.corpus.discovery import list_corpus
 from tests.helpers import summary
+from tests.singing.sequences import clip, ustx, ustx_note
 from tests.singing.songs import musicxml, note, read, ust
 
 LIST = "a|彼は言った、こんにちは。\nb|今日は晴れです。\nc|ありがとうございます。\n"
@@ -52,6 +53,7 @@ FORMATS = {
     "x.hed": (questions, 'QS "母音" {*-a+*,*-i+*}\nCQS "e1" {/E:(\\NOTE)]}\n'),
     "x.table": (table, "か k a\nきょ ky o\nん N\n"),
     "x.ust": (melody, ust([("R", 60, 1), ("きょ", 60, 1), ("う", 62, 2)]).replace("\r", "")),
+    "x.ustx": (melody, ustx(clip(ustx_note(1, 1, 60, "きょ"), ustx_note(2, 2, 62, "う")))),
     "x.musicxml": (melody, DECLARED.format("UTF-8") + SCORE),
     "x.csv": (clips, LIST),
     "text": (lambda path: clips(path.parent), LIST.replace("|", " ")),
@@ -115,6 +117,11 @@ OWN = {
         "comments": IN_LINES["comments"],
         "tabs": lambda text: text.replace("=", "\t=\t"),
         "quotes": lambda text: re.sub("=(.*)", r'="\1"', text),
+    },
+    "x.ustx": {
+        "comments": lambda text: "# 注\n" + text.replace("\n", " # A note.\n"),
+        "quotes": lambda text: re.sub(": ([^'\n]+)", r': "\1"', text),
+        "tabs": lambda text: text.replace(": ", ":\t"),
     },
     "x.musicxml": {
         "comments": lambda text: text.replace("<note>", "<!-- 注 --><note>"),
@@ -184,7 +191,7 @@ def test_cp1252_is_read_where_the_file_can_tell(folder, file, text):
     assert FORMATS[file][0](saved(folder / file, text.encode("cp1252"))) == expected
 
 
-@pytest.mark.parametrize("file", ["x.lab", "x.hed", "x.table", "x.ust"])
+@pytest.mark.parametrize("file", ["x.lab", "x.hed", "x.table", "x.ust", "x.ustx"])
 @pytest.mark.parametrize("word", ["é", "schön"])
 def test_cp1252_is_elsewhere_named_as_the_cause(folder, caplog, file, word):
     reader, clean = FORMATS[file]

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from oversized import CASES, NOTE, OPEN, close, score, set_up, ust
+from oversized import CASES, NOTE, OPEN, close, midi, score, set_up, ust, ustx
 
 from ampkit.audio.levels import measure_levels
 from ampkit.io import read_text
@@ -74,6 +74,7 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
     hed = written("a.hed", "".join(f'QS "q{n}" {{*-p{n}+*}}\n' for n in range(400 * times)))
     table = written("a.table", "".join(f"w{n} k a\n" for n in range(13_000 * times)))
     clips = written("a.csv", "".join(f"c{n}|Line {n} of many.\n" for n in range(13_000 * times)))
+    (folder / "a.mid").write_bytes(midi(notes))
     write_song(folder / "song", seed=0, phrases=8 * times)
     sung, melody = read_labels(labels), read_score(xml, None)[0]
     return {
@@ -81,6 +82,8 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
         "MusicXML": partial(read_score, xml, None),
         "with repeats": partial(read_score, repeated, None),
         "UST": partial(read_score, written("a.ust", ust(notes, 240)), None),
+        "ustx": partial(read_score, written("a.ustx", ustx(notes)), None),
+        "MIDI": partial(read_score, folder / "a.mid", None),
         "matching": lambda: full_context_labels(match_labels(sung, melody).notes),
         "questions": lambda: parse_questions(read_text(hed), hed),
         "table": partial(read_table, table, None),

@@ -42,6 +42,29 @@ def ust(notes: int, ticks: int = 120) -> str:
     return "".join(f"[#{n:04}]\nLength={ticks}\nLyric=あ\nNoteNum=60\n" for n in range(notes))
 
 
+def ustx(notes: int, ticks: int = 120) -> str:
+    """Return a project whose pitch curve has 20 points for each note."""
+    rows = (
+        f"  - {{position: {n * ticks}, duration: {ticks}, tone: 60, lyric: あ}}\n"
+        for n in range(notes)
+    )
+    points = "".join(f"    - {n}\n" for n in range(20 * notes))
+    curve = f"  curves:\n  - abbr: pitd\n    xs:\n{points}    ys:\n{points}"
+    return f"bpm: 240\nvoice_parts:\n- notes:\n{''.join(rows)}{curve}"
+
+
+def midi(notes: int, lyric: bytes = b"la", tracks: int = 1) -> bytes:
+    """Return a file of sixteenth notes, each with the lyric unless that is empty."""
+    text = b"\0\xff\x05" + bytes([len(lyric)]) + lyric if lyric else b""
+    events = (text + b"\0\x90\x3c\x40\x01\x3c\0") * notes
+    track = b"MTrk" + struct.pack(">I", len(events)) + events
+    return b"MThd" + struct.pack(">IHHH", 6, 1, tracks, 4) + track * tracks
+
+
+def _binary(make: Callable[[], bytes]) -> Callable[[Path], object]:
+    return lambda path: path.write_bytes(make())
+
+
 def _text(make: Callable[[], str]) -> Callable[[Path], object]:
     return lambda path: path.write_text(make(), "utf-8")
 
@@ -84,6 +107,17 @@ def _external() -> str:
     return score([NOTE.replace("あ", "&e;")], '<!DOCTYPE s [<!ENTITY e SYSTEM "song.lab">]>')
 
 
+def _aliases() -> str:
+    """Return YAML whose aliases expand to a billion values."""
+    lists = (f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9))
+    return f"a0: &a0 ha\n{''.join(lists)}"
+
+
+def _crowded() -> str:
+    note = "&n {position: 0, duration: 10, tone: 60}"
+    return f"voice_parts: [notes: [{note}{', *n' * limits.NOTES}]]"
+
+
 _XML, _LONG = "song.musicxml", "the limit is 60"
 _METRE = "<attributes><time><beats>99999</beats><beat-type>4</beat-type></time></attributes>"
 CASES = {
@@ -120,6 +154,14 @@ CASES = {
     "false size": Case("song.mxl", "cannot be unpacked", _archive(200 * limits.MB, claimed=99)),
     "UST notes": Case("song.ust", "20,000 notes", _text(lambda: ust(300_000))),
     "UST length": Case("song.ust", _LONG, _text(lambda: ust(1, 10**9))),
+    "ustx size": Case("song.ustx", "limit is 20 MB", _sparse(3000 * limits.MB)),
+    "ustx depth": Case("song.ustx", "50 levels", _text(lambda: "- " * 10**5)),
+    "ustx aliases": Case("song.ustx", "2,000,000 values", _text(_aliases)),
+    "ustx notes": Case("song.ustx", "20,000 notes", _text(_crowded)),
+    "ustx length": Case("song.ustx", _LONG, _text(lambda: ustx(1, 10**9))),
+    "MIDI size": Case("song.mid", "limit is 2 MB", _sparse(10 * limits.MB)),
+    "MIDI tracks": Case("song.mid", "200 tracks", _binary(lambda: midi(1, tracks=9000))),
+    "MIDI notes": Case("song.mid", "20,000 notes", _binary(lambda: midi(limits.NOTES + 1, b""))),
     "questions": Case("my.hed", "5,000 questions", _text(lambda: 'QS "a" {a}\n' * 10**6)),
     "wildcards": Case("my.hed", "2 inner wildcards", _text(lambda: r"CQS a {x*x*x*x*(\d+)}")),
     "table size": Case("my.table", "limit is 20 MB", _sparse(3000 * limits.MB)),
@@ -132,7 +174,7 @@ def set_up(case: Case, folder: Path) -> tuple[str, list[str]]:
     """Write a small corpus around the input. Return the command that reads it, and its keys."""
     path, speech = folder / case.file, case.file in ("metadata.csv", "clip.wav")
     usual = {"metadata.csv": "clip|Hello."} if speech else {"song.lab": "0 20000000 a"}
-    if not (speech or path.suffix in (".mxl", ".ust")):
+    if not (speech or path.suffix in (".mxl", ".ust", ".ustx", ".mid")):
         usual[_XML] = score([NOTE * 4])
     for name, text in usual.items():
         (folder / name).write_text(text, "utf-8")
