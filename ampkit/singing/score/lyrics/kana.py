@@ -1,16 +1,8 @@
-"""Converting a lyric to phonemes. It may be in a user's table, in kana, or phonemes already."""
+"""Kana, and the phonemes of a lyric that is in kana or is phonemes already."""
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-
-from ampkit.errors import BadFile, Problem
-from ampkit.io import content_lines, read_text, unquote
-from ampkit.singing.score.melody import Note
-
-Table = Mapping[str, Sequence[str]]
+from collections.abc import Collection
 
 _ROWS = {
     "": "あいうえお",
@@ -61,60 +53,9 @@ _MORA = re.compile(f"(.)([{''.join([*_SMALL_VOWELS, *_GLIDES])}]?)")
 _HIRAGANA = {code: code - 0x60 for code in range(ord("ァ"), ord("ヴ") + 1)}
 # Long-vowel marks add no phoneme, and neither does punctuation.
 _SILENT_MARKS = re.compile(r"[\s\-ー―‐~〜+*_、。,.!?'’・「」]")
-# UTAU's VCV lyrics name the last vowel first, and a voicebank's suffix may follow: "e み_D#4".
-_ALIAS = re.compile(r"(?:[-*aiueonN] +)?([ぁ-ゖァ-ー]+?)(?:[↑↓強弱\d]|[A-G][#b]?\d)*(?:_\S*)?")
-_HINT = re.compile(r".*\[(.+)\]")  # OpenUtau's phonetic hint, as in "read[r eh d]".
-# A header or title is recognised by a word of five letters or more, which no phoneme has.
-_HEADING = re.compile(r"\S{5,}|\S+ (.* )?[^\W\d_]{5,}( .*)?")
-_PUNCTUATION = ' ,.!?;:"“”()-'
-
-
-def read_table(path: Path, encoding: str | None) -> dict[str, list[str]]:
-    """Read lines of a lyric and its phonemes. As in ENUNU, the last line for a lyric counts."""
-    table: dict[str, list[str]] = {}
-    remedy = "Write it like `la l a`"
-    for number, line in content_lines(unicodedata.normalize("NFC", read_text(path, encoding))):
-        lyric, *phonemes = _cells(line)
-        if not table and _HEADING.fullmatch(" ".join([lyric, *phonemes])):
-            continue
-        if not phonemes:
-            raise BadFile(path, f"{lyric[:40]!r} has no phonemes", remedy, number)
-        for name in phonemes:
-            if re.search('[,;"=]', name):
-                raise BadFile(path, f"{name[:40]!r} is not a phoneme", remedy, number)
-        table[lyric] = phonemes
-    if not table:
-        raise BadFile(path, "holds no lyrics", "Write lines like `la l a`")
-    return table
-
-
-def _cells(line: str) -> list[str]:
-    line = re.split(r"\s# ", unquote(line))[0]
-    # Split at a comma only if no space follows, as in a spreadsheet's export. A lyric may itself
-    # end in a comma, as in `la, l a`.
-    cells = re.split(r"\t|(?<=.)[,;]+(?=\S|$)", line)
-    return [unquote(word) for cell in cells for word in unquote(cell).split()] or [line]
-
-
-def spell_lyrics(
-    notes: Sequence[Note], table: Table, known: Collection[str], vowels: Collection[str], path: Path
-) -> tuple[list[Note], list[Problem]]:
-    """Rewrite the lyrics of the score at `path` so that `lyric_phonemes` reads each note alone.
-
-    `known` is the phoneme set of the voice or the corpus, and `vowels` are its vowels.
-    """
-    return [replace(note, lyric=spell(note.lyric, table)) for note in notes], []
-
-
-def spell(lyric: str, table: Table) -> str:
-    """Take an editor's decorations off a lyric, and write its phonemes if `table` has them."""
-    lyric = unicodedata.normalize("NFC", lyric)
-    if lyric not in table and (found := _HINT.fullmatch(lyric)):
-        return found[1]
-    if lyric not in table and (found := _ALIAS.fullmatch(lyric)):
-        lyric = found[1]
-    bare = lyric.strip(_PUNCTUATION)
-    return next((" ".join(table[x]) for x in (lyric, bare, bare.lower()) if x in table), lyric)
+# Small kana belong to the mora before them, and ん, っ and ー to the syllable before them.
+_WRITTEN_MORA = re.compile(".[ぁぃぅぇぉゎゃゅょァィゥェォヮャュョ]*")
+_WRITTEN_SYLLABLE = re.compile(".[ぁぃぅぇぉゎゃゅょァィゥェォヮャュョんっンッー]*")
 
 
 def kana_table() -> dict[str, list[str]]:
@@ -141,6 +82,22 @@ def lyric_phonemes(lyric: str, known: Collection[str]) -> list[str] | None:
     if not all(character in _MORAE for character in kana):
         return None
     return [phoneme for mora in _MORA.findall(kana) for phoneme in _mora(*mora) if phoneme]
+
+
+def is_kana(lyric: str) -> bool:
+    return bool(lyric_phonemes(lyric, ()))
+
+
+def divide_kana(word: str, notes: int) -> list[str]:
+    """Divide a word between at most `notes` notes: by morae if each gets one, else by syllables."""
+    word = unicodedata.normalize("NFKC", word)
+    word = "".join(x for x in word if x == "ー" or not _SILENT_MARKS.match(x))
+    parts, morae = _WRITTEN_SYLLABLE.findall(word), _WRITTEN_MORA.findall(word)
+    if len(parts) > 1 and len(morae) <= notes:
+        return morae
+    if len(parts) > notes:
+        parts[notes - 1 :] = ["".join(parts[notes - 1 :])]
+    return parts
 
 
 def stray_marks(lyric: str) -> bool:

@@ -1,0 +1,62 @@
+"""Gathering a score's notes into words."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ampkit.singing.score.melody import Note
+
+FORCED = "!"  # Marks a phoneme that could be taken for a word, such as "ah".
+
+_NEXT_SYLLABLE = re.compile(r"\+\d*")
+_HOLD = re.compile(r"\+[~*].*|[\s\-ー―‐－–—~〜～+*_、。,.!?…'’;:\"“”]*")
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something that is not sung quite as it is written."""
+
+    what: str  # A sentence that is the same for every remark of its kind.
+    lyric: str
+    note: Note
+
+
+@dataclass
+class Word:
+    """A word's syllables as they are written, and the indices of its notes."""
+
+    syllables: list[str]
+    notes: list[int]  # One for each written syllable, then one for each `+` after the last.
+    bare: list[int] = field(default_factory=list)  # The notes with no lyric that follow.
+
+    @property
+    def name(self) -> str:
+        return "-".join(self.syllables)
+
+
+def holds_vowel(lyric: str) -> bool:
+    """Tell whether a lyric has no sound of its own."""
+    return bool(_HOLD.fullmatch(lyric) or _NEXT_SYLLABLE.fullmatch(lyric))
+
+
+def gather_words(notes: Sequence[Note], split: Callable[[str], list[str]]) -> list[Word]:
+    """List the words in order. `split` cuts a lyric that has syllables of several words."""
+    words: list[Word] = []
+    for index, note in enumerate(notes):
+        if note.pitch is None:
+            continue
+        if holds_vowel(note.lyric):
+            if words and _NEXT_SYLLABLE.fullmatch(note.lyric):
+                words[-1].notes.append(index)
+            elif words and not note.lyric and notes[index - 1].pitch is not None:
+                words[-1].bare.append(index)
+            continue
+        texts = split(note.lyric)
+        if words and note.continues_word:
+            word = words[-1]
+            # Notes between two written syllables only hold the first.
+            word.notes[len(word.syllables) :] = [index]
+            word.bare.clear()
+            word.syllables.append(texts.pop(0))
+        words += [Word([text], [index]) for text in texts]
+    return words
