@@ -98,7 +98,7 @@ def test_rests_by_other_names(tmp_path, rest, read_as):
 def test_n_is_a_consonant_in_arpabet(tmp_path):
     bars = [note(None, 2) + note("C4", 1, "no") + note("D4", 1, "now")]
     labels, problems = match(tmp_path, bars, "0 SP .9 N 1 OW 1.4 N 1.5 AW 2")
-    assert (pitches(labels), len(problems)) == ("SP N60 OW60 N62 AW62", 1)
+    assert (pitches(labels), len(problems)) == ("SP N60 OW60 N62 AW62", 0)
 
 
 def test_a_repeat_that_was_not_sung_matches_its_first_pass(tmp_path):

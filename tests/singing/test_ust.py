@@ -4,7 +4,7 @@ import pytest
 from ampkit.errors import BadFile
 from ampkit.singing.labels import TICKS_PER_SECOND, by_note, read_rows
 from ampkit.singing.score import read_score
-from ampkit.singing.score.lyrics import read_table, spell
+from ampkit.singing.score.lyrics import read_table, spell_lyrics
 from tests.singing.sequences import opener, timed
 from tests.singing.songs import spelled, ust
 
@@ -110,7 +110,9 @@ def test_a_tuned_song_names_each_kind_of_tuning(shared):
 )
 def test_lyrics_lose_their_decorations_and_follow_the_table(tmp_path, lyric, spelled):
     (tmp_path / "x.table").write_text("# mine\nlove\tl ah v\n\nを o\nを w o\n", "utf-8-sig")
-    assert spell(lyric, read_table(tmp_path / "x.table", None)) == spelled
+    (tmp_path / "x.ust").write_text(ust([(lyric, 60, 1)]), "utf-8")
+    notes, table = read_score(tmp_path / "x.ust", None)[0], read_table(tmp_path / "x.table", None)
+    assert spell_lyrics(notes, table, (), (), tmp_path)[0][0].lyric == spelled
 
 
 def test_a_table_line_with_no_phonemes_is_refused(tmp_path):
