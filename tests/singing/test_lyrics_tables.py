@@ -40,7 +40,7 @@ def read(path, text, encoding="utf-8"):
         ),
         ("x.table", "A A\nN n\nN N\n", "utf-8", {"A": "A", "N": "N"}),
         ("x.txt", "a\ta\nno\tn o\n", "utf-8", PINYIN),
-        ("x.txt", "a|a\nno|n o\n", "utf-8", PINYIN),
+        ("x.txt", "sep=|\na|a\n|\nno|n o\n", "utf-8", PINYIN),
         ("x.txt", "| pinyin| phonemes |\n|---|---|\n| a | a |\n| no | n o |\n", "utf-8", PINYIN),
         ("dsdict.yaml", DSDICT, "utf-8-sig", PINYIN),
         ("dsdict.YML", DSDICT.replace("\n", "\r\n"), "utf-16", PINYIN),

@@ -34,6 +34,10 @@ def test_a_word_is_sung_a_syllable_to_a_note(line, sung):
     assert spell(line, JAPANESE, WORDS) == (sung, "")
 
 
+def test_a_diphthong_stays_on_one_note_if_notes_are_short():
+    assert spell("ti|=ny", JAPANESE, {"tiny": "t a i n i"}) == ("t a i|n i", "")
+
+
 def test_a_table_of_syllables_is_read_syllable_by_syllable():
     table = {"xi": "x i", "an": "an", "xian": "x ian", "你": "n i", "好": "h ao"}
     assert spell("xi|=an|xian|你|=好|xi|=nv", PINYIN, table) == (
@@ -68,6 +72,7 @@ def test_a_word_that_is_pieced_together_from_other_words_is_named():
         ("read[r iy d]|reading[r eh d ih ng]|+", "r iy d|r eh|d ih ng"),
         ("read[r eh d ih ng]|=ing", "r eh|d ih ng"),
         ("no|a|I|rest|ah|!ah|[ay]|iy|l ah v", "n ow|ah|ay|r eh s t|aa|ah|ay|iy|l ah v"),
+        ("the|yao[ya ao]|[Chorus]", "dh ah|?ya ao|?chorus"),
         ("l aa|ah|ay|ow", "l aa|ah|ay|ow"),
         ("love|L AH1 V|l ax v", "l ah v|l ah v|l ah v"),
     ],

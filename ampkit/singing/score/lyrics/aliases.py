@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ampkit.singing.score.lyrics.kana import is_kana, lyric_phonemes
 from ampkit.singing.score.lyrics.romaji import to_kana
 from ampkit.singing.score.lyrics.tables import Table
-from ampkit.singing.score.lyrics.words import FORCED, Remark
+from ampkit.singing.score.lyrics.words import AS_PHONEMES, Remark
 from ampkit.singing.score.melody import Note
 
 # In UTAU and OpenUtau, these keep a lyric from the prefix map or from the phonemizer.
@@ -72,18 +72,14 @@ def resolve_aliases(
                 result[-1] = result[-1].extended(note.seconds, note.quarters)
                 continue
             lyric = _sung(alias, known, joins and joins_vowels) or lyric
-        if lyric in known and lyric != "n" and _is_forced(note.lyric):
-            lyric = FORCED + lyric
-        result.append(replace(note, lyric=lyric))
+        # A hint is phonemes, and so is a forced "ah", unless either is a Japanese alias.
+        forced = _HINT.search(note.lyric) or (_PREFIX.match(note.lyric) and lyric in known)
+        literal = forced and alias is None and note.lyric not in table and not is_kana(lyric)
+        result.append(replace(note, lyric=AS_PHONEMES + lyric if literal else lyric))
         ending = lyric_phonemes(to_kana(lyric) or lyric, known)
         if ending != []:
             vowel = ending[-1].lower() if ending else ""
     return result, remarks
-
-
-def _is_forced(lyric: str) -> bool:
-    """Tell whether a prefix or a hint says that a lyric is not a word."""
-    return bool(_PREFIX.match(lyric) or _HINT.search(lyric))
 
 
 def _plain_lyric(lyric: str, table: Table) -> str:

@@ -133,7 +133,7 @@ class English:
             found = [[*x[:-1], "N"] for x in self._entries(word[:-1] + "g") if x[-1] == "NG"]
         for form in (word.rstrip("'"), word.strip("'")):
             found = found or self._entries(form.strip(PUNCTUATION))
-        if found or "'" not in word or word.endswith("'s"):
+        if found or "'" not in word or word.endswith("'s") or len(word) <= _SHORTEST_PART:
             return [Reading(phonemes) for phonemes in found]
         for letter in "eoiau":
             found = found or self._entries(word.replace("'", letter, 1).replace("'", "e"))

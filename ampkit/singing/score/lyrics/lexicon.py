@@ -5,18 +5,16 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ampkit.singing.phonemes import BREAKS, SILENCES
 from ampkit.singing.score.lyrics import arpabet
 from ampkit.singing.score.lyrics.english import English, plain_word
 from ampkit.singing.score.lyrics.kana import divide_kana, is_kana
 from ampkit.singing.score.lyrics.romaji import Romaji, is_japanese
 from ampkit.singing.score.lyrics.syllables import count_syllables, divide
 from ampkit.singing.score.lyrics.tables import Table, look_up
-from ampkit.singing.score.lyrics.words import FORCED, Word
+from ampkit.singing.score.lyrics.words import AS_PHONEMES, PAUSES, Word
 
 # Among English words these are words too, although a voice may have phonemes of the same names.
 _ALSO_WORDS = frozenset({"a", "i", "o", "ah", "aw", "ay", "eh", "er", "ow", "oy", "uh"})
-_PAUSES = {name for name in SILENCES if name.lower() != "rest"} | BREAKS
 
 _CROWDED = "Such a word has more syllables than notes, so a note sings several"
 _STRETCHED = "Such a word has fewer syllables than are written, so a vowel is held"
@@ -39,7 +37,8 @@ class Lexicon:
     ) -> None:
         self._table, self._known, self._vowels = table, known, vowels
         self._notation = arpabet.Notation(known) if arpabet.is_arpabet(vowels) else None
-        texts = ["".join(word.syllables) for word in words if word.name not in _PAUSES]
+        texts = ["".join(word.syllables) for word in words]
+        texts = [x for x in texts if x not in PAUSES and not x.startswith(AS_PHONEMES)]
         self._romaji = Romaji.of(texts, known) if is_japanese(known, vowels) else None
         self._english = None
         # A voice of both languages sings a score in one of them.
@@ -99,7 +98,7 @@ class Lexicon:
         return self._divide(phonemes, notes) if phonemes else self._spell_kana(text, notes)
 
     def _spell_english(self, word: Word) -> Spelling | None:
-        if self._english is None or self._notation is None or word.name in _PAUSES:
+        if self._english is None or self._notation is None or word.name in PAUSES:
             return None
         syllables, notes = word.syllables, len(word.notes)
         reading = self._english.pronounce(syllables, notes)
@@ -130,7 +129,7 @@ class Lexicon:
 
     def _entry(self, text: str) -> Sequence[str] | None:
         """Return the table's phonemes, unless they are CMUdict's, which `English` reads."""
-        entry = None if text.startswith(FORCED) else look_up(self._table, text)
+        entry = look_up(self._table, text)
         if not entry or self._notation is None:
             return entry
         is_word = _is_latin(text) and entry is self._table.get(plain_word(text))
@@ -140,10 +139,8 @@ class Lexicon:
 
     def _phonemes(self, text: str) -> Sequence[str] | None:
         """Return a lyric's phonemes if it is written in them, even if the voice lacks some."""
-        if text.startswith(FORCED) and text[1:] in self._known:
-            return [text[1:]]
-        names = text.split()
-        if len(names) > 1 and not is_kana(text):
+        names = text.removeprefix(AS_PHONEMES).split()
+        if text.startswith(AS_PHONEMES) or (len(names) > 1 and not is_kana(text)):
             return self._notation.fit(names) if self._notation else names
         if self._english and text.lower() in _ALSO_WORDS:
             return None
@@ -152,7 +149,7 @@ class Lexicon:
         return names if text in self._known else None
 
     def _needs_dictionary(self, text: str) -> bool:
-        is_word = _is_latin(text) and text not in _PAUSES
+        is_word = _is_latin(text) and text not in PAUSES
         return is_word and not self._entry(text) and not self._phonemes(text)
 
     def _is_table_word(self, text: str) -> bool:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import jaconv
 
-from ampkit.singing.phonemes import BREAKS, SILENCES, UNDEFINED
+from ampkit.singing.phonemes import UNDEFINED
 from ampkit.singing.score.lyrics.kana import is_kana, lyric_phonemes
 from ampkit.singing.score.lyrics.tables import APOSTROPHES, PUNCTUATION
+from ampkit.singing.score.lyrics.words import PAUSES
 
 _PHONEMES = {*"aiueokstnhmyrwgzdbpfjv", "sh", "ch", "ts", *(f"{x}y" for x in "ktnhmrgdbpfv")}
 _SYLLABLE = r"(?:[kgnhbpmrsztdjf]y[auo]|(?:sh|ch|ts|dz|[kgsztdnhbpmyrwfjv])?[aiueo])"
@@ -35,7 +36,7 @@ def is_japanese(known: Collection[str], vowels: Collection[str]) -> bool:
     """Tell whether a voice has Japanese's own `N`, or else no sound of another language."""
     if "N" in vowels or {*"aiueoN"}.issubset(known):
         return True
-    others = set(known) - _PHONEMES - SILENCES - BREAKS - {UNDEFINED}
+    others = set(known) - _PHONEMES - PAUSES - {UNDEFINED, "rest", "vf"}
     # Marks such as `GlottalStop` belong to no language.
     return set(vowels) <= set("aiueoAIUEO") and not any(x.islower() for x in others)
 

@@ -15,7 +15,7 @@ from ampkit.singing.score.lyrics.kana import is_kana, lyric_phonemes
 from ampkit.singing.score.lyrics.lexicon import Lexicon
 from ampkit.singing.score.lyrics.romaji import is_japanese
 from ampkit.singing.score.lyrics.tables import Table, look_up
-from ampkit.singing.score.lyrics.words import Remark, gather_words, holds_vowel
+from ampkit.singing.score.lyrics.words import AS_PHONEMES, Remark, gather_words, holds_vowel
 from ampkit.singing.score.melody import ELISION, Note
 
 _LONGEST_NAME = 40  # Characters of a word that a message shows.
@@ -31,6 +31,8 @@ def spell_lyrics(
     `known` is the phoneme set of the voice or the corpus, and `vowels` are its vowels. A note of a
     word that cannot be read gets the whole word for its lyric. CVVC's transitions are merged away.
     """
+    # A corpus is first read with no vowels, in order to find them. ARPAbet's are known by name.
+    vowels = vowels or set(filter(is_vowel, known))
     notes, remarks = resolve_aliases(notes, table, known, japanese=is_japanese(known, vowels))
     remarks += [Remark(_NUMBERED, x.lyric, x) for x in notes if re.fullmatch(r"\+\d+", x.lyric)]
     words = gather_words(notes, partial(_split, table=table, known=known, vowels=vowels))
@@ -58,7 +60,7 @@ def spell_lyrics(
 
 def _split(lyric: str, table: Table, known: Collection[str], vowels: Collection[str]) -> list[str]:
     """Cut a lyric at its elisions, and at its spaces unless they are between phonemes."""
-    if lyric in table:
+    if lyric in table or lyric.startswith(AS_PHONEMES):
         return [lyric]
     texts = []
     for part in lyric.split(ELISION):

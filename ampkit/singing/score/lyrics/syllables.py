@@ -40,10 +40,9 @@ def _nuclei(phonemes: Sequence[str], vowels: Collection[str], notes: int) -> lis
     oral = [i for i in nuclei if phonemes[i] != "N"]
     if len(nuclei) > notes or len(oral) == 1:  # "m a N" is one syllable, however many notes it has.
         nuclei = oral
-    for i in reversed(nuclei[1:]):
-        if len(nuclei) > notes and phonemes[i - 1] in vowels:
-            nuclei.remove(i)
-    return nuclei
+    glides = [i for i in reversed(nuclei[1:]) if phonemes[i - 1] in vowels]
+    dropped = set(glides[: max(len(nuclei) - notes, 0)])
+    return [i for i in nuclei if i not in dropped]
 
 
 def _onset_length(between: Sequence[str], vowels: Collection[str]) -> int:

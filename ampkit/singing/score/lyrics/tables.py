@@ -26,7 +26,7 @@ _CMUDICT_COMMENT = ";;;"
 # A header or title is recognised by a word of five letters or more, which no phoneme has.
 _HEADING = re.compile(r"\S{5,}|\S+ (.* )?[^\W\d_]{5,}( .*)?")
 _BARRED = re.compile(r"\|?\s*+[^\s|]++\s*+\|(?!\\)")  # "|\" is a phoneme of X-SAMPA.
-_RULE = re.compile(r"\|[-:| ]+")  # The line under the header of a Markdown table.
+_RULE = re.compile(r"(sep=)?\|[-:| ]*")  # An empty row, or a line of Markdown's or of Excel's.
 _YAML_DEPTH = 10  # A dictionary needs 4.
 
 
@@ -40,7 +40,7 @@ def read_table(path: Path, encoding: str | None) -> dict[str, list[str]]:
         if not phonemes:
             raise BadFile(path, f"{lyric[:40]!r} has no phonemes", remedy, number)
         for name in phonemes:
-            if re.search('[,;"=]', name):
+            if re.search(r'[,;"=]|\w\|\w', name):
                 raise BadFile(path, f"{name[:40]!r} is not a phoneme", remedy, number)
         table[lyric] = phonemes
     if not table:

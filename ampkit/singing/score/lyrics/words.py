@@ -4,9 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from ampkit.singing.phonemes import SILENCES
 from ampkit.singing.score.melody import Note
 
-FORCED = "!"  # Marks a phoneme that could be taken for a word, such as "ah".
+AS_PHONEMES = "\0"  # Opens a lyric that must not be taken for words, such as the hint "[ah]".
+# Lyrics and phonemes that stand for no sound of any language. "rest" is a word as well.
+PAUSES = {name for name in SILENCES if name.lower() != "rest"} | {"br", "AP", "EP", "exh", "cl"}
 
 _NEXT_SYLLABLE = re.compile(r"\+\d*")
 _HOLD = re.compile(r"\+[~*].*|[\s\-ー―‐－–—~〜～+*_、。,.!?…'’;:\"“”]*")
@@ -31,7 +34,7 @@ class Word:
 
     @property
     def name(self) -> str:
-        return "-".join(self.syllables)
+        return "-".join(self.syllables).replace(AS_PHONEMES, "")
 
 
 def holds_vowel(lyric: str) -> bool:
