@@ -1,7 +1,4 @@
-"""The order in which a score's bars are played.
-
-music21's own expansion takes quadratic time, and plays `A :| B :|` as A A B A A B.
-"""
+"""The order in which a score's bars are played."""
 
 import re
 from collections import Counter
@@ -12,7 +9,7 @@ from xml.etree.ElementTree import Element
 from ampkit import limits
 from ampkit.errors import Problem
 
-# From each sign's attribute in <sound> to its printed words, without spaces or full stops.
+# From each sign's attribute in <sound> to its printed words, without spaces or punctuation.
 _SIGNS = {
     "dacapo": r"(dc|dacapo)(alfine|alcoda)?",
     "dalsegno": r"(ds|dalsegno)(alfine|alcoda)?|alsegno",
@@ -36,7 +33,7 @@ class _Marks:
 
 
 def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
-    """Return the bars' indices in playing order, and warnings. Remove the barlines from `root`."""
+    """Return the bars' indices in playing order, and warnings."""
     parts = [part.findall("measure") for part in root.iterfind("part")]
     count = max(map(len, parts), default=0)
     limits.check_count(path, count, limits.BARS, "bars")
@@ -49,8 +46,6 @@ def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
         notes = [len(measure.findall("note")) for measure in measures]
         played = sum(notes[index] for index in order if index < len(notes))
         limits.check_count(path, played, limits.NOTES, "notes in a part, with its repeats")
-        for measure in measures:
-            measure[:] = [element for element in measure if element.tag != "barline"]
     problems = []
     if unpaired or lost:
         problems.append(Problem(path, "has repeat signs that do not pair up", "Those are ignored"))
@@ -60,6 +55,15 @@ def playing_order(root: Element, path: Path) -> tuple[list[int], list[Problem]]:
         cause = f"has repeat signs that never lead to bar {number}"
         problems.append(Problem(path, cause, "It is left out. Check the endings and jumps"))
     return order, problems
+
+
+def names_a_sign(words: str) -> bool:
+    """Tell whether `words` are a jump or its target, such as "D.S. al Coda"."""
+    return any(re.fullmatch(pattern, _squeezed(words)) for pattern in _SIGNS.values())
+
+
+def _squeezed(words: str) -> str:
+    return re.sub(r"[\W_]", "", words).lower()
 
 
 def _count_marks(bars: list[_Marks]) -> int:
@@ -82,6 +86,8 @@ def _read_marks(measures: list[Element], path: Path) -> list[_Marks]:
             else:
                 closing = bars[index - (place == "left")]
                 closing.times = max(_passes(repeat.get("times") or "2", path))
+        if measure.find(".//sound[@forward-repeat]") is not None:
+            bars[index].opens = True
         if bars[index].opens and (begun is None or 1 not in bracket):
             bracket = frozenset()  # A new passage closes an ending that was left open.
         bars[index].ending, bars[index].signs = bracket, _signs(measure)
@@ -113,7 +119,7 @@ def _passes(text: str, path: Path) -> frozenset[int]:
 
 
 def _signs(measure: Element) -> dict[str, str | None]:
-    words = [re.sub(r"[\s.]", "", x.text or "").lower() for x in measure.iter("words")]
+    words = [_squeezed(x.text or "") for x in measure.iter("words")]
     named = {key: name for sound in measure.iter("sound") for key, name in sound.items()}
     signs = {
         sign: named.get(sign)

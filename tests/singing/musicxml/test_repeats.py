@@ -1,11 +1,8 @@
 import pytest
 
 from ampkit.singing.score import read_score
+from tests.singing.musicxml.notation import direction
 from tests.singing.songs import musicxml, note
-
-
-def direction(inside, sound=""):
-    return f"<direction><direction-type>{inside}</direction-type>{sound}</direction>"
 
 
 def barline(place, inside):
@@ -14,6 +11,7 @@ def barline(place, inside):
 
 BEFORE = {
     "|:": barline("left", '<repeat direction="forward"/>'),
+    "implied": '<sound forward-repeat="yes"/>',
     "segno": direction("<segno/>"),
     **{f"segno-{n}": direction("<segno/>", f'<sound segno="{n}"/>') for n in "12"},
     "coda": direction("<coda/>"),
@@ -54,6 +52,7 @@ def played(tmp_path, written):
     ("written", "order"),
     [
         ("a |: b c :| d", "abcbcd"),
+        ("a implied b :| c", "abbc"),
         ("a :| b :| c", "aabbc"),
         ("|: a :|x3 b", "aaab"),
         ("|: a |: b :| c :| d", "abbcabbcd"),
