@@ -21,12 +21,14 @@ def tempo(per_minute):
     return f"<direction><direction-type><words/></direction-type>{sound}</direction>"
 
 
-def musicxml(*parts):
-    """Each part is a list of bars, in 4/4 and by default at 120."""
+def musicxml(*parts, marked=True):
+    """Each part is a list of bars in 4/4. If `marked`, the first opens with a tempo of 120."""
     opening = (
         "<attributes><divisions>4</divisions>"
         "<time><beats>4</beats><beat-type>4</beat-type></time></attributes>"
     )
+    if marked:
+        parts = ([tempo(120) + parts[0][0], *parts[0][1:]], *parts[1:])
     names = "".join(f'<score-part id="P{i}"><part-name/></score-part>' for i in range(len(parts)))
     bodies = (
         f'<part id="P{i}">'

@@ -5,6 +5,7 @@ from ampkit.errors import BadFile
 from ampkit.singing.labels import TICKS_PER_SECOND, by_note, read_rows
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table, spell_lyrics
+from ampkit.singing.score.musicxml import Unfollowed
 from tests.singing.sequences import opener, timed
 from tests.singing.songs import spelled, ust
 
@@ -147,7 +148,7 @@ def test_pjs_scores_give_sinsys_notes_and_their_odd_bars_are_reported(shared):
         ours = [(x.pitch, x.start, x.end) for x in notes if x.pitch]
         if len(ours) != len(theirs) or np.abs(np.subtract(ours, theirs)).max() > 0.005:
             different.add(path.stem)
-        odd[path.stem] = "; ".join(problem.cause for problem in problems)
+        odd[path.stem] = "; ".join(x.cause for x in problems if not isinstance(x, Unfollowed))
     assert different <= {"pjs008", "pjs064"}
     assert odd["pjs008"] == "bar 7 is longer than its metre"
     assert odd["pjs064"] == "bar 4 has more than one note at a time"
