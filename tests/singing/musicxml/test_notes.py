@@ -185,9 +185,9 @@ def test_what_is_not_followed_is_named_once(tmp_path, bar, name):
     assert isinstance(problem, Unfollowed)
 
 
-def test_the_accompaniments_marks_are_not_named(tmp_path):
-    piano = words("dolce") + note("C3", 4, extra="<notations><dynamics><p/></dynamics></notations>")
-    assert read(tmp_path, [WHOLE], [piano])[1] == []
+def test_of_the_accompaniments_marks_only_a_fermata_is_named(tmp_path):
+    piano = words("dolce") + PIANO + note("C3", 4, extra="<notations><fermata/></notations>")
+    assert read(tmp_path, [WHOLE], [piano])[1] == ["bar 1 has a fermata"]
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,14 @@ def test_changes_with_no_number_are_named_once(tmp_path):
     assert tempi(tmp_path, *marks) == ([60] * 5, [cause])
 
 
+def test_only_a_later_number_says_what_a_ritardando_comes_to(tmp_path):
+    half, slowing = note("C4", 2, "あ"), words("rit.")
+    named = ["bar 1 has a change of tempo with no number ('rit.')"]
+    assert read(tmp_path, [half + slowing + half])[1] == named
+    assert read(tmp_path, [slowing + half + half])[1] == named
+    assert read(tmp_path, [slowing + half + tempo(100) + half])[1] == []
+
+
 def test_a_mark_that_cannot_be_read_is_named(tmp_path):
     cause = "bar 2 has a metronome mark that cannot be read ('sixty')"
     assert tempi(tmp_path, tempo(90), direction(metronome("sixty"))) == ([90, 90], [cause])

@@ -52,7 +52,7 @@ def read_musicxml(
     directions.sort(key=lambda direction: (direction.index, direction.beat))
     tempo_map, tempo_problems = read_tempo(directions, played, tally, path)
     tones = swing(tones, directions, played, tally)
-    count_marks(measures, tones, tally)
+    count_marks(measures, parts, tones, tally)
     _count_words(measures, tally)
 
     problems = [*repeat_problems, *verse_problems, *bar_problems, *line_problems, *part_problems]

@@ -103,8 +103,8 @@ class _Conductor:
     ) -> None:
         self.opening: float | None = None  # The tempo at the start, once a mark has settled it.
         self._has_upbeat, self._tally, self._path = has_upbeat, tally, path
-        # In a bar that has a number for its tempo, words only describe that number.
-        self._numbered = {x.index for x in directions if _sounding(x) or _rate(x.text)}
+        # By bar, the last beat that has a number for its tempo. Words near one only describe it.
+        self._last_number = {x.index: x.beat for x in directions if _sounding(x) or _rate(x.text)}
         self._tempo = DEFAULT_TEMPO
         self._missing: str | None = "has no tempo"
         self._resumed: float | None = None  # What "a tempo" goes back to.
@@ -120,14 +120,14 @@ class _Conductor:
         if tempo and term:
             self._terms[term[1]] = tempo
         tempo = tempo or self._relative(text)
-        if marks[0].index not in self._numbered:
-            if term and not tempo and not _IN_TEMPO.search(text):
-                tempo = self._usual(term[1], marks[0])
-            if departs:
-                quote = next(x.quote for x in marks if _DEPARTURE.search(x.text))
-                self._tally.add(_UNMEASURED, marks[0].measure, quote)
-        if not tempo and "{" in text and not equation(text) and "=" in text:
+        is_alone = marks[0].index not in self._last_number and not _IN_TEMPO.search(text)
+        if term and is_alone and not tempo:
+            tempo = self._usual(term[1], marks[0])
+        if not tempo and "{" in text and "=" in text and not equation(text):
             self._tally.add(_UNREADABLE, marks[0].measure, marks[0].quote)
+        if departs and not self._is_measured(marks[0]):
+            quote = next(x.quote for x in marks if _DEPARTURE.search(x.text))
+            self._tally.add(_UNMEASURED, marks[0].measure, quote)
         if departs and self.opening:
             self._resumed = self._resumed or self._tempo
         elif tempo and text:
@@ -146,6 +146,11 @@ class _Conductor:
             cause = f"does not give its tempo exactly, so {some_of(self._guesses, 4)}"
             problems.append(Problem(self._path, cause, remedy))
         return problems
+
+    def _is_measured(self, change: Direction) -> bool:
+        """Tell whether a number in the same bar says what a change in words comes to."""
+        beat = self._last_number.get(change.index, -1)
+        return beat > change.beat or (beat == change.beat and self.opening is not None)
 
     def _set(self, tempo: float, text: str, mark: Direction) -> None:
         if not TEMPI[0] <= tempo <= TEMPI[1]:
@@ -170,9 +175,8 @@ class _Conductor:
         if note is None:
             note = mark.measure.metre.beat
             if note != 1:
-                self._guess(
-                    f"{per_minute:g} beats of {mark.measure.metre}", note * per_minute, mark
-                )
+                rate_in_words = f"{per_minute:g} beats of {mark.measure.metre}"
+                self._guess(rate_in_words, note * per_minute, mark)
         return note * per_minute
 
     def _relative(self, text: str) -> float | None:

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 from ampkit.errors import Problem
 from ampkit.singing.score.musicxml.line import Tone, is_optional
 from ampkit.singing.score.musicxml.measures import Measure, decimal
+from ampkit.singing.score.musicxml.parts import Part
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ WORDS = Kind("a direction in words", "It is not followed")
 
 _PLAIN = "The plain note is sung"
 _FULL_LENGTH = "The note is sung at its full length. Write a shorter one and a rest"
+_FERMATA = Kind("a fermata", "It is not held. Write the length out, or slow the tempo there")
 _DYNAMIC = Kind("a dynamic mark", "The loudness does not follow it")
 _GRACE = Kind("a grace note", "It is not sung, and any syllable goes to the next note")
 _MICROTONE = Kind("a microtone", "The nearest semitone is sung")
@@ -62,7 +64,7 @@ _OPTIONAL = Kind("a small or hidden note with no syllable to sing", "It is silen
 _SHIFTED = Kind("a note that is played back early or late", "It is sung at its written time")
 _ONE_PASS = Kind("a tempo or a jump for certain passes only", "It is followed as if for any pass")
 _BY_TAG = {
-    Kind("a fermata", "It is not held. Write the length out, or slow the tempo there"): "fermata",
+    _FERMATA: "fermata",
     Kind("a breath mark", "No breath is taken. Write a rest there"): "breath-mark",
     Kind("a caesura", "No pause is made. Write a rest there"): "caesura",
     Kind("a staccato", _FULL_LENGTH): "staccato staccatissimo spiccato detached-legato",
@@ -88,10 +90,19 @@ _KINDS = {tag: kind for kind, tags in _BY_TAG.items() for tag in tags.split()}
 _SPOKEN_HEADS = ("x", "cross", "circle-x", "slash")
 
 
-def count_marks(measures: Sequence[Measure], tones: Sequence[Tone], tally: Tally) -> None:
-    """Count the marks on a staff, once however often their bar is played."""
+def count_marks(
+    measures: Sequence[Measure], parts: Sequence[Part], tones: Sequence[Tone], tally: Tally
+) -> None:
+    """Count the marks on the sung staff, once however often their bar is played."""
     sung = {tone.head.element for tone in tones}
-    for measure in measures:
+    # A fermata in any part holds the singer up too.
+    held = {
+        index
+        for part in parts
+        for index, measure in enumerate(part.measures)
+        if measure.element.find(".//fermata") is not None
+    }
+    for index, measure in enumerate(measures):
         kinds: list[Kind] = []
         for chord in measure.chords:
             kinds += [_GRACE for x in chord.graces if x.find("chord") is None]
@@ -104,6 +115,8 @@ def count_marks(measures: Sequence[Measure], tones: Sequence[Tone], tally: Tally
             kinds += _by_tag(mark.element) or _of_playback(mark.element)
         for style in measure.element.iterfind("attributes/measure-style"):
             kinds += _by_tag(style)
+        if index in held and _FERMATA not in kinds:
+            kinds.append(_FERMATA)
         for kind in kinds:
             tally.add(kind, measure)
 
