@@ -1,7 +1,7 @@
 """A corpus's report as text, as data and as a figure."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 
 # The most symbols to plot. With more, only the commonest and the rarest are shown.
 _MOST_SYMBOLS = 90
+_MOST_SPEAKERS = 20  # To print. check.json has them all.
 _USUAL, _RARE = "#3b6ea5", "#c0392b"
 
 
@@ -27,7 +28,7 @@ def listing(survey: CorpusReport) -> str:
     classes = survey.phoneme_classes
     sections: dict[str, Sequence[object]] = {
         **survey.understood,
-        "Speakers": [f"{name}: {count:,}" for name, count in sorted(survey.speakers.items())],
+        "Speakers": _speakers(survey.speakers),
         "Phonemes": [f"{name}: {' '.join(x) or 'none'}" for name, x in classes.items()],
         "Left out of training": _in_order(survey.excluded.values()),
         "Trained on, with a warning": _in_order(survey.warnings),
@@ -58,6 +59,16 @@ def record(survey: CorpusReport) -> dict[str, Any]:
         "phoneme_classes": {name: list(x) for name, x in survey.phoneme_classes.items()},
         "problems": problems,
     }
+
+
+def _speakers(counts: Mapping[str, int]) -> list[str]:
+    """List the speakers that have the most recordings, and sum up the others."""
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    rows = [f"{name}: {count:,}" for name, count in ranked[:_MOST_SPEAKERS]]
+    others = [count for _, count in ranked[_MOST_SPEAKERS:]]
+    if others:
+        rows.append(f"{len(others):,} more, which check.json lists: {sum(others):,}")
+    return rows
 
 
 def _in_order(problems: Iterable[Problem]) -> list[Problem]:

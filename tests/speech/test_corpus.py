@@ -1,17 +1,21 @@
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 
+from ampkit.analysis import check
+from ampkit.data.stats import CorpusReport
 from ampkit.errors import UsageError
 from ampkit.speech.config import FeatureConfig, SpeechDataConfig
 from ampkit.speech.corpus import clips as recordings
-from ampkit.speech.corpus.loading import load_corpus
+from ampkit.speech.corpus.loading import corpus_report, load_corpus
 from tests.helpers import SENTENCES
+from tests.speech.corpora import listed
 
 
-def read(root, exclude=(), trim_db=35.0):
+def settings(root, exclude=(), trim_db=35.0):
     data = SpeechDataConfig(
         root=str(root),
         cache=str(root.with_name("cache")),
@@ -26,7 +30,11 @@ def read(root, exclude=(), trim_db=35.0):
         max_seconds=20,
         sentences=None,
     )
-    return load_corpus(data, FeatureConfig("hifigan", trim_db, True, None, False))
+    return data, FeatureConfig("hifigan", trim_db, True, None, False)
+
+
+def read(root, exclude=(), trim_db=35.0):
+    return load_corpus(*settings(root, exclude, trim_db))
 
 
 def tone(seconds, rate=16_000):
@@ -125,3 +133,38 @@ def test_kaldi_segments_are_cut_from_a_long_recording(tmp_path):
     corpus = read(root)
     assert {name: clip.frames for name, clip in corpus.clips.items()} == {"a": 86, "b": 172}
     assert "runs past the end" in corpus.excluded["c"].cause
+
+
+@pytest.mark.parametrize(
+    ("folder", "count", "speakers", "first"),
+    [
+        ("hanzi-pinyin", 6, 1, "jin1 tian1 de5 tian1 qi4 fei1 chang2 hao3"),
+        ("common-voice", 8, 2, "Not at this particular case"),
+        ("jsonl-manifest", 6, 1, "Not at this particular case"),
+        ("sovits-list", 6, 1, "Not at this particular case"),
+        ("txt-beside-wav", 6, 1, "Not at this particular case"),
+        ("opus-m4a", 6, 1, "Not at this particular case"),
+    ],
+)
+def test_corpora_from_public_bug_reports_are_listed(shared, folder, count, speakers, first):
+    listing = listed(shared / "inputs" / "speech" / folder)
+    assert (len(listing.utterances), listing.problems, listing.warnings) == (count, {}, [])
+    assert len({x.speaker for x in listing.utterances}) == speakers
+    assert listing.utterances[0].text.startswith(first)
+
+
+def test_the_report_shows_the_speakers_and_how_the_first_lines_were_read(speech):
+    (speech / "metadata.csv").write_text("a|jo|The sun.\nb|al|The sea.\nc|jo|The sky.\n")
+    data, features = settings(speech)
+    report = corpus_report(SimpleNamespace(data=data, features=features))
+    assert check.record(report)["speakers"] == {"al": 1, "jo": 2}
+    line = f"metadata.csv:2: clip b, speaker al, text `The sea.`, audio {speech / 'wavs' / 'b.wav'}"
+    assert line in check.listing(report)
+    assert "Speakers:\n  jo: 2\n  al: 1\n" in check.listing(report)
+
+
+def test_a_thousand_speakers_are_all_stored_and_few_are_printed():
+    report = CorpusReport("clip", {}, speakers={f"s{n}": 2 for n in range(1000)})
+    assert len(check.record(report)["speakers"]) == 1000
+    assert check.listing(report).count("\n") < 30
+    assert "980 more, which check.json lists: 1,960" in check.listing(report)

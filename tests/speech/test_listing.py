@@ -44,6 +44,7 @@ def texts_of(listing):
         ("wavs/{0}.wav|{1}|{2}", "", "path_text_speaker", {"0", "1"}),
         ("x|{0}|{1}|{2}", "id|audio_path|text|speaker\n", "coqui", {"0", "1"}),
         ("{0}|p{2}|{1}", "", "path_speaker_text", {"p0", "p1"}),
+        ("wavs/{0}.wav|s{2}|EN|{1}", "", "gpt_sovits", {"s0", "s1"}),
         (
             "wavs/{0}.wav|{1}|s{2}|sad",
             "audio_file|text|speaker_name|emotion\n",
@@ -203,8 +204,8 @@ def test_kaldi_segments_are_spans_of_a_recording(root):
         ({"metadata.csv": ""}, "lists no clips"),
         ({"metadata.csv": "a One\n"}, "has no line with columns"),
         ({"metadata.csv": "a|b|c|d\n"}, "has 4 columns"),
-        ({"train.txt": "a|One", "val.txt": "b|Two"}, "several files that may be lists"),
-        ({"train/wav.scp": "", "test/wav.scp": ""}, "splits and not speakers"),
+        ({"old.txt": "a|One", "new.txt": "b|Two"}, "several files that may be lists"),
+        ({f"{x}/wav.scp": "" for x in ("train", "train_sp", "test")}, "splits and not speakers"),
         ({"wav.scp": "a wavs/a.wav"}, "text: cannot be read"),
     ],
 )

@@ -7,23 +7,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
-from ampkit.audio.io import SUFFIXES, AudioInfo, probe
+from ampkit.audio.io import AudioInfo, probe
 from ampkit.audio.mel import PRESETS
 from ampkit.data.cache import cache_root, file_digest, run_jobs, usable_cores
 from ampkit.data.split import check_names
 from ampkit.data.stats import CorpusReport
-from ampkit.errors import BadFile, Problem, some_of
+from ampkit.errors import BadFile, Problem
 from ampkit.report.console import report_excluded, track
 from ampkit.speech.config import FeatureConfig, SpeechConfig, SpeechDataConfig
 from ampkit.speech.corpus.clips import Analysis, Clip, Corpus, check_phonemes, require_clips
 from ampkit.speech.corpus.demo import demo_corpus
-from ampkit.speech.corpus.discovery import (
-    AudioFinder,
-    Listing,
-    Utterance,
-    list_corpus,
-    visible_paths,
-)
+from ampkit.speech.corpus.discovery import Utterance, list_corpus
 from ampkit.speech.text.symbols import is_spoken
 
 log = logging.getLogger(__name__)
@@ -38,6 +32,7 @@ _SPARE_SECONDS = 1.0
 _LONG_SILENCE = 2.0  # Seconds.
 _PITCHED_CLIPS = 100  # Only the report needs F0, so it is estimated from this many clips at most.
 _MAX_PLOTTED_SPEAKERS = 8  # More speakers than this share one pitch histogram.
+_SHOWN_CLIPS = 5
 
 
 def load_corpus(
@@ -63,7 +58,7 @@ def load_corpus(
     problems = {name: x for name, x in listing.problems.items() if name not in unwanted}
     # Each utterance, with its mel's path in the cache.
     usable: dict[str, tuple[Utterance, Path]] = {}
-    # Read each file once, though many Kaldi segments may come from it.
+    # Read each file once, though many clips may come from it.
     header, digest = functools.cache(probe), functools.cache(file_digest)
     for utterance in track(listing.utterances, "Checking", len(names)):
         name = utterance.name
@@ -86,7 +81,7 @@ def load_corpus(
     report(failed)
     problems |= failed
     require_clips(clips, problems)
-    return Corpus(clips, problems, [*_warnings(clips, infos), *_unlisted_audio(listing)])
+    return Corpus(clips, problems, [*_warnings(clips, infos), *listing.warnings])
 
 
 def corpus_report(config: SpeechConfig) -> CorpusReport:
@@ -96,13 +91,22 @@ def corpus_report(config: SpeechConfig) -> CorpusReport:
     counts, rare = corpus.symbol_counts(corpus.text_rules(config.features))
     seconds = {name: clip.seconds for name, clip in corpus.clips.items()}
     clips = list(corpus.clips.values())
-    few = len({clip.utterance.speaker for clip in clips}) <= _MAX_PLOTTED_SPEAKERS
+    speakers = Counter(clip.utterance.speaker for clip in clips)
+    few = len(speakers) <= _MAX_PLOTTED_SPEAKERS
     pitches: dict[str, list[float]] = defaultdict(list)
     for clip in clips[:: len(clips) // _PITCHED_CLIPS + 1]:
         f0 = clip.pitch()
         pitches[clip.utterance.speaker if few else "All speakers"] += f0[f0 > 0].tolist()
-    warnings = [*corpus.warnings, *rare]
-    return CorpusReport("clip", corpus.excluded, warnings, seconds, pitches, counts)
+    return CorpusReport(
+        "clip",
+        corpus.excluded,
+        [*corpus.warnings, *rare],
+        seconds,
+        pitches,
+        counts,
+        speakers,
+        understood={"The first clips": [_describe(x.utterance) for x in clips[:_SHOWN_CLIPS]]},
+    )
 
 
 def _analyse(
@@ -140,7 +144,7 @@ def _reason_to_exclude(utterance: Utterance, info: AudioInfo, max_seconds: float
         return utterance.problem(cause, "Write what is said, or remove the line")
     if utterance.span and (seconds <= 0 or (end or 0) > info.seconds + 0.5):
         cause = f"runs past the end of {utterance.audio.name}, at {info.seconds:.1f} s"
-        return utterance.problem(cause, "Correct its line in `segments`")
+        return utterance.problem(cause, "Correct its times, which are in seconds")
     if seconds > max_seconds:
         cause = f"lasts {seconds:.1f} s, which is over data.max_seconds={max_seconds:g}"
         return utterance.problem(cause, "Split it into sentences, or raise the limit")
@@ -188,16 +192,16 @@ def _audio_flaws(clip: Clip, info: AudioInfo, rate: int, channels: int) -> Itera
         yield Problem(path, f"has {info.channels} channels", "Mixed down to one")
 
 
-def _unlisted_audio(listing: Listing) -> Iterator[Problem]:
-    """Warn about audio files in the clips' folders that no line of a list names."""
-    named = {x.audio.with_suffix("") for x in listing.utterances}
-    broken = {AudioFinder.stem(name.partition(" (line")[0]) for name in listing.problems}
-    for folder in sorted({path.parent for path in named}):
-        audio = (path for path in visible_paths(folder) if path.suffix.lower() in SUFFIXES)
-        spare = [x.name for x in audio if x.with_suffix("") not in named and x.stem not in broken]
-        if spare:
-            cause = f"has audio that no line lists: {some_of(spare, 5)}"
-            yield Problem(folder, cause, "Add lines for it, if it is to be trained on")
+def _describe(utterance: Utterance) -> str:
+    """Show how a line was understood, so that the user can see a column in the wrong role."""
+    audio = str(utterance.audio)
+    if utterance.span:
+        start, end = utterance.span
+        audio += f" from {start:g} s" if end is None else f" from {start:g} to {end:g} s"
+    return (
+        f"{utterance.file}:{utterance.line}: clip {utterance.name}, speaker {utterance.speaker}, "
+        f"text `{utterance.text}`, audio {audio}"
+    )
 
 
 def _length(text: str) -> int:
