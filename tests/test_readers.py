@@ -12,12 +12,13 @@ from ampkit.errors import BadFile
 from ampkit.singing.features.questions import parse_questions
 from ampkit.singing.labels import read_labels
 from ampkit.singing.score import read_score
-from ampkit.speech.corpus.manifest import read_transcript
+from ampkit.speech.corpus.layouts import read_manifest
+from ampkit.speech.corpus.manifest import Source
 from tests.singing.songs import ust
 from tests.test_variants import FORMATS
 
 READERS = {name: x for name, x in FORMATS.items() if name not in ("x.csv", "text")}
-READERS["x.csv"] = (lambda path: read_transcript(path, None, None), "id,text\na,b\nc|d|e\n")
+READERS["x.csv"] = (lambda path: read_manifest(Source(path)), "id,text\na,b\nc|d|e\n")
 PIECES = [*"\n\t \"'|,;=-+*.#<>/{}[]()\\0x", "9" * 5000, "1e999", "nan", "/E:", "é", "²", "\0", ""]
 EDITS = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 9), st.sampled_from(PIECES)), max_size=4)
 WORDS = st.text("abcé歌", min_size=1, max_size=4)
@@ -68,7 +69,7 @@ def test_a_usts_notes_follow_one_another(folder, rows, tempo):
 @given(st.lists(st.text("ab ,;\"'é歌", max_size=8).map("x{}.".format), min_size=1, max_size=6))
 def test_a_lists_texts_come_back_as_written(folder, texts):
     (folder / "y.csv").write_text("".join(f"c{n}|{x}\n" for n, x in enumerate(texts)), "utf-8")
-    assert [x.text for x in read_transcript(folder / "y.csv", None, None).entries] == texts
+    assert [x.text for x in read_manifest(Source(folder / "y.csv")).entries] == texts
 
 
 @settings(max_examples=300)

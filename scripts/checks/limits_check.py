@@ -28,7 +28,8 @@ from ampkit.singing.labels import read_labels
 from ampkit.singing.labels.contexts import full_context_labels
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table
-from ampkit.speech.corpus.manifest import read_transcript
+from ampkit.speech.corpus.layouts import read_manifest
+from ampkit.speech.corpus.manifest import Source
 
 _CAP, _SECONDS = 2 * 10**9, 5
 Reader = Callable[[], object]
@@ -87,7 +88,7 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
         "matching": lambda: full_context_labels(match_labels(sung, melody).notes),
         "questions": lambda: parse_questions(read_text(hed), hed),
         "table": partial(read_table, table, None),
-        "list": partial(read_transcript, clips, None, None),
+        "list": lambda: read_manifest(Source(clips)),
         "audio levels": partial(measure_levels, folder / "song.wav"),
     }
 
