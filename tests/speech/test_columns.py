@@ -57,7 +57,7 @@ def test_a_reading_is_the_text_to_train_on(tmp_path, size, texts, readings):
         "en en en en en en",
         "EN zh-CN EN ja EN ja",
         "3.75 3 1,49 2.97 3.01 2.5",
-        "2100 3750 1490 3300 2100 4200",
+        "2100 3750 1490 3300 2090 4200",
         "happy sad neutral happy wistful sad",
         "utt_01 utt_02 utt_03 utt_04 utt_05 utt_06",
         "1 2 3 4 5 6",
@@ -90,6 +90,11 @@ def test_speakers_are_found_on_either_side(tmp_path, before, speakers, texts):
     assert list(clips(root).values()) == list(zip(speakers, texts, strict=False))
 
 
+def test_milliseconds_that_repeat_are_not_speakers(tmp_path):
+    found = clips(write(tmp_path, SAID, ["2100", "3700", "1500", "3300", "2100", "4200"]))
+    assert {speaker for speaker, _ in found.values()} == {"voice"}
+
+
 def test_speakers_with_one_line_each_are_known_by_their_folders(tmp_path):
     audio = [f"p{n}/x{n}.wav" for n in range(6)]
     rows = [f"{path}|p{n}|{SAID[n]}" for n, path in enumerate(audio)]
@@ -112,6 +117,7 @@ def test_four_columns(tmp_path, order):
         (["anna", "ben", "cleo", "dan", "eve", "finn"], SAID),
         (["anna", "anna", "ben", "ben"], ["yes", "no"] * 2),
         (["anna", "ben"], ["Hello", "Later"]),
+        (["ta1", "ta1", "ma3", "ni3", "wo3", "hao3"], list("他她马你我好")),
     ],
 )
 def test_an_unclear_list_is_refused_and_data_format_settles_it(tmp_path, labels, texts):

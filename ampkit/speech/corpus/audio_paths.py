@@ -159,11 +159,11 @@ def best_audio(files: Iterable[Path]) -> list[Path]:
 
 
 def visible_paths(folder: Path) -> list[Path]:
-    """Return what a folder holds, in order, or nothing if there is no such folder."""
-    # Use os.path, since Path.is_dir raises for a name that is too long.
-    if not os.path.isdir(folder):  # noqa: PTH112
+    """Return what a folder holds, in order, or nothing if there is no such folder to open."""
+    try:
+        return sorted(path for path in folder.iterdir() if not is_litter(path.name))
+    except (OSError, ValueError):  # A list may name any path, even one with a NUL in it.
         return []
-    return sorted(path for path in folder.iterdir() if not is_litter(path.name))
 
 
 def files_under(root: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -78,6 +79,8 @@ def find_parts(root: Source) -> list[Part]:
         return [Part(root, root.path.parent.name)]
     if not root.path.is_dir():
         raise BadFile(root.path, "does not exist", _REMEDY)
+    if not os.access(root.path, os.R_OK):
+        raise BadFile(root.path, "cannot be opened", "Check its permissions")
     if root.format in ("text_files", "speaker_text_files"):
         return [Part(root, root.path.name)]
     search = _Search(root)

@@ -28,7 +28,7 @@ _SECONDS = re.compile(r"(\d+:)*\d+([.,]\d+)? ?s?")
 _CODE = re.compile(r"(?=\D*\d)[\w.:-]+", re.ASCII)  # Such as 17, p225 or utt_0001.
 _LANGUAGE_CODE = re.compile("[a-z]{2,3}|[A-Z]{2,3}|auto")
 _HAN = re.compile("[\u3400-\u9fff]")
-_TONE = re.compile("[a-zü][1-6]", re.IGNORECASE)
+_TONE = re.compile(r"[a-zü][1-6](?!\d)", re.IGNORECASE)
 _SENTENCE_MARKS = re.compile("[!?。，、！？]|[.,…]$")
 
 
@@ -114,7 +114,8 @@ def _label_role(audio: Column, labels: Column, texts: Column) -> str:
         return "ignored"
     if distinct <= 0.95 * pairs:  # One speaker says different things.
         # In a list of single words, a reading repeats too, but only for a few homophones.
-        homophones = texts_are_names and distinct**2 > 2 * pairs and not _are_codes(labels)
+        sayable = not _are_codes(labels) or all(map(_TONE.search, labels))
+        homophones = texts_are_names and sayable and distinct**2 > 2 * pairs
         return "unclear" if homophones else "speaker"
     if _mostly(map(_names_folder, labels, audio)) and not texts_are_names:
         return "speaker"
@@ -154,7 +155,8 @@ def _are_durations(labels: Column, texts: Column) -> bool:
     if not numbers or len(set(lengths)) == 1:
         return False
     values = list(map(int, labels))
-    varied = len(set(values)) >= _ENOUGH_TO_CORRELATE
+    # A few small numbers are speakers' ids, which may well correlate by chance.
+    varied = len(set(values)) >= _ENOUGH_TO_CORRELATE and (len(values) >= 20 or min(values) > 100)
     return varied and statistics.correlation(values, lengths) > 0.7
 
 
