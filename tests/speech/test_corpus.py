@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -161,6 +162,16 @@ def test_the_report_shows_the_speakers_and_how_the_first_lines_were_read(speech)
     line = f"metadata.csv:2: clip b, speaker al, text `The sea.`, audio {speech / 'wavs' / 'b.wav'}"
     assert line in check.listing(report)
     assert "Speakers:\n  jo: 2\n  al: 1\n" in check.listing(report)
+
+
+def test_a_corpus_keeps_its_own_split_unless_data_valid_names_another(speech):
+    rows = (speech / "metadata.csv").read_text().splitlines()
+    (speech / "metadata.csv").unlink()
+    (speech / "train.txt").write_text("\n".join(rows[:3]))
+    (speech / "val.txt").write_text("\n".join(rows[3:]))
+    corpus, data = read(speech), settings(speech)[0]
+    assert corpus.split(data, {}) == {"train": ["a", "b", "c"], "valid": ["d", "e"]}
+    assert corpus.split(replace(data, valid=["a"]), {})["valid"] == ["a"]
 
 
 def test_a_thousand_speakers_are_all_stored_and_few_are_printed():

@@ -143,9 +143,10 @@ class Corpus:
 
     def split(self, data: SpeechDataConfig, held_out: Mapping[str, bool]) -> dict[str, list[str]]:
         """Return the clip names of "train" and "valid". Clips in `held_out` keep their split."""
+        listed = data.valid or [name for name, x in self.clips.items() if x.utterance.held_out]
         # Do not warn about the demo corpus's duplicates, which the user cannot remove.
         return _SPLIT.divide(
-            self.recordings(), self.excluded, data.valid, held_out, name_copies=bool(data.root)
+            self.recordings(), self.excluded, listed, held_out, name_copies=bool(data.root)
         )
 
     def symbol_counts(self, rules: TextRules) -> tuple[Counter[str], list[Problem]]:
