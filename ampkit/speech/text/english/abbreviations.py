@@ -15,16 +15,26 @@ from ampkit.speech.text.english.rule import (
     one_of,
     rule,
     text_after,
+    text_before,
     word_after,
     word_before,
 )
 
 # The article in "A U.S. firm" is put in lower case, so that it is not taken for one more letter.
 _ARTICLE = r"(?P<article>A )?"
-# The consonants that can open an English word.
+_AFTER_ORDINAL = tables.table(
+    "c cent: century, min: minute, ed edn: edition, fl: floor, st: street, ave: avenue"
+)
+# These are initialisms in ordinary text, and words among other words in capitals.
+_WORDS_IF_SHOUTED = tables.words("US IT LED RIP SAT LAX AD")
+# The consonants that can open an English word, and those that can close one.
 _ONSET = re.compile(
     r"(?:[^AEIOUY]|[BCFGP]L|[BCDFGPTW]R|[CGPRSTW]H|[DST]W|S[CKLMNPQT]|[GK]N|PS|MC.|S[CPT]R|SPL"
     r"|[CPST]HR|S[CP]H)?[AEIOUY]"
+)
+_CODA = re.compile(
+    r"[AEIOUY][WH]?(?:[LRMN]?[^AEIOUY]?|[LRMN]?[CGPST]H|CK|S[KMPT]|[CFPX]T|[LRMN][CPS]T|[GT]N"
+    r"|GHT|[LR]?TCH|[DFX]TH|NGTH|THM|([^AEIOUY])\1)S?\Z"
 )
 
 
@@ -112,9 +122,16 @@ def versus(match: Match) -> str | None:
     return "versus" if word_before(match)[:1].isupper() or word_before(match) == "." else None
 
 
+@rule(rf"(?<=\d(?:st|nd|rd|th)[ -])(?P<short>{one_of(_AFTER_ORDINAL)}){END}{DOT}?")
+def after_ordinal(match: Match) -> str:
+    return _AFTER_ORDINAL[match["short"]] + full_stop(match, name_may_follow=True)
+
+
 @rule(rf"{START}(?P<short>{any_case(tables.SHORT_FORMS)}){END}{DOT}?")
-def short_form(match: Match) -> str:
+def short_form(match: Match) -> str | None:
     short = match["short"]
+    if re.fullmatch(r"[A-Z]+s", short):  # It is the plural of an initialism, as HRs is.
+        return None
     reading = cased_like(short, tables.SHORT_FORMS[short.lower()])
     return reading + full_stop(
         match, name_may_follow=short.lower() != "etc" and not short.islower()
@@ -157,29 +174,50 @@ def initial(match: Match) -> str | None:
     return None if full_stop(match, name_may_follow=True) else match["letter"]
 
 
+@rule(rf"{START}(?P<short>[A-Za-z]{{2,6}})\.(?=[,;:]| [a-z\d])")
+def other_dot(match: Match) -> str | None:
+    """Drop the dot of any other abbreviation that the sentence plainly goes on after.
+
+    Some people open a sentence in lower case, so the word itself must look like an abbreviation.
+    """
+    short, following = match["short"], word_after(match)
+    reading = tables.DOUBTFUL_FORMS.get(short.lower())
+    if short.lower() in ("no", "nos") and following != "of":
+        reading = None
+    if reading and not _is_all_lower_case(match):
+        return cased_like(short, reading)
+    has_no_vowel = not re.search(r"[aeiouy]|^[hm]+$", short.lower()) and not short.isupper()
+    return short if following in ",;:" or (has_no_vowel and following.islower()) else None
+
+
+def _is_all_lower_case(match: Match) -> bool:
+    before = text_before(match)
+    return before.islower() and len(before) == match.start()
+
+
 @rule(rf"{START}{_ARTICLE}(?P<letters>[A-Z]{{2,6}})(?P<plural>s)?{END}")
 def initialism(match: Match) -> str | None:
     """Spell FBI, and leave NASA and words that are only written in capitals."""
     letters = match["letters"]
     is_shouted = any(map(_is_shouted, (word_before(match), word_after(match))))
-    if letters in tables.SHORT_WORDS or (is_shouted and letters in ("US", "IT", "WHO", "LED")):
-        return None
-    if not _is_spelled(letters):
+    may_be_word = letters in _WORDS_IF_SHOUTED or (len(letters) > 3 and _ONSET.match(letters))
+    is_agency = letters == "WHO" and word_before(match) in ("the", "The")
+    if not (_is_spelled(letters) or is_agency) or (is_shouted and may_be_word):
         return None
     return _article(match) + " ".join(letters) + ("'s" if match["plural"] else "")
 
 
 def _is_spelled(letters: str) -> bool:
-    if letters in tables.INITIALISMS:
-        return True
+    if letters in tables.INITIALISMS or letters in tables.SHORT_WORDS:
+        return letters in tables.INITIALISMS
     if len(letters) > 3:
-        return not _ONSET.match(letters)
+        return not (_ONSET.match(letters) and _CODA.search(letters))
     return not re.fullmatch(r"[^AEIOU][AEIOU][^AEIOU]", letters)
 
 
 def _is_shouted(word: str) -> bool:
     is_capitals = len(word) > 1 and word.isupper() and word.replace("'", "").isalpha()
-    return is_capitals and (word in tables.SHORT_WORDS or "'" in word or not _is_spelled(word))
+    return is_capitals and ("'" in word or len(word) > 6 or not _is_spelled(word))
 
 
 def _article(match: Match) -> str:

@@ -40,7 +40,7 @@ _PATH = r"(?:(?::\d{1,5})?(?:/(?:[\w./?=&%#~+-]*[\w/])?)?)"
 _ADDRESS_START = r"(?<![\w.@+-])"
 
 _DIRECTION = one_of(tables.DIRECTIONS)
-_STREET = one_of(tables.STREET_WORDS | tables.STREETS.keys() | {"Blvd", "Hwy", "Pkwy"})
+_STREET = one_of(tables.STREET_WORDS | tables.STREETS.keys() | {"Blvd", "Hwy", "Pkwy", "Expy"})
 _STREET_NAME = rf"(?:(?:[A-Z][a-z]{{1,20}}|\d{{1,3}}{ORDINAL_ENDING}) ){{1,3}}"
 _ENDS_IN_STREET_NAME = re.compile(rf"\b(?:\d+[A-Z]?|on|down|along|onto|off) {_STREET_NAME}\Z")
 _ENDS_IN_PLACE = re.compile(rf"\b(?:{one_of(tables.STATES.values())}|D\.?C\.?),? \Z")
@@ -52,7 +52,7 @@ def email(match: Match) -> str:
     return _read_address(match[0])
 
 
-@rule(rf"{_ADDRESS_START}(?:(?:https?|ftp)://|www\.){_HOST}{_PATH}")
+@rule(rf"{_ADDRESS_START}(?:[a-z]{{3,5}}:///?|www\.){_HOST}{_PATH}")
 def url(match: Match) -> str:
     return _read_address(match[0].removesuffix("/"))
 
@@ -76,7 +76,7 @@ def _read_address(address: str) -> str:
 
 @rule(
     rf"(?<![\w.,$£€/-])(?:\+\d{{1,3}}(?:[ .-]?\(\d{{1,4}}\))?(?:[ .-]?\d{{1,5}}+){{2,5}}"
-    rf"|(?:1[ .-])?(?:\(\d{{3}}\) ?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}"
+    rf"|(?:1[ .-])?(?:\(\d{{3}}\)[ -]?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}(?!-\d)"
     rf"|(?:\(0\d{{1,4}}\)|0\d{{1,4}})(?:[ -]\d{{3,6}}){{1,3}}"
     rf"|\d{{1,5}}(?:-\d{{1,7}}){{2,6}}"
     rf"|1-8\d\d(?=-[A-Z])|[2-9]\d\d-(?!\d\d00|\d\d50)\d{{4}})(?!\d)"
@@ -92,7 +92,7 @@ def phone(match: Match) -> str | None:
     return ("plus " if match[0][0] == "+" else "") + ", ".join(said)
 
 
-@rule(rf"{START}(?P<v>[vV](?=\d+\.\d|\d\b))?(?<!\.)(?P<parts>\d++(?:\.\d++)*+)")
+@rule(rf"{START}(?P<v>v(?=\d)|V(?=\d+\.\d))?(?<!\.)(?P<parts>\d++(?:\.\d++)*+)")
 def version(match: Match) -> str | None:
     """Read a version, a section number or an IP address."""
     parts = match["parts"].split(".")
@@ -140,7 +140,7 @@ def house_number(match: Match) -> str:
     return numbers.in_pairs(match[0])
 
 
-@rule(rf"(?<=[a-z], )(?P<state>{one_of(tables.STATES)}){END}{DOT}?")
+@rule(rf"(?:(?<=[a-z], )|(?<=\b[DR]-))(?P<state>{one_of(tables.STATES)}){END}{DOT}?")
 def state(match: Match) -> str | None:
     written = match["state"]
     if not grammar.is_name(word_before(match, 2)) or not (written.isupper() or "." in match[0]):
@@ -180,6 +180,11 @@ def labelled_number(match: Match) -> str | None:
         label = word_before(match, 2).lower()
     is_long = len(match[0]) > 4 and "number" in text_before(match).lower().split()[-2:]
     return numbers.digits(match[0]) if label in tables.CODE_LABELS or is_long else None
+
+
+@rule(rf"{START}(?P<number>40[13]|457)(?:\((?P<bracketed>[kb])\)|(?P<letter>[kK])\b)")
+def savings_plan(match: Match) -> str:
+    return f"{numbers.in_pairs(match['number'])} {(match['bracketed'] or match['letter']).upper()}"
 
 
 @rule(r"(?<=[A-Za-z])\d++(?![.,]\d)|(?<!\d)(?<!\d[.,])\d{3,4}(?=[A-Zpi]\b)")

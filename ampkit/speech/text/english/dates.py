@@ -1,4 +1,4 @@
-"""Rules for dates, times, decades and years."""
+"""Rules for dates, decades and years."""
 
 import re
 
@@ -20,20 +20,22 @@ from ampkit.speech.text.english.rule import (
     word_before,
 )
 from ampkit.speech.text.english.tables import words
+from ampkit.speech.text.english.times import MERIDIEM
 
 _MONTH_NAMES = tuple(dict.fromkeys(tables.MONTHS.values()))
-# In lower case, "may" and "march" are verbs.
-_MONTH = rf"(?:May|MAY|March|MARCH|{any_case(set(_MONTH_NAMES) - {'May', 'March'})})"
+_MONTH = any_case(_MONTH_NAMES)
 _CALENDAR_NAME = one_of(tables.CALENDAR_NAMES)
-_DAY = rf"(?:(?:3[01]|[12]\d|0?[1-9]){ORDINAL_ENDING}?(?!\w|[.,:]\d\d(?!\d\d)|\s?%))"
-_DAYS = rf"{_DAY}(?:(?:{DASH}| (?:to|through|and|or|&) ){_DAY}(?! ?[ap]\.?m\b))?"
+_DAY = rf"(?:(?:3[01]|[12]\d|0?[1-9]){ORDINAL_ENDING}?(?!\w|[.,:]\d\d(?!\d\d)|\s?%| ?{MERIDIEM}))"
+_DAYS = rf"{_DAY}(?:(?:{DASH}| (?:to|through|and|or|&) ){_DAY})?"
 _YEAR = r"(?:[12]\d{3}(?!\d|[.,]\d))"
-_MERIDIEM = rf"(?ai:[ap]\.\s?m\b{DOT}?|[ap]m\b)"
-_CLOCK = rf"\d{{1,2}}(?:[:.]\d\d)?\s?{_MERIDIEM}|\d{{1,2}}:\d\d|noon|midnight"
 
-_ALSO_WORDS = words("jan mar may jun mon wed sat sun thu")
+# These short names of months and weekdays are also words or people's names.
+_ALSO_WORDS = words("jan mar jun mon wed sat sun thu")
+_LINKS = words("- – / , & to and")
 _DATE_CUES = words("on by due until till from since before after dated born next last this every")
 _MONTH_CUES = words("in until since early late mid last next")
+_DECADE_CUES = grammar.POSSESSIVES | words("the early late mid low high upper lower roaring")
+_TIMED = words("ago later flat left timeout delay timer interval pause clip video ad break rest")
 _YEAR_CUES = words(
     """in since until till during circa year born died established early late mid spring summer
     autumn fall winter copyright"""
@@ -43,47 +45,60 @@ _COUNT_CUES = words(
     plus times equals scored cost costs paid totalled totaled reached page pages number = + × *"""
 )
 _TOTALS = words("total population crowd capacity score sum average maximum minimum rating army")
-_DECADE_CUES = grammar.POSSESSIVES | words("the early late mid low high upper lower roaring")
-_TIMED = words("ago later flat left timeout delay timer interval pause clip video ad break rest")
+# A year dates these plurals more often than a number counts them.
+_DATED_NOUNS = words("levels prices standards figures elections results earnings olympics")
 
 
-@rule(rf"{START}(?P<short>{any_case(tables.CALENDAR)}){END}{DOT}?")
+@rule(rf"{START}(?P<short>{any_case(tables.CALENDAR.keys() - {'may'})}){END}{DOT}?")
 def month_or_weekday(match: Match) -> str | None:
     short = match["short"]
-    previous, following = word_before(match), word_after(match)
-    if short.lower() == "may":
+    is_doubtful = short.lower() in _ALSO_WORDS or not short.istitle()
+    if is_doubtful and not _is_in_date(match):
         return None
-    if short.lower() in _ALSO_WORDS or not short.istitle():
-        neighbours = [word_before(match, 2) if previous in "-–/,&" else previous]
-        neighbours.append(word_after(match, 2) if following in "-–/,&" else following)
-        if previous in ("to", "and") or following in ("to", "and"):
-            neighbours += [word_before(match, 2), word_after(match, 2)]
-        is_dated = any(map(_is_part_of_date, neighbours))
-        cues = _MONTH_CUES if short.lower() in tables.MONTHS else _DATE_CUES
-        is_cued = short.istitle() and previous.lower() in cues and not grammar.is_name(following)
-        is_word = short.lower() in _ALSO_WORDS and (short.islower() or previous.lower() == "the")
-        if is_word or not (is_dated or is_cued):
-            return None
-    stop = "" if _is_part_of_date(following) else full_stop(match)
+    stop = "" if _is_part_of_date(word_after(match)) else full_stop(match)
     return tables.CALENDAR[short.lower()] + stop
 
 
+def _is_in_date(match: Match) -> bool:
+    """Tell "Sun. 5 Jan." from "Jan sat in the sun"."""
+    short, previous, following = match["short"], word_before(match), word_after(match)
+    is_weekday = short.lower() in tables.WEEKDAYS
+    if short.islower() and short in ("mar", "wed", "sat", "sun"):
+        return False
+    if is_weekday and previous.lower() == "the":
+        return False
+    cues = _DATE_CUES if is_weekday else _MONTH_CUES
+    if short.istitle() and previous.lower() in cues and not grammar.is_name(following):
+        return True
+    if previous in _LINKS and _is_calendar_name(word_before(match, 2)):
+        return True
+    if following in _LINKS and _is_calendar_name(word_after(match, 2)):
+        return True
+    if is_weekday:
+        return bool(re.match(r",? \d\d?(?!\d)", text_after(match))) or _is_calendar_name(following)
+    is_hyphenated = re.search(r"\d-\Z", text_before(match)) or re.match(r"-\d", text_after(match))
+    return bool(is_hyphenated) or _is_part_of_date(previous) or _is_part_of_date(following)
+
+
+def _is_calendar_name(word: str) -> bool:
+    return word in tables.CALENDAR_NAMES or (word.istitle() and word.lower() in tables.CALENDAR)
+
+
 def _is_part_of_date(word: str) -> bool:
-    is_short_name = word.istitle() and word.lower() in tables.CALENDAR
-    return word[:1].isdigit() or is_short_name or word in tables.CALENDAR_NAMES
+    return word[:1].isdigit() or _is_calendar_name(word)
 
 
 @rule(
-    rf"{START}(?P<first>{_CALENDAR_NAME}(?: {_DAY})?|{_DAY} {_MONTH}){DASH}"
+    rf"{START}(?P<start>{_CALENDAR_NAME}(?: {_DAY})?(?:,? {_YEAR})?|{_DAY} {_MONTH}){DASH}"
     rf"(?={_CALENDAR_NAME}|{_DAY} {_MONTH})"
 )
 def date_range(match: Match) -> str:
-    return f"{match['first']} to "
+    return f"{match['start']} to "
 
 
 @rule(
-    rf"{START}(?P<year>{_YEAR})([-/.])(?P<month>0[1-9]|1[0-2])\2(?P<day>0[1-9]|[12]\d|3[01])"
-    r"(?:(?P<time>T)(?=\d\d:)|(?![\d-]))"
+    rf"{START}(?P<year>{_YEAR})(?P<mark>[-/.])(?P<month>0?[1-9]|1[0-2])(?P=mark)"
+    r"(?P<day>0?[1-9]|[12]\d|3[01])(?:(?P<time>[T ])(?=\d\d:)|(?!-?\d))"
 )
 def iso_date(match: Match) -> str:
     month = _MONTH_NAMES[int(match["month"]) - 1]
@@ -92,8 +107,8 @@ def iso_date(match: Match) -> str:
 
 
 @rule(
-    rf"{START}(?<![./-])(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)"
-    rf"(?P<year>{_YEAR}|(?<=/)\d\d)(?![\d/])"
+    rf"{START}(?<![./])(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)"
+    rf"(?P<year>{_YEAR}|(?<=/)\d\d)(?![\d/])(?P<range>{DASH}(?=\d\d?/))?"
 )
 def numeric_date(match: Match) -> str | None:
     """Read the month first, as in the US, unless there are dots or it cannot be a month."""
@@ -105,24 +120,29 @@ def numeric_date(match: Match) -> str | None:
         return None
     name = _MONTH_NAMES[int(month) - 1]
     date = _day_of_month(match, day, name) if day_first else f"{name} {numbers.ordinal(day)},"
-    return f"{date} {_read_year(match['year'])}"
+    return f"{date} {_read_year(match['year'])}{' to ' if match['range'] else ''}"
 
 
-@rule(rf"{START}(?<!/)(?P<month>0?[1-9]|1[0-2])/(?P<rest>{_YEAR}|{_DAY})(?![\d/])")
+@rule(rf"{START}(?<!/)(?P<first>\d\d?)/(?P<second>(?:19|20)\d\d|\d\d?)(?![\w/])")
 def short_date(match: Match) -> str | None:
     """Read 3/2024, and 3/15 where the word before shows that it is not a fraction."""
-    month, rest = _MONTH_NAMES[int(match["month"]) - 1], match["rest"]
-    if re.fullmatch(r"(?:19|20)\d\d", rest) and rest != "2000":
-        return f"{month} {numbers.in_pairs(rest)}"
+    first, second = int(match["first"]), int(match["second"])
+    if second > 99:
+        is_date = 1 <= first <= 12 and match[0] != "1/2000"
+        return f"{_MONTH_NAMES[first - 1]} {numbers.in_pairs(match['second'])}" if is_date else None
     previous, following = word_before(match), word_after(match)
     if previous == ",":
         previous = word_before(match, 2)
     is_cued = previous.lower() in _DATE_CUES or previous in tables.WEEKDAYS.values()
     is_fraction = following == "of" or grammar.may_be_noun(following)
     is_fraction |= previous in ("by", "from") and len(match[0]) == 3
-    if not is_cued or is_fraction or not rest.isdigit() or len(rest) > 2 or match[0] == "9/11":
+    if not is_cued or is_fraction or match[0] in tables.NUMBER_PAIRS:
         return None
-    return f"{month} {numbers.ordinal(rest)}"
+    if 1 <= first <= 12 and 1 <= second <= 31:
+        return f"{_MONTH_NAMES[first - 1]} {numbers.ordinal(match['second'])}"
+    if 1 <= first <= 31 and 1 <= second <= 12:
+        return _day_of_month(match, match["first"], _MONTH_NAMES[second - 1])
+    return None
 
 
 @rule(
@@ -130,24 +150,24 @@ def short_date(match: Match) -> str | None:
     rf"(?:(?P<gap>,? |-)(?P<year>{_YEAR}|(?<=-)\d\d\b))?"
 )
 def day_and_month(match: Match) -> str | None:
-    if follows_label(match):
+    if follows_label(match) or _is_verb(match):
         return None
-    said = _day_of_month(match, match["days"], match["month"])
-    if match["year"]:
-        said += match["gap"].replace("-", " ") + _read_year(match["year"])
-    return said
+    return _day_of_month(match, match["days"], match["month"]) + _year_of_date(match)
 
 
-@rule(rf"{START}(?P<month>{_MONTH}(?: the)?) (?P<days>{_DAYS})(?:(?P<gap>,? )(?P<year>{_YEAR}))?")
+@rule(
+    rf"{START}(?P<month>{_MONTH}(?: the)?)[ -](?P<days>{_DAYS})"
+    rf"(?:(?P<gap>,? ?|-)(?P<year>{_YEAR}))?"
+)
 def month_and_day(match: Match) -> str | None:
-    following = word_after(match)
-    if word_before(match).lower() == "in" and grammar.is_plural(following) and not match["year"]:
+    is_count = word_before(match).lower() == "in" and grammar.is_plural(word_after(match))
+    if _is_verb(match) or (is_count and not match["year"]):
         return None
-    said = f"{match['month']} {_read_days(match['days'])}"
-    if match["year"]:
-        is_count = following in units.AMOUNT_WORDS or int(match["year"]) > 2099
-        said += match["gap"] + (match["year"] if is_count else numbers.in_pairs(match["year"]))
-    return said
+    return f"{match['month']} {_read_days(match['days'])}{_year_of_date(match)}"
+
+
+def _is_verb(match: Match) -> bool:
+    return match["month"].split()[0] in ("may", "march") and not match["year"]
 
 
 def _day_of_month(match: Match, days: str, month: str) -> str:
@@ -160,101 +180,32 @@ def _read_days(days: str) -> str:
     return re.sub(rf"(\d+){ORDINAL_ENDING}?", lambda day: numbers.ordinal(day[1]), days)
 
 
+def _year_of_date(match: Match) -> str:
+    if not match["year"]:
+        return ""
+    gap = ", " if "," in match["gap"] else " "
+    is_count = grammar.is_plural(word_after(match)) and not 1800 < int(match["year"]) < 2100
+    return gap + (
+        match["year"] if is_count and len(match["year"]) == 4 else _read_year(match["year"])
+    )
+
+
 def _read_year(written: str) -> str:
     return numbers.pair(written) if len(written) == 2 else numbers.in_pairs(written)
 
 
-@rule(rf"{START}{EDGE}(?P<chapter>\d{{1,3}}):(?P<verses>\d{{1,3}})\b")
-def bible_verse(match: Match) -> str | None:
-    if word_before(match) not in tables.BIBLE_BOOKS or re.match(
-        rf" ?{_MERIDIEM}", text_after(match)
-    ):
-        return None
-    return f"{match['chapter']} {match['verses']}"
-
-
-@rule(rf"{START}{EDGE}(?P<first>{_CLOCK}|\d{{1,2}}(?:\.\d\d)?){DASH}(?={_CLOCK})")
-def time_range(match: Match) -> str:
-    return f"{match['first'].replace('.', ':') if match['first'][-1].isdigit() else match['first']} to "
-
-
 @rule(
-    rf"(?<![\d:]){EDGE}(?P<hours>\d{{1,3}}):(?P<minutes>[0-5]\d):(?P<seconds>[0-5]\d(?:\.\d+)?)"
-    rf"(?![\d:])(?P<utc>Z\b)?(?:\s?(?P<meridiem>{_MERIDIEM}))?"
+    rf"(?P<clipped>(?<!\w)')?{EDGE}(?P<number>\d++)(?P<apostrophe>')?s\b"
+    rf"(?:(?:{DASH}|/)'?(?P<last>\d{{1,3}}0)'?s\b)?"
 )
-def time_with_seconds(match: Match) -> str:
-    """Read a time of day if the words around say so, and otherwise a duration."""
-    amounts = {
-        unit: re.sub(r"^0+(?=\d)", "", match[f"{unit}s"]) for unit in ("hour", "minute", "second")
-    }
-    parts = {
-        unit: f"{numbers.decimal(amount)} {units.name(unit, plural=amount != '1')}"
-        for unit, amount in amounts.items()
-        if amount != "0"
-    }
-    is_cued = word_before(match).lower() == "at" or word_after(match) in tables.TIME_ZONES
-    if not (is_cued or match["meridiem"] or match["utc"]):
-        return " ".join(parts.values()) or "zero seconds"
-    said = _read_clock(match["hours"], match["minutes"], bare=bool(match["meridiem"]))
-    if "second" in parts:
-        said += f" and {parts['second']}"
-    return said + (" U T C" if match["utc"] else "") + _read_meridiem(match)
-
-
-@rule(
-    rf"(?<![\d:$£€]){EDGE}(?P<hour>[01]?\d|2[0-3])(?:[:.](?P<minutes>[0-5]\d))?"
-    rf"\s?(?P<meridiem>{_MERIDIEM})"
-)
-def twelve_hour_time(match: Match) -> str:
-    return _read_clock(match["hour"], match["minutes"] or "00", bare=True) + _read_meridiem(match)
-
-
-@rule(
-    rf"(?<![\d:]){EDGE}(?P<hour>\d\d?):(?P<minutes>[0-5]\d)(?!\d|:\d)(?P<rest>\.\d+| ?h(?:rs?)?\b)?"
-)
-def clock_time(match: Match) -> str | None:
-    nearby = f"{text_before(match)[-20:]} {word_after(match)}"
-    if re.search(r"\b(?:ratio|scale|odds|dilution)\b", nearby):
-        return None
-    has_clock = word_after(match) == "o'clock"
-    said = _read_clock(match["hour"], match["minutes"], bare=has_clock)
-    rest = match["rest"] or ""
-    return f"{said} {numbers.decimal(rest)}" if rest.startswith(".") else said
-
-
-@rule(rf"{START}{EDGE}(?P<hour>[01]\d|2[0-3])(?P<minutes>[0-5]\d) ?(?P<suffix>hours|hrs|GMT|UTC)\b")
-def military_time(match: Match) -> str | None:
-    if word_before(match).lower() not in ("at", "by", "until") and match[0][0] != "0":
-        return None
-    minutes = "hundred" if match["minutes"] == "00" else numbers.pair(match["minutes"])
-    return f"{numbers.pair(match['hour'])} {minutes} {match['suffix']}"
-
-
-def _read_clock(hour: str, minutes: str, *, bare: bool) -> str:
-    """Read hours and minutes. With `bare`, a full hour has nothing after it."""
-    said = numbers.cardinal(str(int(hour)))
-    if minutes != "00":
-        return f"{said} {numbers.pair(minutes)}"
-    if bare:
-        return said
-    if int(hour) in (0, 24):
-        return "midnight"
-    return f"{said} o'clock" if int(hour) <= 12 else f"{said} hundred"
-
-
-def _read_meridiem(match: Match) -> str:
-    if not match["meridiem"]:
-        return ""
-    goes_on = word_after(match) in tables.TIME_ZONES | tables.CALENDAR_NAMES
-    return f" {match['meridiem'][0].upper()} M{'' if goes_on else full_stop(match)}"
-
-
-@rule(rf"(?P<clipped>(?<!\w)')?{EDGE}(?P<number>\d++)(?P<apostrophe>')?s\b")
 def decade_or_plural(match: Match) -> str | None:
     """Read "the 1990s", "her 30s" and "1s and 0s", and leave "took 30s" to the units."""
-    number = match["number"]
     if not (match["clipped"] or match["apostrophe"] or _is_plural_number(match)):
         return None
+    return " to ".join(_read_plural(x) for x in (match["number"], match["last"]) if x)
+
+
+def _read_plural(number: str) -> str:
     if number == "00":
         return "two thousands"
     if re.fullmatch(r"10+", number):
@@ -264,11 +215,11 @@ def decade_or_plural(match: Match) -> str | None:
 
 def _is_plural_number(match: Match) -> bool:
     number, previous, following = match["number"], word_before(match), word_after(match)
-    if previous == "-":
-        previous = word_before(match, 2)
-    if following in _TIMED or re.fullmatch(r"[\d.]+(?:m|min)?", previous):
+    if following in _TIMED:
         return False
-    if re.fullmatch(r"[12]\d\d0", number) or previous.lower() in _DECADE_CUES:
+    if re.search(r"(?:[A-Za-z]-|the (?:over|under) |[A-Za-z])\Z", text_before(match)):
+        return True
+    if re.fullmatch(r"[12]\d\d0", number) or previous.lower() in _DECADE_CUES or not previous:
         return True
     if re.fullmatch(r"[5-9]0", number) and grammar.may_be_noun(following):
         return True
@@ -276,7 +227,7 @@ def _is_plural_number(match: Match) -> bool:
     is_listed = is_listed or re.match(r",? (?:and|or) \d+s\b", text_after(match))
     is_model = grammar.is_name(previous) and word_before(match, 2).isalnum()
     is_counted = previous in tables.NUMBER_WORDS or (following == "of" and number[0] == "1")
-    return bool(is_listed) or is_model or is_counted or not previous
+    return bool(is_listed or is_model or is_counted)
 
 
 @rule(r"(?<![\w'])'(?P<year>\d\d)(?![\w'])")
@@ -286,33 +237,38 @@ def clipped_year(match: Match) -> str | None:
 
 
 @rule(
-    rf"{START}{EDGE}(?P<first>1[1-9]\d\d|20\d\d)(?:[-–/](?P<last>\d\d)\b|{DASH}(?=present)|/(?={_YEAR}))"
+    rf"{START}{EDGE}(?P<start>1[1-9]\d\d|20\d\d)"
+    rf"(?:[-–/](?P<last>\d\d)\b|{DASH}(?=present)|/(?={_YEAR}))"
 )
 def year_span(match: Match) -> str:
-    return f"{numbers.in_pairs(match['first'])} to {numbers.pair(match['last']) if match['last'] else ''}"
+    last = numbers.pair(match["last"]) if match["last"] else ""
+    return f"{numbers.in_pairs(match['start'])} to {last}"
 
 
-@rule(rf"{EDGE}(?:1\d|20)\d\d(?!\d|[.,]\d|{ORDINAL_ENDING}\b)")
+@rule(rf"{EDGE}(?<!\.)(?:1\d|20)\d\d(?!\d|[.,]\d|{ORDINAL_ENDING}\b)")
 def year(match: Match) -> str | None:
     """Tell "in 1250" from "1250 people"."""
     return numbers.in_pairs(match[0]) if _is_year(match) else None
 
 
 def _is_year(match: Match) -> bool:
-    # What follows a range, as in "1200 to 1500 people", follows both of its ends.
-    skip = 2 if re.match(rf" (?:to|and|or) {NUMBER}", text_after(match)) else 0
-    following, next_but_one = word_after(match, skip + 1), word_after(match, skip + 2)
-    previous = word_before(match)
-    if following in units.AMOUNT_WORDS or following in ("=", "+"):
-        return False
+    value, previous = int(match[0]), word_before(match)
     if previous in tables.CALENDAR_NAMES or previous in ("In", "By", "Since", "AD"):
         return True
+    # What follows a range, as in "1200 to 1500 people", follows both of its ends.
+    rest = re.sub(rf"\A (?:to|and|or) {NUMBER}", "", text_after(match))
+    following, next_but_one = [*re.findall(r"\w+|\S", rest), "", ""][:2]
+    if following in units.AMOUNT_WORDS or following in ("=", "+", "more", "fewer"):
+        return False
+    if re.match(rf" (?:in {_YEAR}|of (?:them|us|which|whom)\b)", rest):
+        return False
     is_cued = previous.lower() in _YEAR_CUES or grammar.is_determiner(previous.lower())
     is_adjective = following.islower() and grammar.may_be_noun(following)
     if grammar.is_plural(following) or (is_adjective and grammar.is_plural(next_but_one)):
-        is_recent = int(match[0]) > 1800
-        return is_recent and (is_cued or grammar.is_name(following))
+        is_span = re.search(r"\b(?:[Bb]etween|[Ff]rom) (?:\d{4} \w+ )?\Z", text_before(match))
+        is_dated = following.lower() in _DATED_NOUNS or grammar.is_name(following)
+        return value > 1800 and bool(is_cued or is_dated or (is_span and value % 50))
     is_total = previous == "of" and word_before(match, 2) in _TOTALS
     if is_total or previous.lower() in _COUNT_CUES:
         return False
-    return int(match[0]) >= 1100 or is_cued or previous in ("of", "from", "to", "(")
+    return value >= 1100 or is_cued or previous in ("of", "from", "to", "(")

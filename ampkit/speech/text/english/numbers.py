@@ -11,16 +11,16 @@ FRACTION = r"(?:(?:\d{1,3}[ -])?\d{1,3}/\d{1,4}(?![\d/]))"
 DASH = r"(?:\s?[-–]\s?|—)"
 ORDINAL_ENDING = r"(?ai:st|nd|rd|th)"
 
-_LONGEST_NUMBER = 15  # More digits than this are read one by one.
+_LONGEST_NUMBER = 15  # More digits than this, with no commas, are read one by one.
 _DENOMINATORS = {"2": ("half", "halves"), "4": ("quarter", "quarters")}
 
 
 def cardinal(written: str) -> str:
     """Read a whole number. One with a leading zero, as in 007, is read digit by digit."""
-    written = written.replace(",", "")
-    if len(written) > _LONGEST_NUMBER or (len(written) > 1 and written[0] == "0"):
+    is_too_long = len(written) > _LONGEST_NUMBER and "," not in written
+    if is_too_long or (len(written) > 1 and written[0] == "0"):
         return digits(written)
-    return _number_to_words(written)
+    return _number_to_words(written.replace(",", ""))
 
 
 def ordinal(written: str) -> str:

@@ -25,7 +25,7 @@ _TOKEN = re.compile(r"\w+(?:'\w+)?|\S")
 _TEXT_END = re.compile(r"""["')\]\s]*\Z""")
 _NEXT_WORD = re.compile(r"""["')\]]*\s+["'(\[]*(\w+)""")
 # A phrase that opens a sentence and cannot be the whole of it, such as "At 5 p.m.".
-_OPENING_PHRASE = re.compile(r"\b(?:At|By|In|On|Around|After|Before|From|Until)(?: \S+){1,3}\Z")
+_OPENING_PHRASE = re.compile(r"\b(?:At|By|In|On|Around|After|Before|From|Until)(?: \S+){0,2} \Z")
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,17 @@ def word_after(match: Match, distance: int = 1) -> str:
 
 
 def follows_label(match: Match) -> bool:
-    """Tell whether the match names one of a series, as in "Gate 5" or "plan B"."""
-    return word_before(match).lower() in tables.LABELS
+    """Tell whether the match names one of a series, as in "plan B" or "seats 14A and 14C"."""
+    label = word_before(match)
+    if label in ("and", "or", "to") and word_before(match, 2)[:1].isdigit():
+        label = word_before(match, 3)
+    return not tables.LABELS.isdisjoint((label.lower(), label.lower().removesuffix("s")))
 
 
 def is_attributive(match: Match) -> bool:
     """Tell whether an amount describes the next noun, as in "a 5 kg bag" or "a new $5 bill"."""
+    if re.match(r"-(?!to-)[a-z]", text_after(match)):
+        return True
     if not grammar.may_be_noun(word_after(match)) or full_stop(match):
         return False
     previous = word_before(match).lower()
@@ -125,8 +130,7 @@ def full_stop(match: Match, *, name_may_follow: bool = False) -> str:
     if not following or not following[1][0].isupper():
         return ""
     word = following[1]
-    if grammar.opens_sentence(word):
-        return "."
-    if _OPENING_PHRASE.search(text_before(match)):
+    may_be_subject = word.lower() in tables.TITLES or not grammar.opens_sentence(word)
+    if may_be_subject and _OPENING_PHRASE.search(text_before(match)):
         return ""
-    return "." if word == "I" or not name_may_follow else ""
+    return "" if name_may_follow and grammar.is_name(word) else "."

@@ -31,7 +31,8 @@ DOUBTFUL_TITLES = table(
 CONNECTIVES = table(
     """e.g eg: for example, i.e: that is, vs: versus, cf: compare, viz: namely,
     approx: approximately, incl: including, excl: excluding, esp: especially, attn: attention,
-    a.k.a aka: also known as, w/: with, w/o: without, c/o: care of, b/c: because"""
+    a.k.a aka: also known as, w/: with, w/o: without, c/o: care of, b/c: because,
+    p.s: P S, p.p.s: P P S, n.b: N B"""
 )
 # These are not words, so they are read with or without a dot.
 SHORT_FORMS = table(
@@ -42,14 +43,29 @@ SHORT_FORMS = table(
     amt: amount, avg: average, qty: quantity, misc: miscellaneous, pkg: package, pkt: packet,
     blvd: boulevard, hwy: highway, pkwy: parkway, tbsp: tablespoon, tsp: teaspoon, hrs: hours,
     mins: minutes, yrs: years, wks: weeks, lbs: pounds, mph: miles per hour,
-    km/h kph: kilometers per hour, pls plz: please, thx: thanks, n/a: not applicable,
-    and/or: and or, ph.d phd: P H D, b.sc bsc: B S C, m.sc msc: M S C, ll.b: L L B, asap: A S A P"""
+    km/h kph: kilometers per hour, pls plz: please, thx: thanks, n/a: not applicable, expy: expressway,
+    y/y yoy: year on year, m/m: month on month, q/q: quarter on quarter, ph: P H, at&t: A T and T,
+    and/or: and or, ph.d phd: P H D, b.sc bsc: B S C, m.sc msc: M S C, ll.b: L L B, asap: A S A P,
+    qtr: quarter, tmrw tmr: tomorrow, mtg: meeting, ppl: people, wknd: weekend,
+    bdrm: bedroom, pty: proprietary, plc: P L C, ios: I O S, btw: by the way, secs: seconds,
+    sqft: square feet, sqm: square meters, fwy: freeway"""
 )
 # These are read only with their dot, and only in this case.
 DOTTED_FORMS = table(
     """Co: Company, Bros: Brothers, Sr: Senior, Inst: Institute, Hosp: Hospital, Mtn: Mountain,
     Est: Established, est: estimated, Tel: Telephone, tel: telephone, ibid: ibid, al: al,
-    anon: anonymous, ed: edition, eds: editors, doz: dozen, oz: ounces, yr: year, hr: hour"""
+    anon: anonymous, ed: edition, eds: editors, doz: dozen, yr: year, hr: hour,
+    Div: Division, Dist: District, Acad: Academy, Assy: Assembly, Regt: Regiment, Dir: Director,
+    Exec: Executive, Soc: Society, Ave: Avenue, Rd: Road, Calif: California, Fla: Florida,
+    p.a: per annum, ea: each, lg lge: large, sm: small, wk: week, wt: weight, ht: height,
+    pp: pages, ff: and following, mfr: manufacturer, cont'd contd: continued, orig: originally"""
+)
+# These are words too, so they are read only where their dot cannot end a sentence.
+DOUBTFUL_FORMS = table(
+    """min: minimum, max: maximum, temp: temperature, apt: apartment, vol: volume, ref: reference,
+    med: medium, lit: literally, trans: translated, feat: featuring, pop: population, fig: figure,
+    elev: elevation, alt: altitude, dia diam: diameter, opp: opposite, nr: near, mo: month,
+    ave: avenue, rd: road, st: street, ext: extension, no: number, nos: numbers"""
 )
 # These are read only before a number.
 NUMBERED = table(
@@ -57,17 +73,19 @@ NUMBERED = table(
     fig: figure, figs: figures, eq eqn: equation, sec sect: section, para: paragraph, art: article,
     op: opus, ep: episode, pt: part, ver: version, rev: revision, ref: reference, ex: exercise,
     apt: apartment, ste: suite, rm: room, fl: floor, rte rt: route, ext: extension,
-    tel ph: telephone, ca: circa, est estd: established, max: maximum, min: minimum"""
+    hwy: highway, tel: telephone, ca: circa, est estd: established, max: maximum, min: minimum"""
 )
 # Of those, the ones that are not also a word or a unit, and so need no dot.
-NUMBERED_WITHOUT_DOT = words("no pp pg vol vols ch fig eq eqn para ep apt ste rm rte ext tel")
+NUMBERED_WITHOUT_DOT = words("no pp pg vol vols ch fig eq eqn para ep apt ste rm rte hwy ext tel")
 NUMBERED_LETTERS = table("p: page, v: verse, c: circa, b: born, d: died, r: reigned")
 
 STREETS = table(
     """St: Street, Dr: Drive, Ave Av: Avenue, Rd: Road, Ln: Lane, Ct: Court, Pl: Place, Sq: Square,
     Ter Terr: Terrace, Cres: Crescent, Cir: Circle, Gdns: Gardens, Hts: Heights"""
 )
-STREET_WORDS = frozenset(STREETS.values()) | words("Boulevard Highway Parkway Way Close Broadway")
+STREET_WORDS = frozenset(STREETS.values()) | words(
+    "Boulevard Highway Parkway Expressway Way Close Broadway"
+)
 STREET_NAMES = words("Wall Main High Elm Oak Maple Pine Market Church Fleet Downing Baker Oxford")
 DIRECTIONS = table(
     """N: North, S: South, E: East, W: West, NE: Northeast, NW: Northwest, SE: Southeast,
@@ -114,6 +132,8 @@ NUMBER_WORDS = words(
     sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety
     hundred thousand"""
 )
+# These are said as two numbers, and are neither fractions nor dates.
+NUMBER_PAIRS = words("24/7 9/11 50/50 20/20 60/40 70/30 80/20")
 # The number after one of these is a name, and is read in pairs: room one oh one.
 PAIRED_LABELS = words(
     "room suite apartment flat unit flight route highway interstate box bus boeing form error"
@@ -157,7 +177,8 @@ SHORT_WORDS = words(
 )
 # These could be said as words, but are spelled.
 INITIALISMS = words(
-    """CES CET DIY DOB DOJ DOD FAQ GOP HIV LED POV POW RAF SEC SOS SUV TOS VIP ACLU ADHD AEST CEST
+    """CES CET DIY DOB DOJ DOD FAQ GOP GED HIV LAX LED MIT MOT NIH POV POW RAF RIP SAT SEC SOS
+    SUV TOS VIP ACLU ADHD AEST CEST
     FDIC IAEA IEEE NAACP NCAA OECD UCLA UNHCR USDA USMC USPS USSR YMCA"""
 )
 DOMAINS = words("com org net edu gov mil int io ai co uk us ca au de fr eu info biz dev app tv")

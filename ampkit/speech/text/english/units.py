@@ -10,14 +10,14 @@ UNITS = table(
     km kms Km KM: kilometer, in: inch, ft: foot, yd yds: yard, mi: mile, ha: hectare,
     µg μg mcg: microgram, mg: milligram, g gm: gram, kg kgs Kg KG: kilogram, oz: ounce,
     lb lbs: pound, st: stone, ml mL: milliliter, cl: centiliter, dl dL: deciliter, l L: liter,
-    µl µL μl μL: microliter, tsp tsps Tsp: teaspoon, tbsp tbsps tbs Tbsp Tbs: tablespoon,
-    pt: pint, pts: point, qt: quart, gal: gallon, doz: dozen, pc pcs: piece, pkg: package,
+    µl µL μl μL: microliter, tsp tsps Tsp: teaspoon, tbsp tbsps tbs Tbsp Tbs T: tablespoon,
+    pt: pint, pts: point, qt: quart, gal: gallon, doz: dozen, pcs: piece, t: ton, pkg: package,
     ns: nanosecond, µs μs: microsecond, ms: millisecond, s sec secs: second, min mins: minute,
     h hr hrs: hour, wk wks: week, mo mos: month, yr yrs: year, yo y/o: year* old,
     mph MPH: mile* per hour, kph kmh: kilometer* per hour, kn kt kts: knot,
     mpg MPG: mile* per gallon, rpm RPM: revolution* per minute, bpm BPM: beat* per minute,
     fps FPS: frame* per second, wpm: word* per minute, dpi DPI: dot* per inch, px: pixel,
-    MP: megapixel, ppm: part* per million, ppb: part* per billion, pct: percent,
+    MP: megapixel, ppm: part* per million, ppb: part* per billion, pc pct: percent,
     KB kB kb: kilobyte, MB mb: megabyte, GB gb: gigabyte, TB tb: terabyte, PB: petabyte,
     KiB: kibibyte, MiB: mebibyte, GiB: gibibyte, TiB: tebibyte, Mb Mbit: megabit, Gb Gbit: gigabit,
     kbps Kbps: kilobit* per second, Mbps mbps: megabit* per second, Gbps: gigabit* per second,
@@ -29,13 +29,16 @@ UNITS = table(
     MJ: megajoule, cal: calorie, kcal: kilocalorie, eV: electron volt, N: newton, kN: kilonewton,
     Nm: newton meter, Pa: pascal, hPa: hectopascal, kPa: kilopascal, MPa: megapascal,
     mbar: millibar, atm: atmosphere, psi: pound* per square inch, mmHg: millimeter* of mercury,
-    mol: mole, mmol: millimole, IU: international unit, ly: light year, cc: C C,
+    mol: mole, mmol: millimole, IU: international unit, ly: light year, cc: cubic centimeter,
+    c: cup, d: day, bp bps: basis point,
     ° º deg: degree, °C ºC ℃ °c: degree* Celsius, °F ºF ℉ °f: degree* Fahrenheit,
     °N: degree* north, °S: degree* south, °E: degree* east, °W: degree* west, ¢: cent"""
 )
 MODIFIERS = table("sq: square, cu: cubic, fl: fluid")
 POWERS = table("2 ² ^2: square, 3 ³ ^3: cubic")
 LENGTHS = words("nm mm cm m km in ft yd mi")
+# These are units even with no number before them.
+UNMISTAKABLE = words("km cm kg mg ml mL oz lb ft kWh kHz MHz GHz Hz kcal Mbps rpm bpm mpg ppm")
 # An ingredient follows these, and it may have a capital: 1 tsp. Dijon mustard.
 KITCHEN_UNITS = words("teaspoon tablespoon ounce pint quart package")
 # What a price or a rate may be counted by, other than a unit.
@@ -79,8 +82,8 @@ SCALES = table(
 )
 
 # "Half a" goes before these.
-MEASURES = frozenset(name(unit, plural=False).split()[0] for unit in UNITS.values()) | words(
-    "cup stick can acre ton tonne metre litre kilometre day lemon lime onion"
+MEASURES = frozenset(unit for unit in UNITS.values() if unit.isalpha()) | words(
+    "stick can acre ton tonne metre litre kilometre lemon lime onion"
 )
 _COUNTED = MEASURES | {currency.unit.split()[-1] for currency in CURRENCIES.values()}
 # A number before one of these is an amount, whatever else surrounds it.
