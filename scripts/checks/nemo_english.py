@@ -3,9 +3,9 @@
     git clone --depth 1 https://github.com/NVIDIA/NeMo-text-processing
     python scripts/checks/nemo_english.py NeMo-text-processing --failures
 
-A case passes if the words are the same, whatever their case and punctuation. NeMo writes "one hundred
-and one" and "PM" where ampkit writes "one hundred one" and "P M", so a second, lenient score also
-ignores "and" and the spaces between words.
+A case passes if the words are the same, whatever their case and punctuation. NeMo writes "one
+hundred and one" and "PM" where ampkit writes "one hundred one" and "P M", so a second, lenient
+score also ignores "and" and the spaces between words.
 """
 
 import argparse

@@ -23,7 +23,9 @@ _MIN_COMMON_SHARE = 0.06
 
 # Each rule rewrites the whole text in turn, so the more particular ones come first.
 _RULES = (
-    # Other ways to write digits become the plain one.
+    # Other ways to write spaces and digits become the plain one.
+    signs.trademark,
+    signs.white_space,
     amounts.foreign_digit,
     amounts.fraction_character,
     # Nothing inside a web address is an abbreviation or an amount.
@@ -31,6 +33,7 @@ _RULES = (
     codes.url,
     codes.domain_or_file,
     # The words that tell what kind of number follows them.
+    times.bible_verse,
     abbreviations.label_before_number,
     abbreviations.letter_before_number,
     signs.hash_sign,
@@ -47,7 +50,6 @@ _RULES = (
     dates.date_range,
     dates.day_and_month,
     dates.month_and_day,
-    times.bible_verse,
     times.other_separator,
     times.time_range,
     times.time_with_seconds,
@@ -57,6 +59,7 @@ _RULES = (
     times.duration,
     # Street addresses, whose letters would pass for units and titles.
     codes.direction_before_street,
+    codes.direction_after_house,
     codes.direction_after_street,
     codes.house_number,
     codes.street,
@@ -70,7 +73,7 @@ _RULES = (
     signs.comparison,
     money.currency_first,
     money.currency_last,
-    money.pence,
+    money.small_change,
     measurements.minutes_of_arc,
     measurements.height,
     measurements.feet_or_inches,
@@ -90,6 +93,7 @@ _RULES = (
     abbreviations.connective,
     abbreviations.short_form,
     abbreviations.dotted_form,
+    abbreviations.et_al,
     measurements.unit_alone,
     abbreviations.dotted_letters,
     abbreviations.initial,
@@ -111,7 +115,6 @@ _RULES = (
     amounts.ordinal,
     amounts.number,
     # The symbols and capitals that are left.
-    signs.trademark,
     signs.sign,
     abbreviations.initialism,
 )
@@ -130,6 +133,7 @@ def spell_out(text: str) -> str:
 
     Only ASCII letters, spaces, apostrophes and commas are added. A letter that is said by its name
     is a single capital, as in "U S", and a full stop is kept only at the end of a sentence.
+    A run of white space becomes one space. Apostrophes and quotation marks must be ASCII.
     """
     for _ in range(_MOST_PASSES):
         written = text

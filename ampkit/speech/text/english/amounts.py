@@ -22,6 +22,8 @@ _EQUATION = re.compile(r"[\d\s.+*/×÷()–-]*(?:=|equals)")
 # Marks are given out of these, so 8/10 is a fraction only where it is a share of something.
 _FULL_MARKS = (5, 10)
 _SCORING = tables.words("got scored shot rated went made hit")
+_HALVED = tables.words("a an the price full empty off way")
+_TENNIS_SETS = re.compile(r"(?:\b(?:[67][-–][0-7]|[0-5][-–][67])\b(?:, | |\Z|(?=\W))){2}")
 _SHORTEST_CODE = 10  # This many digits with no commas are a code, unless they are round.
 
 
@@ -37,11 +39,13 @@ def fraction_character(match: Match) -> str:
 
 @rule(
     rf"(?<![\w/:]){EDGE}[1-9]\d{{0,2}}"
-    r"(?:(?:[ \u00a0\u2009\u202f]\d{3}){1,6}|(?:,\d\d){1,4},\d{3})(?!\d|[/:]\d)"
+    r"(?:(?: \d{3}){1,6}|(?:,\d\d){1,4},\d{3})(?!\d|[/:]\d)"
 )
 def digit_groups(match: Match) -> str | None:
     """Join the groups of 1 000 000, and of India's 10,00,000."""
-    if follows_label(match) and " " in match[0]:
+    # The first number of "2 500 mg tablets" counts the tablets.
+    is_count = word_after(match) in units.UNITS and grammar.is_plural(word_after(match, 2))
+    if " " in match[0] and (is_count or follows_label(match)):
         return None
     joined = re.sub(r"\D", "", match[0])
     return f"{int(joined):,}"
@@ -68,7 +72,7 @@ def power(match: Match) -> str | None:
     return f"to the power of {sign}{numbers.cardinal(exponent.lstrip('-'))}"
 
 
-@rule(r"(?:(?<=\d)\s?[x×*]\s?|(?<=[a-z]) [x×] )(?=\.?\d)")
+@rule(r"(?:(?<=\d) ?[x×*] ?|(?<=[a-z]) [x×] )(?=\.?\d)")
 def times_or_by(match: Match) -> str:
     """Read "3 x 4 = 12" with "times", and "a 9x13 pan" with "by"."""
     rest = text_after(match)
@@ -83,7 +87,7 @@ def multiple(match: Match) -> str:
 
 
 @rule(
-    rf"{EDGE}(?P<first>{FRACTION}|{NUMBER}(?:%|{ORDINAL_ENDING})?)(?P<dash>{DASH})"
+    rf"{EDGE}(?P<first>{FRACTION}|{NUMBER}(?: ?%|{ORDINAL_ENDING})?)(?P<dash>{DASH})"
     rf"(?=(?P<second>{NUMBER}))"
 )
 def range_or_score(match: Match) -> str | None:
@@ -96,7 +100,8 @@ def range_or_score(match: Match) -> str | None:
         return None  # It is a pause, as in "in 2020 - 5 years ago".
     is_series = re.match(r"\d+-\d+(?![\d/])", rest) or re.search(r"\d-\Z", text_before(match))
     is_code = text_before(match)[-1:].isalpha()
-    return f"{first} " if is_series or is_code or first == second else f"{first} to "
+    is_set = _TENNIS_SETS.search(text_before(match)[-5:] + match[0] + rest[:7])
+    return f"{first} " if is_series or is_code or is_set or first == second else f"{first} to "
 
 
 @rule(rf"{START}{EDGE}(?P<whole>\d{{1,3}})[ -](?P<top>\d\d?)/(?P<bottom>\d\d?)(?![\d/])")
@@ -122,10 +127,10 @@ def slashed_numbers(match: Match) -> str:
         return f"{top} to {bottom}"
     if top > bottom:
         return f"{top} over {bottom}"
-    is_share = following == "of" or following in units.MEASURES or match["ending"]
+    is_share = following in units.MEASURES | units.AMOUNT_WORDS | grammar.ARTICLES | {"of"}
     is_mark = bottom in _FULL_MARKS or (bottom > 16 and bottom not in (32, 64))
-    is_mark |= word_before(match) in _SCORING
-    if top in (0, bottom) or (is_mark and not is_share) or grammar.is_plural(following):
+    is_mark |= word_before(match) in _SCORING or grammar.is_plural(following)
+    if top in (0, bottom) or (is_mark and not is_share and not match["ending"]):
         return f"{top} out of {bottom}"
     return _read_fraction(match)
 
@@ -138,7 +143,7 @@ def _read_fraction(match: Match) -> str:
     if following in units.MEASURES:
         article = numbers.with_article(following).split()[0]
         return f"half {article}" if said == "one half" else f"{said} of {article}"
-    return "half" if said == "one half" and following in grammar.ARTICLES else said
+    return "half" if said == "one half" and following in _HALVED else said
 
 
 @rule(rf"{EDGE}(?P<number>\d{{1,3}}(?:,\d{{3}}){{1,6}}|\d++){ORDINAL_ENDING}(?P<plural>s)?\b")

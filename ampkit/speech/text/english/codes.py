@@ -9,6 +9,7 @@ from ampkit.speech.text.english.rule import (
     END,
     START,
     Match,
+    any_case,
     follows_label,
     full_stop,
     one_of,
@@ -44,6 +45,19 @@ _STREET = one_of(tables.STREET_WORDS | tables.STREETS.keys() | {"Blvd", "Hwy", "
 _STREET_NAME = rf"(?:(?:[A-Z][a-z]{{1,20}}|\d{{1,3}}{ORDINAL_ENDING}) ){{1,3}}"
 _ENDS_IN_STREET_NAME = re.compile(rf"\b(?:\d+[A-Z]?|on|down|along|onto|off) {_STREET_NAME}\Z")
 _ENDS_IN_PLACE = re.compile(rf"\b(?:{one_of(tables.STATES.values())}|D\.?C\.?),? \Z")
+_ENDS_IN_CODE_LABEL = re.compile(
+    rf"\b(?:{any_case(tables.CODE_LABELS)}(?: number)?(?: is|:)?"
+    r"|(?:card|account|number) ending(?: in)?) ?\Z"
+)
+_PHONE_FORMS = (
+    r"\+\d{1,3}(?:[ .-]?\(\d{1,4}\))?(?:[ .-]?\d{1,5}+){2,5}",  # +44 20 7946 0958
+    r"(?:1[ .-])?(?:\(\d{3}\)[ -]?|\d{3}[ .-])\d{3}[ .-]\d{4}(?!-\d)",  # (212) 555-0147
+    r"(?:\(0\d{1,4}\)|0\d{1,4})(?:[ -]\d{3,6}){1,3}",  # 020 7946 0958
+    r"\d{1,5}(?:-\d{1,7}){2,6}",  # 978-0-306-40615-7
+    r"1-8\d\d(?=-[A-Z])",  # 1-800-FLOWERS
+    r"[2-9]\d\d-(?!\d\d[05]0)\d{4}",  # 555-0147, but not the range 500-1000
+)
+_SHORT_PHONES = tables.words("911 999 112 111 311 411 988")
 _CALLS = tables.words("call called calling dial dialed dialled ring rang phoned text")
 
 
@@ -74,13 +88,7 @@ def _read_address(address: str) -> str:
     return " ".join(said)
 
 
-@rule(
-    rf"(?<![\w.,$£€/-])(?:\+\d{{1,3}}(?:[ .-]?\(\d{{1,4}}\))?(?:[ .-]?\d{{1,5}}+){{2,5}}"
-    rf"|(?:1[ .-])?(?:\(\d{{3}}\)[ -]?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}(?!-\d)"
-    rf"|(?:\(0\d{{1,4}}\)|0\d{{1,4}})(?:[ -]\d{{3,6}}){{1,3}}"
-    rf"|\d{{1,5}}(?:-\d{{1,7}}){{2,6}}"
-    rf"|1-8\d\d(?=-[A-Z])|[2-9]\d\d-(?!\d\d00|\d\d50)\d{{4}})(?!\d)"
-)
+@rule(rf"(?<![\w.,$£€/-])(?:{'|'.join(_PHONE_FORMS)})(?!\d)")
 def phone(match: Match) -> str | None:
     """Read a phone, card or serial number digit by digit, with a pause between its groups."""
     groups = re.findall(r"\d+", match[0])
@@ -109,6 +117,15 @@ def direction_before_street(match: Match) -> str:
     return tables.DIRECTIONS[match["direction"].replace(".", "")] + " "
 
 
+@rule(r"(?<=\d\d )(?P<direction>[NSEW])\.(?= [A-Z])")
+def direction_after_house(match: Match) -> str | None:
+    """Read "4500 S. Main", but not the initial in "In 1950 W. Smith"."""
+    is_year = re.fullmatch(r"1[5-9]\d\d|20\d\d", word_before(match))
+    if is_year or not grammar.is_name(word_after(match)):
+        return None
+    return tables.DIRECTIONS[match["direction"]]
+
+
 @rule(rf"\b(?P<street>{_STREET})\.?,? (?P<direction>[NS]\.[EW]|{_DIRECTION}){END}{DOT}?")
 def direction_after_street(match: Match) -> str | None:
     is_initial = len(match["direction"]) == 1 and grammar.is_name(word_after(match))
@@ -126,7 +143,7 @@ def street(match: Match) -> str | None:
     if not (is_numbered or grammar.is_name(previous)) or previous in tables.CALENDAR_NAMES:
         return None
     reading = tables.STREETS[match["street"]]
-    if previous in tables.STREET_NAMES or is_numbered:
+    if (previous in tables.STREET_NAMES and match["street"] == "St") or is_numbered:
         return reading + full_stop(match, name_may_follow=previous == "Wall")
     if match["street"] in ("St", "Dr") and grammar.is_name(word_after(match)):
         is_address = _ENDS_IN_STREET_NAME.search(text_before(match))
@@ -169,17 +186,15 @@ def postcode(match: Match) -> str:
 @rule(rf"{START}{EDGE}\d{{3,}}+(?![.,:/–-]\d|{ORDINAL_ENDING}|s\b)")
 def labelled_number(match: Match) -> str | None:
     """Read a number that names something, as in "room 101" or "PIN 4821"."""
-    label = word_before(match).lower()
-    if word_after(match) in units.AMOUNT_WORDS:
+    label, following = word_before(match).lower(), word_after(match)
+    if following in units.AMOUNT_WORDS:
         return None
-    if label in tables.PAIRED_LABELS:
+    if label in tables.PAIRED_LABELS and not grammar.is_plural(following):
         return numbers.in_pairs(match[0])
-    if label in _CALLS and match[0] in ("911", "999", "112", "111", "311", "411", "988"):
-        return numbers.digits(match[0])
-    if label in ("is", "was", "in", ":", "number"):
-        label = word_before(match, 2).lower()
-    is_long = len(match[0]) > 4 and "number" in text_before(match).lower().split()[-2:]
-    return numbers.digits(match[0]) if label in tables.CODE_LABELS or is_long else None
+    is_phone = label in _CALLS and match[0] in _SHORT_PHONES
+    is_long = len(match[0]) > 4 and re.search(r"(?i)\bnumber(?: is|:)? ?\Z", text_before(match))
+    is_code = _ENDS_IN_CODE_LABEL.search(text_before(match))
+    return numbers.digits(match[0]) if is_phone or is_long or is_code else None
 
 
 @rule(rf"{START}(?P<number>40[13]|457)(?:\((?P<bracketed>[kb])\)|(?P<letter>[kK])\b)")

@@ -25,12 +25,13 @@ from ampkit.speech.text.english.times import MERIDIEM
 _MONTH_NAMES = tuple(dict.fromkeys(tables.MONTHS.values()))
 _MONTH = any_case(_MONTH_NAMES)
 _CALENDAR_NAME = one_of(tables.CALENDAR_NAMES)
-_DAY = rf"(?:(?:3[01]|[12]\d|0?[1-9]){ORDINAL_ENDING}?(?!\w|[.,:]\d\d(?!\d\d)|\s?%| ?{MERIDIEM}))"
+_DAY = rf"(?:(?:3[01]|[12]\d|0?[1-9]){ORDINAL_ENDING}?(?!\w|[.,:]\d\d(?!\d\d)| ?%| ?{MERIDIEM}))"
 _DAYS = rf"{_DAY}(?:(?:{DASH}| (?:to|through|and|or|&) ){_DAY})?"
 _YEAR = r"(?:[12]\d{3}(?!\d|[.,]\d))"
 
 # These short names of months and weekdays are also words or people's names.
 _ALSO_WORDS = words("jan mar jun mon wed sat sun thu")
+_DAY_OR_TIME = re.compile(r",? (?:(?:at )?\d\d?(?!\d)|morning|afternoon|evening|night)")
 _LINKS = words("- – / , & to and")
 _DATE_CUES = words("on by due until till from since before after dated born next last this every")
 _MONTH_CUES = words("in until since early late mid last next")
@@ -75,9 +76,9 @@ def _is_in_date(match: Match) -> bool:
     if following in _LINKS and _is_calendar_name(word_after(match, 2)):
         return True
     if is_weekday:
-        return bool(re.match(r",? \d\d?(?!\d)", text_after(match))) or _is_calendar_name(following)
+        return bool(_DAY_OR_TIME.match(text_after(match))) or _is_calendar_name(following)
     is_hyphenated = re.search(r"\d-\Z", text_before(match)) or re.match(r"-\d", text_after(match))
-    return bool(is_hyphenated) or _is_part_of_date(previous) or _is_part_of_date(following)
+    return bool(is_hyphenated) or _is_part_of_date(previous) or following[:1].isdigit()
 
 
 def _is_calendar_name(word: str) -> bool:
@@ -245,7 +246,7 @@ def year_span(match: Match) -> str:
     return f"{numbers.in_pairs(match['start'])} to {last}"
 
 
-@rule(rf"{EDGE}(?<!\.)(?:1\d|20)\d\d(?!\d|[.,]\d|{ORDINAL_ENDING}\b)")
+@rule(rf"{EDGE}(?<!\.)[12]\d{{3}}(?!\d|[.,]\d|{ORDINAL_ENDING}\b)")
 def year(match: Match) -> str | None:
     """Tell "in 1250" from "1250 people"."""
     return numbers.in_pairs(match[0]) if _is_year(match) else None
@@ -253,8 +254,10 @@ def year(match: Match) -> str | None:
 
 def _is_year(match: Match) -> bool:
     value, previous = int(match[0]), word_before(match)
-    if previous in tables.CALENDAR_NAMES or previous in ("In", "By", "Since", "AD"):
+    if previous in tables.CALENDAR_NAMES or previous in ("In", "By", "Since", "AD", "year"):
         return True
+    if value > 2100:
+        return False
     # What follows a range, as in "1200 to 1500 people", follows both of its ends.
     rest = re.sub(rf"\A (?:to|and|or) {NUMBER}", "", text_after(match))
     following, next_but_one = [*re.findall(r"\w+|\S", rest), "", ""][:2]

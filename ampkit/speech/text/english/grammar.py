@@ -5,10 +5,10 @@ from ampkit.speech.text.english.tables import words
 ARTICLES = words("a an the")
 POSSESSIVES = words("my your his her its our their")
 PREPOSITIONS = words(
-    """about above across after against along among around as at before behind below between
-    beyond by despite down during for from in including inside into like near of off on onto out
-    outside over past per plus since than through till to toward towards under unlike until up upon
-    versus via with within without"""
+    """about above across after against along among around as at before behind below between beyond
+    by despite down during for from in including inside into like near of off on onto out outside
+    over past per plus since than through till to toward towards under unlike until up upon versus
+    via with within without"""
 )
 _PRONOUNS = words(
     """i you he she it we they me him us them this that these those who whom whose which what there
@@ -57,7 +57,7 @@ def is_determiner(word: str) -> bool:
 def may_be_noun(word: str) -> bool:
     """Tell whether a word can be a noun, or an adjective before one."""
     is_verb_or_adverb = len(word) > 5 and word.endswith(("ed", "ly"))
-    return word.isalpha() and word.lower() not in FUNCTION_WORDS and not is_verb_or_adverb
+    return word[:1].isalpha() and word.lower() not in FUNCTION_WORDS and not is_verb_or_adverb
 
 
 def is_plural(word: str) -> bool:

@@ -28,14 +28,14 @@ from ampkit.speech.text.english.tables import words
 _AMOUNT = rf"(?:{FRACTION}|{NUMBER}(?:\^-?\d+|⁻?[⁰¹²³⁴-⁹]+)?+)"
 _AMOUNTS = rf"{_AMOUNT}(?:(?:{DASH}| to | ?[x×] ?){_AMOUNT})?"
 _UNIT = (
-    rf"(?:(?P<modifier>{one_of(units.MODIFIERS)})\.? ?)?(?P<unit>{one_of(units.UNITS)})"
+    rf"(?:(?P<modifier>{one_of(units.MODIFIERS)})(?:\. ?| ))?(?P<unit>{one_of(units.UNITS)})"
     rf"(?P<power>{one_of(units.POWERS)}(?![\d\"]))?"
 )
 # What would make a unit's letters the start of something else, as in "5 miles" or "3 A.D.".
 _UNIT_END = r"(?![^\W\d]|'\w|&|\.[A-Za-z]\.)"
 _DIMENSIONS = words("long wide tall deep thick x ×")
-# A smaller unit may follow these, as in "5 ft. 4 in.".
-_DIVISIBLE = words("foot pound hour minute stone")
+# The rest of an amount such as "5 ft. 4 in.".
+_SMALLER_UNIT = re.compile(r" \d\d? ?(?:in|oz|lb|min|sec)")
 
 
 @rule(rf"{START}{EDGE}(?P<feet>\d\d?)['′] ?(?P<inches>\d\d?(?:\.\d)?)(?:[\"″]|''|(?![\w']))")
@@ -73,10 +73,10 @@ def minutes_of_arc(match: Match) -> str:
     return f"{said} {tables.DIRECTIONS[match['side']].lower()}" if match["side"] else said
 
 
-@rule(rf"{START}{EDGE}(?P<amount>{NUMBER})(?P<scale>[kKmMB]|bn|mn|tn)\b")
+@rule(rf"{START}{EDGE}(?P<amount>{NUMBER})(?P<scale>[kKmMB]| ?[bmt]n)\b")
 def scaled_count(match: Match) -> str | None:
     """Read "10k followers" and "5m people", but not "a 10k run" or "5m deep"."""
-    scale = match["scale"]
+    scale = match["scale"].strip()
     counts = grammar.is_plural(word_after(match)) and not is_attributive(match)
     if follows_label(match) or match[0] in ("4K", "8K"):
         return None
@@ -100,7 +100,7 @@ def unit_range(match: Match) -> str | None:
 
 @rule(
     rf"{START}{EDGE}(?P<amount>{NUMBER})"
-    r"(?:\s?(?:[°º]|deg\.?|degrees)\s(?=[CFNSEW]\b)|(?<=\d[\d.]\d|\D\d\d) ?(?=[CF]\b))"
+    r"(?: ?(?:[°º]|deg\.?|degrees)\s(?=[CFNSEW]\b)|(?<=\d[\d.]\d|\D\d\d) ?(?=[CF]\b))"
 )
 def loose_degrees(match: Match) -> str | None:
     """Rewrite "25° C" and "350F" as the table of units has them."""
@@ -108,7 +108,7 @@ def loose_degrees(match: Match) -> str | None:
 
 
 @rule(
-    rf"(?:{START}|(?<=\dx)){EDGE}(?P<amount>{_AMOUNTS}(?: [mb]illion(?= ))?)(?P<gap>[\s-]?)"
+    rf"(?:{START}|(?<=\dx)){EDGE}(?P<amount>{_AMOUNTS}(?: [mb]illion(?= ))?)(?P<gap>[ -]?)"
     rf"{_UNIT}{_UNIT_END}{DOT}?"
 )
 def amount_and_unit(match: Match) -> str | None:
@@ -131,10 +131,12 @@ def unit_alone(match: Match) -> str | None:
     return _read_unit(match, plural=word_before(match).lower() not in ("per", "a", "an", "one"))
 
 
-@rule(r"(?<=\w)\s?/\s?(?P<unit>[^\W\d²³]{1,12})(?P<power>[²³23]|\^[23])?(?!\w)" + f"{DOT}?")
+@rule(r"(?<=\w) ?/ ?(?P<unit>[^\W\d²³]{1,12})(?P<power>[²³23]|\^[23])?(?!\w)" + f"{DOT}?")
 def rate(match: Match) -> str | None:
     """Read the slash of "$5/month" and "m/s²", after the first unit has become a word."""
-    previous, unit = (units.UNITS.get(x, x) for x in (word_before(match), match["unit"]))
+    previous, unit = word_before(match), units.UNITS.get(match["unit"], match["unit"])
+    if word_before(match, 2) == "/" or previous in units.UNMISTAKABLE:
+        previous = units.UNITS.get(previous, previous)
     is_amount = previous in units.AMOUNT_WORDS or previous in units.MEASURES
     is_count = previous.isdigit() or grammar.is_plural(previous)
     is_unit = match["unit"] in units.UNITS or unit in units.PERIODS
@@ -155,8 +157,8 @@ def _read_unit(match: Match, *, plural: bool) -> str:
     if match["power"]:
         is_length = match["unit"] in units.LENGTHS
         said = f"{units.POWERS[match['power']]} {said}" if is_length else f"{said} {match['power']}"
-    if match[0].endswith(".") and re.match(r"\s\d", text_after(match)):
-        return said if unit in _DIVISIBLE else f"{said}."
+    if match[0].endswith(".") and word_after(match)[:1].isdigit():
+        return said if _SMALLER_UNIT.match(text_after(match)) else f"{said}."
     return said + full_stop(match, name_may_follow=unit in units.KITCHEN_UNITS)
 
 
@@ -182,7 +184,7 @@ def _is_unit(match: Match) -> bool:
     if len(unit) == 1 and unit.isalpha():
         is_initial = unit.isupper() and match["gap"] and grammar.is_name(following)
         is_letter = unit == "A" and "." not in match["amount"] and not is_attributive(match)
-        is_label = unit != "m" and not match["gap"] and follows_label(match)
+        is_label = (unit.isupper() or not (match["gap"] or unit == "m")) and follows_label(match)
         is_code = text_after(match)[:1].isdigit() and unit != "m"
         return not (is_initial or is_letter or is_label or is_code)
     return True

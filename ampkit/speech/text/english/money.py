@@ -21,9 +21,9 @@ _VIDEO_HEIGHTS = ("144", "240", "360", "480", "720")
 
 
 @rule(
-    rf"(?:{START}|(?=[$£€]))(?P<currency>{CURRENCY})\s?(?P<low>{NUMBER})(?P<low_scale>{_SCALE})?"
-    rf"(?:(?:{DASH}| to )(?P=currency)?(?P<high>{NUMBER})(?!\s?%)(?P<high_scale>{_SCALE})?)?"
-    rf"(?P<plus>\+(?![$£€\d]))?(?: (?P<code>(?=[A-Z]){CURRENCY})\b(?! ?\d)| dollars\b)?"
+    rf"(?:{START}|(?=[$£€]))(?P<currency>{CURRENCY}) ?(?P<low>{NUMBER})(?P<low_scale>{_SCALE})?"
+    rf"(?:(?:{DASH}| to )(?P=currency)?(?P<high>{NUMBER})(?! ?%)(?P<high_scale>{_SCALE})?)?"
+    rf"(?P<plus>\+(?![$£€\d]))?(?: (?P<code>(?=[A-Z]){CURRENCY})\b(?! ?\d)| dollars?\b)?"
 )
 def currency_first(match: Match) -> str:
     currency = units.CURRENCIES[match["code"] or match["currency"]]
@@ -40,7 +40,7 @@ def currency_first(match: Match) -> str:
 
 @rule(
     rf"{EDGE}(?P<amount>\d{{1,3}}(?:\.\d{{3}}){{0,4}},\d\d|{NUMBER}(?:{DASH}{NUMBER})?)"
-    rf"(?P<scale>{_SCALE})?\s?(?P<currency>{CURRENCY})(?!\w|(?<=\.))"
+    rf"(?P<scale>{_SCALE})? ?(?P<currency>{CURRENCY})(?!\w|(?<=\.))"
 )
 def currency_last(match: Match) -> str:
     amount = match["amount"]
@@ -50,11 +50,15 @@ def currency_last(match: Match) -> str:
     return _read_money(match, amount, units.CURRENCIES[match["currency"]])
 
 
-@rule(rf"{START}{EDGE}(?P<amount>\d{{1,3}}(?:\.\d\d?)?)p\b")
-def pence(match: Match) -> str | None:
+@rule(rf"{START}{EDGE}(?P<amount>\d{{1,3}}(?:\.\d\d?)?)(?P<coin>p|(?<=\d[059])c)\b")
+def small_change(match: Match) -> str | None:
+    """Read 50p and 99c, but not 720p."""
     if follows_label(match) or match["amount"] in _VIDEO_HEIGHTS:
         return None
-    return f"{match['amount']} {units.name('penny', plural=match['amount'] != '1')}"
+    if match["coin"] == "c" and len(match["amount"]) > 2:
+        return None
+    coin = "penny" if match["coin"] == "p" else "cent"
+    return f"{match['amount']} {units.name(coin, plural=match['amount'] != '1')}"
 
 
 def _read_scale(written: str | None) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 EDGE = r"(?<!\d)(?<!\d[.,])"
 NUMBER = r"(?:(?:\d{1,3}(?:,\d{3}){1,6}(?!\d)|\d++)(?:\.\d++)?+|(?<![\w.])\.\d++)"
 FRACTION = r"(?:(?:\d{1,3}[ -])?\d{1,3}/\d{1,4}(?![\d/]))"
-DASH = r"(?:\s?[-–]\s?|—)"
+DASH = r"(?: ?[-–] ?|—)"
 ORDINAL_ENDING = r"(?ai:st|nd|rd|th)"
 
 _LONGEST_NUMBER = 15  # More digits than this, with no commas, are read one by one.

@@ -3,7 +3,15 @@
 import re
 
 from ampkit.speech.text.english import grammar, numbers, tables
-from ampkit.speech.text.english.rule import END, START, Match, rule, word_after, word_before
+from ampkit.speech.text.english.rule import (
+    END,
+    START,
+    Match,
+    rule,
+    text_before,
+    word_after,
+    word_before,
+)
 from ampkit.speech.text.english.tables import words
 
 _NUMERAL = re.compile(r"M{0,3}(?:C[MD]|D?C{0,3})(?:X[CL]|L?X{0,3})(?:I[XV]|V?I{0,3})")
@@ -13,7 +21,10 @@ _NEVER = words("C D L M CC CD CI CM CV DC DI MC MD MI MM CLI DIV MIX")
 # These are numerals only after a name or a word such as "chapter".
 _DOUBTFUL = words("I V X IV VI XI XX XXX")
 # Verbs that show "I" to be the pronoun, since a king or a chapter would not take them.
-_FIRST_PERSON = words("am have think know love want need hope mean do don't can't miss see swear")
+_FIRST_PERSON = words(
+    """am have think know love want need hope mean do don't can can't will won't miss see swear feel
+    guess wish knew saw said told thought"""
+)
 _GRADED = words("diabetes trial trials study error errors cancer")
 
 
@@ -31,7 +42,8 @@ def numeral(match: Match) -> str | None:
     if previous.lower() in tables.SERIES and _counts_in_series(match):
         return numbers.cardinal(value)
     if written.islower():
-        return None
+        is_item = re.search(r"(?:\A| )\(\Z", text_before(match)) and word_after(match) == ")"
+        return numbers.cardinal(value) if is_item and written != "x" else None
     if _is_regnal(match):
         return f"the {numbers.ordinal(value)}"
     if match["ordinal"] or (written != "I" and word_after(match).lower() == "century"):
@@ -52,17 +64,14 @@ def _value(written: str) -> str:
 def _counts_in_series(match: Match) -> bool:
     """Tell "Part I" and "type I diabetes" from "the part I like"."""
     noun, earlier = word_before(match), word_before(match, 2).lower()
-    if noun == "Mark" or match["numeral"] in ("x", "i"):
-        return len(match["numeral"]) > 1 or noun in ("Scene", "scene")
+    if noun == "Mark" or match["numeral"] in ("x", "i"):  # Mark may be a man, and x a variable.
+        return len(match["numeral"]) > 1 or noun.lower() == "scene"
     if match["numeral"] != "I" or word_after(match) in _GRADED:
         return True
     if noun.lower() == "war":
         return earlier == "world"
-    return (
-        noun[0].isupper()
-        and not grammar.is_determiner(earlier)
-        and word_after(match) not in _FIRST_PERSON
-    )
+    is_heading = noun[0].isupper() and not grammar.is_determiner(earlier)
+    return is_heading and word_after(match) not in _FIRST_PERSON
 
 
 def _is_regnal(match: Match) -> bool:
@@ -80,7 +89,7 @@ def _is_regnal(match: Match) -> bool:
         return is_named and match["numeral"] in ("II", "III", "IV")
     if len(match["numeral"]) > 1:
         return True
-    if following == "." and grammar.is_name(word_after(match, 2)):
+    if grammar.is_name(word_after(match, 2) if following == "." else following):
         return earlier.lower() in grammar.PREPOSITIONS  # Or else it is a middle initial.
-    is_subject = not earlier.isalpha() or earlier.lower() in ("of", "under", "by", "when", "and")
+    is_subject = not earlier.isalpha() or earlier.lower() in ("of", "under", "by", "when")
     return match["numeral"] != "I" or is_subject or not following.isalpha() or following == "of"

@@ -25,6 +25,12 @@ _SIGNS = table(
 _ALTERNATIVES = grammar.FUNCTION_WORDS | words("hers true pass on sir")
 
 
+@rule(r"\s{2,}|[^\S ]")
+def white_space(match: Match) -> str:
+    """Let no line break or no-break space part a number from its unit."""
+    return " "
+
+
 @rule(r"[™®]")
 def trademark(match: Match) -> str:
     return ""
@@ -58,7 +64,7 @@ def sign(match: Match) -> str:
 @rule(r"(?<=\w)/(?=\w)")
 def slash(match: Match) -> str:
     previous, following = word_before(match), word_after(match)
-    if previous.isupper() and following.isupper():
+    if (previous.isupper() and following.isupper()) or (previous + following).isdigit():
         return " "
     if previous in units.AMOUNT_WORDS | {"Celsius", "Fahrenheit"} and following.isdigit():
         return "per" if following == "100" or previous == "milligrams" else "or"

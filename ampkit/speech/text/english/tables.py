@@ -7,7 +7,7 @@ def words(listing: str) -> frozenset[str]:
 
 def table(listing: str) -> dict[str, str]:
     """Parse entries of the form `spelling spelling: reading`, with commas between them."""
-    readings = {}
+    readings: dict[str, str] = {}
     for entry in listing.split(","):
         spellings, reading = entry.split(":")
         readings |= dict.fromkeys(spellings.split(), " ".join(reading.split()))
@@ -31,8 +31,8 @@ DOUBTFUL_TITLES = table(
 CONNECTIVES = table(
     """e.g eg: for example, i.e: that is, vs: versus, cf: compare, viz: namely,
     approx: approximately, incl: including, excl: excluding, esp: especially, attn: attention,
-    a.k.a aka: also known as, w/: with, w/o: without, c/o: care of, b/c: because,
-    p.s: P S, p.p.s: P P S, n.b: N B"""
+    a.k.a aka: also known as, w/: with, w/o: without, c/o: care of, b/c: because, p.s: P S,
+    p.p.s: P P S, n.b: N B"""
 )
 # These are not words, so they are read with or without a dot.
 SHORT_FORMS = table(
@@ -43,37 +43,37 @@ SHORT_FORMS = table(
     amt: amount, avg: average, qty: quantity, misc: miscellaneous, pkg: package, pkt: packet,
     blvd: boulevard, hwy: highway, pkwy: parkway, tbsp: tablespoon, tsp: teaspoon, hrs: hours,
     mins: minutes, yrs: years, wks: weeks, lbs: pounds, mph: miles per hour,
-    km/h kph: kilometers per hour, pls plz: please, thx: thanks, n/a: not applicable, expy: expressway,
-    y/y yoy: year on year, m/m: month on month, q/q: quarter on quarter, ph: P H, at&t: A T and T,
-    and/or: and or, ph.d phd: P H D, b.sc bsc: B S C, m.sc msc: M S C, ll.b: L L B, asap: A S A P,
-    qtr: quarter, tmrw tmr: tomorrow, mtg: meeting, ppl: people, wknd: weekend,
+    km/h kph: kilometers per hour, pls plz: please, thx: thanks, n/a: not applicable,
+    expy: expressway, y/y yoy: year on year, m/m: month on month, q/q: quarter on quarter, ph: P H,
+    at&t: A T and T, and/or: and or, ph.d phd: P H D, b.sc bsc: B S C, m.sc msc: M S C, ll.b: L L B,
+    asap: A S A P, qtr: quarter, tmrw tmr: tomorrow, mtg: meeting, ppl: people, wknd: weekend,
     bdrm: bedroom, pty: proprietary, plc: P L C, ios: I O S, btw: by the way, secs: seconds,
-    sqft: square feet, sqm: square meters, fwy: freeway"""
+    fwy: freeway"""
 )
 # These are read only with their dot, and only in this case.
 DOTTED_FORMS = table(
     """Co: Company, Bros: Brothers, Sr: Senior, Inst: Institute, Hosp: Hospital, Mtn: Mountain,
-    Est: Established, est: estimated, Tel: Telephone, tel: telephone, ibid: ibid, al: al,
-    anon: anonymous, ed: edition, eds: editors, doz: dozen, yr: year, hr: hour,
-    Div: Division, Dist: District, Acad: Academy, Assy: Assembly, Regt: Regiment, Dir: Director,
-    Exec: Executive, Soc: Society, Ave: Avenue, Rd: Road, Calif: California, Fla: Florida,
-    p.a: per annum, ea: each, lg lge: large, sm: small, wk: week, wt: weight, ht: height,
-    pp: pages, ff: and following, mfr: manufacturer, cont'd contd: continued, orig: originally"""
+    Est: Established, est: estimated, Tel: Telephone, tel: telephone, ibid: ibid, eds: editors,
+    doz: dozen, yr: year, hr: hour, Div: Division, Dist: District, Acad: Academy, Assy: Assembly,
+    Regt: Regiment, Dir: Director, Exec: Executive, Soc: Society, Ave: Avenue, Rd: Road,
+    Calif: California, Fla: Florida, p.a: per annum, ea: each, lg lge: large, sm: small, wk: week,
+    wt: weight, ht: height, pp: pages, ff: and following, mfr: manufacturer,
+    cont'd contd: continued, orig: originally"""
 )
 # These are words too, so they are read only where their dot cannot end a sentence.
 DOUBTFUL_FORMS = table(
     """min: minimum, max: maximum, temp: temperature, apt: apartment, vol: volume, ref: reference,
-    med: medium, lit: literally, trans: translated, feat: featuring, pop: population, fig: figure,
-    elev: elevation, alt: altitude, dia diam: diameter, opp: opposite, nr: near, mo: month,
-    ave: avenue, rd: road, st: street, ext: extension, no: number, nos: numbers"""
+    med: medium, trans: translated, feat: featuring, pop: population, fig: figure, elev: elevation,
+    alt: altitude, dia diam: diameter, opp: opposite, nr: near, mo: month, ave: avenue, rd: road,
+    st: street, ext: extension, no: number, nos: numbers"""
 )
 # These are read only before a number.
 NUMBERED = table(
     """no: number, nos: numbers, pp: pages, pg: page, vol: volume, vols: volumes, ch chap: chapter,
     fig: figure, figs: figures, eq eqn: equation, sec sect: section, para: paragraph, art: article,
     op: opus, ep: episode, pt: part, ver: version, rev: revision, ref: reference, ex: exercise,
-    apt: apartment, ste: suite, rm: room, fl: floor, rte rt: route, ext: extension,
-    hwy: highway, tel: telephone, ca: circa, est estd: established, max: maximum, min: minimum"""
+    apt: apartment, ste: suite, rm: room, fl: floor, rte rt: route, ext: extension, hwy: highway,
+    tel: telephone, ca: circa, est estd: established, max: maximum, min: minimum"""
 )
 # Of those, the ones that are not also a word or a unit, and so need no dot.
 NUMBERED_WITHOUT_DOT = words("no pp pg vol vols ch fig eq eqn para ep apt ste rm rte hwy ext tel")
@@ -86,7 +86,7 @@ STREETS = table(
 STREET_WORDS = frozenset(STREETS.values()) | words(
     "Boulevard Highway Parkway Expressway Way Close Broadway"
 )
-STREET_NAMES = words("Wall Main High Elm Oak Maple Pine Market Church Fleet Downing Baker Oxford")
+STREET_NAMES = words("Wall Main High Elm Oak Maple Pine Market Fleet Downing")
 DIRECTIONS = table(
     """N: North, S: South, E: East, W: West, NE: Northeast, NW: Northwest, SE: Southeast,
     SW: Southwest"""
@@ -120,11 +120,11 @@ TIME_ZONES = words(
     """UTC GMT BST CET CEST EST EDT CST CDT MST MDT PST PDT ET CT PT IST JST AEST Eastern Central
     Mountain Pacific"""
 )
-BIBLE_BOOKS = words(
-    """Genesis Exodus Leviticus Numbers Deuteronomy Joshua Judges Samuel Kings Chronicles Job Psalm
-    Psalms Proverbs Ecclesiastes Isaiah Jeremiah Ezekiel Daniel Micah Matthew Mark Luke John Acts
-    Romans Corinthians Galatians Ephesians Philippians Colossians Thessalonians Timothy Hebrews
-    James Peter Revelation"""
+BIBLE_BOOKS = table(
+    """Gen: Genesis, Ex Exod: Exodus, Lev: Leviticus, Deut: Deuteronomy, Kgs: Kings, Job: Job,
+    Ps Psalms: Psalm, Prov: Proverbs, Eccl: Ecclesiastes, Isa: Isaiah, Jer: Jeremiah, Ezek: Ezekiel,
+    Matt: Matthew, Mk: Mark, Lk: Luke, Jn: John, Acts: Acts, Rom: Romans, Cor: Corinthians,
+    Gal: Galatians, Eph: Ephesians, Heb: Hebrews, Jas: James, Pet: Peter, Rev: Revelation"""
 )
 
 NUMBER_WORDS = words(
@@ -141,7 +141,7 @@ PAIRED_LABELS = words(
 # The number after one of these is read digit by digit.
 CODE_LABELS = words(
     """pin code zip postcode passcode password extension account id reference serial isbn telephone
-    phone fax dial ending"""
+    phone fax dial"""
 )
 # A Roman numeral after one of these is a cardinal.
 SERIES = words(
@@ -168,18 +168,19 @@ RULERS_TITLES = words("King Queen Pope Emperor Empress Tsar Czar Kaiser Sultan P
 
 # A word of two or three capitals is spelled, unless it is one of these or is shaped like "RAM".
 SHORT_WORDS = words(
-    """AH AM AN AS AT BE BY DO EH GO HA HE HI HO IF IN IS LO MA ME MY NO OF OH OK ON OR OW OX SO TO
-    UH UM UP WE YE YO ACE ACT ADD AGE AGO AID AIM AIR ALE ALL AMY AND ANN ANT ANY APE APP ARE ARK
-    ARM ART ASH ASK ATE AWE AXE AYE BEE BOO BYE CRY CUE DIE DRY DUE DYE EAR EAT EGG EGO ELF ELM END
-    ERA EVE EYE FEE FLU FLY FOE FRY GYM HMM IAN ICE ILL INK INN ITS JOE LEE LIE MIA ODD OFF OIL OLD
-    ONE OOH OUR OUT OWE OWL OWN PEA PIE PLY PRO PRY RYE SEA SEE SHE SHH SHY SKI SKY SLY SPA SPY SUE
-    TEA THE THY TIE TOE TOO TRY TWO USE VIA WHY WOE YOU ZOO"""
+    """AH AM AN AS AT AW BE BY DO ED EH EX GO HA HE HI HO IF IN IS LO MA ME MY NO OF OH OK ON OR OW
+    OX SO TO UH UM UP WE YE YO ACE ACT ADD AGE AGO AID AIM AIR ALE ALI ALL AMP AMY AND ANN ANT ANY
+    APE APP ARE ARK ARM ART ASH ASK ASS ATE AVA AWE AXE AYE BEE BOO BYE CRY CUE DIE DRY DUE DYE EAR
+    EAT EEL EGG EGO ELF ELM END ERA EVA EVE EYE FEE FLU FLY FOE FRY GYM HMM IAN ICE ILL INK INN IRE
+    ITS JOE LEE LIE MIA ODD OFF OIL OLD ONE OOH ORE OUR OUT OWE OWL OWN PEA PIE PLY PRO PRY RYE SEA
+    SEE SHE SHH SHY SKI SKY SLY SPA SPY SUE TEA TEE THE THY TIE TOE TOO TRY TWO USE VIA WHO WHY WOE
+    YOU ZOO"""
 )
 # These could be said as words, but are spelled.
 INITIALISMS = words(
-    """CES CET DIY DOB DOJ DOD FAQ GOP GED HIV LAX LED MIT MOT NIH POV POW RAF RIP SAT SEC SOS
-    SUV TOS VIP ACLU ADHD AEST CEST
-    FDIC IAEA IEEE NAACP NCAA OECD UCLA UNHCR USDA USMC USPS USSR YMCA"""
+    """CES CET DIY DOB DOJ DOD FAQ GOP GED HIV LAX LED MIT MOT NIH POV POW RAF RIP SAT SEC SOS SUV
+    TOS VIP ACLU ADHD AEST CEST FDIC IAEA IEEE NAACP NCAA OECD UCLA UNHCR USDA USMC USPS USSR
+    YMCA"""
 )
 DOMAINS = words("com org net edu gov mil int io ai co uk us ca au de fr eu info biz dev app tv")
 FILE_TYPES = words(

@@ -9,6 +9,7 @@ from ampkit.speech.text.english.rule import (
     START,
     Match,
     full_stop,
+    one_of,
     rule,
     text_after,
     text_before,
@@ -17,22 +18,24 @@ from ampkit.speech.text.english.rule import (
 )
 from ampkit.speech.text.english.tables import table, words
 
-MERIDIEM = rf"(?ai:[ap]\.\s?m\b{DOT}?|[ap]m\b)"
+MERIDIEM = rf"(?ai:[ap]\. ?m\b{DOT}?|[ap]m\b)"
 _HOUR = r"(?P<hour>[01]?\d|2[0-4])"
 _MINUTES = r"(?P<minutes>[0-5]\d)"
-_CLOCK = rf"\d\d?(?:[:.]\d\d)?\s?{MERIDIEM}|\d\d?:\d\d|noon|midnight"
+_CLOCK = rf"\d\d?(?:[:.]\d\d)? ?{MERIDIEM}|\d\d?:\d\d|noon|midnight"
 
+_BOOKS = tables.BIBLE_BOOKS | {book: book for book in tables.BIBLE_BOOKS.values()}
 _DURATIONS = table("d: day, h: hour, m: minute, s: second")
 _TIME_CUES = words("at by until till from before after")
 _DAY_WORDS = words("on today tonight tomorrow yesterday this every sharp")
 _RATIO_CUE = re.compile(r"(?i)\b(?:ratios?|scale|odds|mix|dilut\w+|split)\b")
 
 
-@rule(rf"{START}{EDGE}(?P<chapter>\d{{1,3}}):(?P<verse>\d{{1,3}})\b(?! ?{MERIDIEM})")
-def bible_verse(match: Match) -> str | None:
-    if word_before(match) not in tables.BIBLE_BOOKS:
-        return None
-    return f"{match['chapter']} {match['verse']}"
+@rule(
+    rf"{START}(?P<book>{one_of(_BOOKS)})\.? (?P<chapter>\d{{1,3}}):(?P<verse>\d{{1,3}})\b"
+    rf"(?! ?{MERIDIEM})"
+)
+def bible_verse(match: Match) -> str:
+    return f"{_BOOKS[match['book']]} {match['chapter']}, {match['verse']}"
 
 
 @rule(rf"{START}{EDGE}{_HOUR}[.h]{_MINUTES}(?!\w|\.\d)")
@@ -54,7 +57,7 @@ def time_range(match: Match) -> str:
 
 @rule(
     rf"(?<![\d:]){EDGE}(?P<hour>\d{{1,3}}):{_MINUTES}:(?P<seconds>[0-5]\d(?:\.\d+)?)"
-    rf"(?!\d|:\d)(?P<utc>Z\b)?(?:\s?(?P<meridiem>{MERIDIEM}))?"
+    rf"(?!\d|:\d)(?P<utc>Z\b)?(?: ?(?P<meridiem>{MERIDIEM}))?"
 )
 def time_with_seconds(match: Match) -> str:
     """Read a time of day if the words around it say so, and otherwise a duration."""
@@ -67,7 +70,7 @@ def time_with_seconds(match: Match) -> str:
     return said + (" U T C" if match["utc"] else "") + _read_meridiem(match)
 
 
-@rule(rf"(?<![\d:$£€]){EDGE}{_HOUR}(?:[:.]?{_MINUTES})?\s?(?P<meridiem>{MERIDIEM})")
+@rule(rf"(?<![\d:$£€]){EDGE}{_HOUR}(?:[:.]?{_MINUTES})? ?(?P<meridiem>{MERIDIEM})")
 def twelve_hour_time(match: Match) -> str | None:
     if re.match(r"\d{4} ", match[0]):  # It is a year, as in "the 2019 PM".
         return None

@@ -8,13 +8,13 @@ from ampkit.speech.text.english.tables import table, words
 UNITS = table(
     """nm: nanometer, µm μm: micrometer, mm: millimeter, cm: centimeter, m: meter,
     km kms Km KM: kilometer, in: inch, ft: foot, yd yds: yard, mi: mile, ha: hectare,
-    µg μg mcg: microgram, mg: milligram, g gm: gram, kg kgs Kg KG: kilogram, oz: ounce,
-    lb lbs: pound, st: stone, ml mL: milliliter, cl: centiliter, dl dL: deciliter, l L: liter,
-    µl µL μl μL: microliter, tsp tsps Tsp: teaspoon, tbsp tbsps tbs Tbsp Tbs T: tablespoon,
-    pt: pint, pts: point, qt: quart, gal: gallon, doz: dozen, pcs: piece, t: ton, pkg: package,
-    ns: nanosecond, µs μs: microsecond, ms: millisecond, s sec secs: second, min mins: minute,
-    h hr hrs: hour, wk wks: week, mo mos: month, yr yrs: year, yo y/o: year* old,
-    mph MPH: mile* per hour, kph kmh: kilometer* per hour, kn kt kts: knot,
+    sqft: square foot, sqm: square meter, floz: fluid ounce, µg μg mcg: microgram, mg: milligram,
+    g gm: gram, kg kgs Kg KG: kilogram, oz: ounce, lb lbs: pound, st: stone, ml mL: milliliter,
+    cl: centiliter, dl dL: deciliter, l L: liter, µl µL μl μL: microliter, tsp tsps Tsp: teaspoon,
+    tbsp tbsps tbs Tbsp Tbs T: tablespoon, pt: pint, pts: point, qt: quart, gal: gallon, doz: dozen,
+    pcs: piece, t: ton, pkg: package, ns: nanosecond, µs μs: microsecond, ms: millisecond,
+    s sec secs: second, min mins: minute, h hr hrs: hour, wk wks: week, mo mos: month, yr yrs: year,
+    yo y/o: year* old, mph MPH: mile* per hour, kph kmh: kilometer* per hour, kn kt kts: knot,
     mpg MPG: mile* per gallon, rpm RPM: revolution* per minute, bpm BPM: beat* per minute,
     fps FPS: frame* per second, wpm: word* per minute, dpi DPI: dot* per inch, px: pixel,
     MP: megapixel, ppm: part* per million, ppb: part* per billion, pc pct: percent,
@@ -30,15 +30,17 @@ UNITS = table(
     Nm: newton meter, Pa: pascal, hPa: hectopascal, kPa: kilopascal, MPa: megapascal,
     mbar: millibar, atm: atmosphere, psi: pound* per square inch, mmHg: millimeter* of mercury,
     mol: mole, mmol: millimole, IU: international unit, ly: light year, cc: cubic centimeter,
-    c: cup, d: day, bp bps: basis point,
-    ° º deg: degree, °C ºC ℃ °c: degree* Celsius, °F ºF ℉ °f: degree* Fahrenheit,
-    °N: degree* north, °S: degree* south, °E: degree* east, °W: degree* west, ¢: cent"""
+    c: cup, d: day, bp bps: basis point, ° º deg: degree, °C ºC ℃ °c: degree* Celsius,
+    °F ºF ℉ °f: degree* Fahrenheit, °N: degree* north, °S: degree* south, °E: degree* east,
+    °W: degree* west, ¢: cent"""
 )
 MODIFIERS = table("sq: square, cu: cubic, fl: fluid")
 POWERS = table("2 ² ^2: square, 3 ³ ^3: cubic")
 LENGTHS = words("nm mm cm m km in ft yd mi")
 # These are units even with no number before them.
-UNMISTAKABLE = words("km cm kg mg ml mL oz lb ft kWh kHz MHz GHz Hz kcal Mbps rpm bpm mpg ppm")
+UNMISTAKABLE = words(
+    "km cm kg mg ml mL oz lb ft kWh kHz MHz GHz Hz kcal Mbps rpm bpm mpg ppm sqft sqm"
+)
 # An ingredient follows these, and it may have a capital: 1 tsp. Dijon mustard.
 KITCHEN_UNITS = words("teaspoon tablespoon ounce pint quart package")
 # What a price or a rate may be counted by, other than a unit.
@@ -55,7 +57,8 @@ def name(unit: str, *, plural: bool) -> str:
     """Return the singular or the plural of a reading in `UNITS`, or of a currency."""
     head, _, tail = unit.partition("*")
     if plural and head not in _UNCHANGING:
-        head = _IRREGULAR_PLURALS.get(head, f"{head}s")
+        noun = head.split()[-1]
+        head = head.removesuffix(noun) + _IRREGULAR_PLURALS.get(noun, f"{noun}s")
     return head + tail
 
 
@@ -68,8 +71,8 @@ class Currency:
 
 
 _CURRENCIES = table(
-    """$: dollar/cent, US$ USD: U S dollar/cent, C$ CA$ CAD: Canadian dollar/cent,
-    A$ AU$ AUD: Australian dollar/cent, NZ$ NZD: New Zealand dollar/cent,
+    """$: dollar/cent, US$ $US USD: U S dollar/cent, C$ CA$ $C CAD: Canadian dollar/cent,
+    A$ AU$ $A $AUD AUD: Australian dollar/cent, NZ$ $NZ NZD: New Zealand dollar/cent,
     HK$ HKD: Hong Kong dollar/cent, S$ SGD: Singapore dollar/cent, £ GBP: pound/penny,
     € EUR: euro/cent, ¥ JPY: yen, CNY RMB: yuan, ₩ KRW: won, ₹ INR Rs Rs.: rupee/paisa,
     ₽ RUB: ruble, CHF: Swiss franc, ₱ MXN: peso, ₺: lira, ₪: shekel, ฿ THB: baht, ZAR: rand,
