@@ -69,6 +69,11 @@ def test_sentences_are_read_as_a_person_would(path):
         ("Paul V. Smith", "Paul V Smith"),
         ("At Oxford Dr. Lee taught", "At Oxford Doctor Lee taught"),
         ("Gen. A. P. Hill", "General A P Hill"),
+        (
+            "a 3d printer, a 12 pt font, 1 pt milk",
+            "a three d printer, a twelve point font, one pint milk",
+        ),
+        ("in 1945 more came", "in nineteen forty five more came"),
         ("A US firm", "a U S firm"),
         ("(ii) ５", "(two) five"),
     ],

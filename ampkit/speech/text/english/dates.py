@@ -45,6 +45,8 @@ _COUNT_CUES = words(
     """than nearly almost approximately roughly exactly only least most some another all over minus
     plus times equals scored cost costs paid totalled totaled reached page pages number = + × *"""
 )
+_AFTER_COUNT = re.compile(rf" ?(?:[=+]|in {_YEAR}|(?:more|fewer|of (?:them|us|which|whom))\b)")
+_RECENT = 1800  # Before a plural, only a later number than this can be a year.
 _TOTALS = words("total population crowd capacity score sum average maximum minimum rating army")
 # A year dates these plurals more often than a number counts them.
 _DATED_NOUNS = words("levels prices standards figures elections results earnings olympics")
@@ -185,10 +187,10 @@ def _year_of_date(match: Match) -> str:
     if not match["year"]:
         return ""
     gap = ", " if "," in match["gap"] else " "
-    is_count = grammar.is_plural(word_after(match)) and not 1800 < int(match["year"]) < 2100
-    return gap + (
-        match["year"] if is_count and len(match["year"]) == 4 else _read_year(match["year"])
-    )
+    is_old = len(match["year"]) == 4 and int(match["year"]) <= _RECENT
+    if is_old and grammar.is_plural(word_after(match)):  # "On May 5, 1200 people came."
+        return gap + numbers.cardinal(match["year"])
+    return gap + _read_year(match["year"])
 
 
 def _read_year(written: str) -> str:
@@ -261,16 +263,14 @@ def _is_year(match: Match) -> bool:
     # What follows a range, as in "1200 to 1500 people", follows both of its ends.
     rest = re.sub(rf"\A (?:to|and|or) {NUMBER}", "", text_after(match))
     following, next_but_one = [*re.findall(r"\w+|\S", rest), "", ""][:2]
-    if following in units.AMOUNT_WORDS or following in ("=", "+", "more", "fewer"):
-        return False
-    if re.match(rf" (?:in {_YEAR}|of (?:them|us|which|whom)\b)", rest):
-        return False
     is_cued = previous.lower() in _YEAR_CUES or grammar.is_determiner(previous.lower())
+    if following in units.AMOUNT_WORDS or (_AFTER_COUNT.match(rest) and not is_cued):
+        return False
     is_adjective = following.islower() and grammar.may_be_noun(following)
     if grammar.is_plural(following) or (is_adjective and grammar.is_plural(next_but_one)):
         is_span = re.search(r"\b(?:[Bb]etween|[Ff]rom) (?:\d{4} \w+ )?\Z", text_before(match))
         is_dated = following.lower() in _DATED_NOUNS or grammar.is_name(following)
-        return value > 1800 and bool(is_cued or is_dated or (is_span and value % 50))
+        return value > _RECENT and bool(is_cued or is_dated or (is_span and value % 50))
     is_total = previous == "of" and word_before(match, 2) in _TOTALS
     if is_total or previous.lower() in _COUNT_CUES:
         return False

@@ -32,8 +32,9 @@ _UNIT = (
     rf"(?P<power>{one_of(units.POWERS)}(?![\d\"]))?"
 )
 # What would make a unit's letters the start of something else, as in "5 miles" or "3 A.D.".
-_UNIT_END = r"(?![^\W\d]|'\w|&|\.[A-Za-z]\.)"
+_UNIT_END = r"(?![^\W\d]|'\w|&|/A\b|\.[A-Za-z]\.)"
 _DIMENSIONS = words("long wide tall deep thick x ×")
+_SOLD_BY_THE_PINT = words("of milk cream water stock beer strawberries")
 # The rest of an amount such as "5 ft. 4 in.".
 _SMALLER_UNIT = re.compile(r" \d\d? ?(?:in|oz|lb|min|sec)")
 
@@ -93,9 +94,8 @@ def scaled_count(match: Match) -> str | None:
 )
 def unit_range(match: Match) -> str | None:
     """Read the dash of "2kg-5kg" and "figures 2a-2c"."""
-    return (
-        None if match["unit"] in grammar.FUNCTION_WORDS - {"a", "in"} else f"{match['start']} to "
-    )
+    is_word = match["unit"] in grammar.FUNCTION_WORDS - {"a", "in"}
+    return None if is_word else f"{match['start']} to "
 
 
 @rule(
@@ -114,11 +114,9 @@ def loose_degrees(match: Match) -> str | None:
 def amount_and_unit(match: Match) -> str | None:
     if not _is_unit(match):
         return None
-    is_adjective = match["gap"] == "-" or is_attributive(match)
     # The second number of "2 x 400g tins" describes the tins.
-    is_adjective |= bool(re.search("[x×]", match["amount"])) and grammar.is_plural(
-        word_after(match)
-    )
+    is_pack = bool(re.search("[x×]", match["amount"])) and grammar.is_plural(word_after(match))
+    is_adjective = is_pack or match["gap"] == "-" or is_attributive(match)
     said = _read_unit(match, plural=_is_plural(match["amount"]) and not is_adjective)
     return f"{match['amount']} {said}"
 
@@ -131,7 +129,7 @@ def unit_alone(match: Match) -> str | None:
     return _read_unit(match, plural=word_before(match).lower() not in ("per", "a", "an", "one"))
 
 
-@rule(r"(?<=\w) ?/ ?(?P<unit>[^\W\d²³]{1,12})(?P<power>[²³23]|\^[23])?(?!\w)" + f"{DOT}?")
+@rule(rf"(?<=\w) ?/ ?(?P<unit>[^\W\d²³]{{1,12}})(?P<power>{one_of(units.POWERS)})?(?!\w){DOT}?")
 def rate(match: Match) -> str | None:
     """Read the slash of "$5/month" and "m/s²", after the first unit has become a word."""
     previous, unit = word_before(match), units.UNITS.get(match["unit"], match["unit"])
@@ -151,6 +149,8 @@ def rate(match: Match) -> str | None:
 
 def _read_unit(match: Match, *, plural: bool) -> str:
     unit = units.UNITS[match["unit"]]
+    if match["unit"] == "pt" and word_after(match) in _SOLD_BY_THE_PINT:
+        unit = "pint"
     said = units.name(unit, plural=plural)
     if match["modifier"]:
         said = f"{units.MODIFIERS[match['modifier']]} {said}"
@@ -177,6 +177,8 @@ def _is_unit(match: Match) -> bool:
         return bool(is_dotted or is_height or is_marked or following in _DIMENSIONS)
     if unit in ("c", "T"):
         return is_dotted and not following.isdigit()
+    if unit == "d":
+        return not match[0].startswith(("2d", "3d"))
     if unit == "pc":
         return not match["gap"]
     if unit == "st":  # An ordinal's ending, unless the number cannot take it.

@@ -11,7 +11,7 @@ UNITS = table(
     sqft: square foot, sqm: square meter, floz: fluid ounce, µg μg mcg: microgram, mg: milligram,
     g gm: gram, kg kgs Kg KG: kilogram, oz: ounce, lb lbs: pound, st: stone, ml mL: milliliter,
     cl: centiliter, dl dL: deciliter, l L: liter, µl µL μl μL: microliter, tsp tsps Tsp: teaspoon,
-    tbsp tbsps tbs Tbsp Tbs T: tablespoon, pt: pint, pts: point, qt: quart, gal: gallon, doz: dozen,
+    tbsp tbsps tbs Tbsp Tbs T: tablespoon, pt pts: point, qt: quart, gal: gallon, doz: dozen,
     pcs: piece, t: ton, pkg: package, ns: nanosecond, µs μs: microsecond, ms: millisecond,
     s sec secs: second, min mins: minute, h hr hrs: hour, wk wks: week, mo mos: month, yr yrs: year,
     yo y/o: year* old, mph MPH: mile* per hour, kph kmh: kilometer* per hour, kn kt kts: knot,
@@ -86,7 +86,7 @@ SCALES = table(
 
 # "Half a" goes before these.
 MEASURES = frozenset(unit for unit in UNITS.values() if unit.isalpha()) | words(
-    "stick can acre ton tonne metre litre kilometre lemon lime onion"
+    "pint stick can acre ton tonne metre litre kilometre lemon lime onion"
 )
 _COUNTED = MEASURES | {currency.unit.split()[-1] for currency in CURRENCIES.values()}
 # A number before one of these is an amount, whatever else surrounds it.
