@@ -103,7 +103,7 @@ class Voice:
         """Sing a score, from its first beat to its end.
 
         Args:
-            score_path: A MusicXML, UST or full-context label file.
+            score_path: A MusicXML, UST, .ustx, MIDI or full-context label file.
             speaker: One of `speakers`.
             transpose: Semitones up, or down if negative.
             seed: For a model that draws random numbers. The built-in one draws none.

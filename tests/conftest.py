@@ -18,7 +18,7 @@ settings.load_profile("ampkit")
 
 os.environ["TYPEGUARD_DISABLE"] = "1"  # typeguard would spend seconds on importing inflect.
 os.environ["HF_HUB_OFFLINE"] = "1"
-gc.set_threshold(50_000)  # Walking torch's and music21's objects would take a tenth of the time.
+gc.set_threshold(50_000)  # Walking torch's objects would take a tenth of the time.
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

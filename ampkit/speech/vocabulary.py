@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampkit.errors import UsageError
+from ampkit.errors import UsageError, some_of
 from ampkit.report.console import report_excluded
 from ampkit.speech.corpus.clips import Clip, Corpus, require_clips
 from ampkit.speech.text.fitting import fit_text
@@ -69,7 +69,7 @@ class Vocabulary:
                 cause = f"has {format_symbols(unknown)}, new to this voice"
                 problems[name] = line.problem(cause, remedy)
             elif line.speaker not in self.speakers and not any_speaker:
-                cause = f"has the speaker `{line.speaker}`, not one of {', '.join(self.speakers)}"
+                cause = f"has the speaker `{line.speaker}`, not one of {some_of([*self.speakers])}"
                 problems[name] = line.problem(cause, remedy)
         report_excluded(problems)
         clips = {name: clip for name, clip in corpus.clips.items() if name not in problems}
@@ -101,8 +101,8 @@ def build_vocabulary(
     log.info("Symbols: %d, read as %s.", len(symbols), _describe(rules))
     speakers = Counter(clip.utterance.speaker for clip in corpus.clips.values())
     if len(speakers) > 1:
-        counts = (f"{speaker} ({count} clips)" for speaker, count in sorted(speakers.items()))
-        log.info("Speakers: %s.", ", ".join(counts))
+        counts = [f"{speaker} ({count} clips)" for speaker, count in sorted(speakers.items())]
+        log.info("Speakers: %s.", some_of(counts))
     for speaker in sorted(speakers.keys() - {clip.utterance.speaker for clip in train}):
         log.warning("Speaker %s has no clip in training. Add clips, or set data.valid.", speaker)
     return {"text_rules": asdict(rules), "symbols": sorted(symbols), "speakers": sorted(speakers)}

@@ -5,7 +5,7 @@ from ampkit.errors import BadFile
 from ampkit.singing.labels import TICKS_PER_SECOND, by_note, read_rows
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table, spell_lyrics
-from ampkit.singing.score.musicxml import Unfollowed
+from ampkit.singing.score.omissions import Unfollowed
 from tests.singing.sequences import opener, timed
 from tests.singing.songs import spelled, ust
 

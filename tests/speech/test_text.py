@@ -48,7 +48,11 @@ def read(text, longest=40, rules=ENGLISH, known=LETTERS):
 
 
 def test_a_paragraph_is_read_a_sentence_at_a_time():
-    assert read("Dr. Lee came. Why? ...") == ["doctor lee came.", "why?"]
+    assert read("Dr. J. Lee came. Why? ...") == ["doctor j lee came.", "why?"]
+    assert read("It is 5 kg. in the U.K. She said so.") == [
+        "it is five kilograms in the u k.",
+        "she said so.",
+    ]
 
 
 def test_a_long_sentence_is_divided_at_a_comma_or_else_a_space():
@@ -169,6 +173,7 @@ def test_an_unseen_stress_is_replaced_aloud_and_an_unseen_phoneme_names_its_word
 
 def test_the_letter_a_is_not_the_article():
     assert "".join(PHONEMES.encode("A U S A map")[:-1]).endswith("@EY1 @M@AE1@P")
+    assert PHONEMES.encode("plan A")[-2] == "@EY1"
     assert PHONEMES.encode("A map")[0] == PHONEMES.encode("A T-shirt")[0] == "@AH0"
 
 

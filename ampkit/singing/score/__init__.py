@@ -8,6 +8,7 @@ from ampkit.errors import BadFile, Problem
 from ampkit.singing.score.melody import TOO_LONG, Note
 from ampkit.singing.score.midi import read_midi
 from ampkit.singing.score.musicxml import read_musicxml
+from ampkit.singing.score.omissions import Unfollowed
 from ampkit.singing.score.utau.ust import read_ust
 from ampkit.singing.score.utau.ustx import read_ustx
 
@@ -71,3 +72,9 @@ def read_score(
     longest = max(len(note.lyric) for note in notes)
     limits.check_count(path, longest, limits.LYRIC_CHARACTERS, "characters in a lyric")
     return notes, problems
+
+
+def read_recorded_score(path: Path, encoding: str | None) -> tuple[list[Note], list[Problem]]:
+    """Read a corpus's score. Its recording has the vibrato and the fermatas, so none is named."""
+    notes, problems = read_score(path, encoding)
+    return notes, [problem for problem in problems if not isinstance(problem, Unfollowed)]

@@ -1,6 +1,7 @@
-"""Naming what a sequencer's file holds that would change the sound, but is not followed."""
+"""Naming what a score holds that would change the sound, but is not followed."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
@@ -8,8 +9,13 @@ from ampkit.errors import Problem
 from ampkit.singing.score.timeline import Timeline
 
 
+@dataclass(frozen=True)
+class Unfollowed(Problem):
+    """A mark for the performer. It matters in singing a score, and not where a recording has it."""
+
+
 class Omission(Enum):
-    """A kind of thing that is not sung as written: its name, and what happens instead."""
+    """What a sequencer's file has that is not sung as written: its name, and the outcome."""
 
     BEND = "a pitch bend", "Pitch bends are not followed"
     VIBRATO = "vibrato", "Written vibrato is not followed"
@@ -24,6 +30,18 @@ class Omission(Enum):
     STUCK_NOTE = "a note that is never released", "It lasts until the next note or the track's end"
     STRAY_LYRIC = "a lyric with no note of its own", "It is left out. Move it to a note's start"
     INTRODUCTION = "a note before the first lyric", "It is taken for an introduction, and left out"
+
+
+# These say how to perform the notes. The others are flaws of the notes themselves.
+_EXPRESSION = (
+    Omission.BEND,
+    Omission.VIBRATO,
+    Omission.INTENSITY,
+    Omission.FLAG,
+    Omission.CURVE,
+    Omission.PHONEME,
+    Omission.TIMING,
+)
 
 
 class Omissions:
@@ -46,4 +64,5 @@ class Omissions:
         cause = f"bar {self._timeline.bar(first).number} has {name}"
         if len(places) > 1:
             cause += f", the first of {len(places):,}"
-        return Problem(self._path, cause, outcome, places[first])
+        kind_of_problem = Unfollowed if kind in _EXPRESSION else Problem
+        return kind_of_problem(self._path, cause, outcome, places[first])

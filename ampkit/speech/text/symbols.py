@@ -28,8 +28,8 @@ _PLAIN = str.maketrans(
 _PLACEHOLDERS = 0xF0000
 _WORD = re.compile(r"([^\W\d_]+(?:'[^\W\d_]+)*)")
 _SPELLED_ONE_IN = 8  # One training word in this many keeps its letters.
-# Beside another single capital, as in `U S A`, an A is the letter and not the article.
-_LETTER_A = re.compile(r"(?<=\b[A-Z] )A\b(?!')|\bA(?= [A-Z]\b(?![-']))")
+# A capital A is the letter, and not the article, in `plan A` and in `U S A` or `A M`.
+_LETTER_A = re.compile(r"(?:(?<=[a-z] )|(?<=\b[A-Z] ))A\b(?!')|\bA(?= [A-Z]\b(?![-']))")
 # espeak-ng drops punctuation, so a text is given to it in clauses.
 _PAUSE = re.compile(
     r"""( \ ?(?:

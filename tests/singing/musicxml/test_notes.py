@@ -4,7 +4,7 @@ import pytest
 
 from ampkit.errors import BadFile
 from ampkit.singing.score import read_score
-from ampkit.singing.score.musicxml import Unfollowed
+from ampkit.singing.score.omissions import Unfollowed
 from tests.singing.musicxml.notation import (
     REPEAT,
     WHOLE,

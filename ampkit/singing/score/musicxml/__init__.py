@@ -25,10 +25,8 @@ from ampkit.singing.score.musicxml.repeats import names_a_sign, playing_order
 from ampkit.singing.score.musicxml.swing import is_about_swing, swing
 from ampkit.singing.score.musicxml.syllables import Syllable
 from ampkit.singing.score.musicxml.tempo import TempoMap, is_about_tempo, read_tempo
-from ampkit.singing.score.musicxml.unfollowed import WORDS, Tally, Unfollowed, count_marks
+from ampkit.singing.score.musicxml.unfollowed import WORDS, Tally, count_marks
 from ampkit.singing.score.musicxml.verses import choose_verses
-
-__all__ = ["Unfollowed", "read_musicxml"]
 
 
 def read_musicxml(

@@ -10,11 +10,7 @@ from ampkit.errors import Problem
 from ampkit.singing.score.musicxml.line import Tone, is_optional
 from ampkit.singing.score.musicxml.measures import Measure, decimal
 from ampkit.singing.score.musicxml.parts import Part
-
-
-@dataclass(frozen=True)
-class Unfollowed(Problem):
-    """A mark for the performer. It matters in singing a score, and not where a recording has it."""
+from ampkit.singing.score.omissions import Unfollowed
 
 
 @dataclass(frozen=True)
