@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from ampkit.config.schema import PathText, Rule
 from ampkit.config.sections import RunConfig, Semitones, SynthesisOptions
 from ampkit.errors import UsageError
+from ampkit.singing.phonemes import SILENCES
 
 _SAMPLE_RATE = Rule(
     lambda rate: 16_000 <= rate <= 96_000,
@@ -29,10 +30,30 @@ class FeatureConfig:
     deltas: bool | None = None
     relative_f0: bool = True
     codec: Literal["world", "sptk"] | None = None
+    # Each lists a whole class of phonemes. None leaves that class to be found from the corpus.
+    vowels: list[str] | None = None
+    breaths: list[str] | None = None
+    noises: list[str] | None = None
 
     def __post_init__(self) -> None:
         if self.f0_ceil < 2 * self.f0_floor:
             raise UsageError("features.f0_ceil must be at least twice features.f0_floor.")
+        if self.vowels == []:
+            raise UsageError("features.vowels is empty. List the vowels, or leave it out.")
+        seen = dict.fromkeys(SILENCES, "a rest")
+        for kind, names in self.phoneme_classes.items():
+            for name in dict.fromkeys(names):
+                if name in seen:
+                    raise UsageError(
+                        f"features.{kind} has `{name}`, which is {seen[name]}. Remove it."
+                    )
+                seen[name] = f"in features.{kind} too"
+
+    @property
+    def phoneme_classes(self) -> dict[str, list[str]]:
+        """The classes that the user has listed."""
+        classes = {"vowels": self.vowels, "breaths": self.breaths, "noises": self.noises}
+        return {kind: names for kind, names in classes.items() if names is not None}
 
 
 @dataclass(frozen=True)

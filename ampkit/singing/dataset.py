@@ -21,7 +21,7 @@ from ampkit.singing.features.questions import Question, parse_questions
 from ampkit.singing.labels import TICKS_PER_FRAME, Label, by_note
 from ampkit.singing.labels.from_score import Repertoire
 from ampkit.singing.labels.timing import note_lags
-from ampkit.singing.phonemes import SILENCES
+from ampkit.singing.phonemes import SILENCES, PhonemeClasses
 
 TIMING_MODELS = ("timelag", "duration")
 
@@ -87,9 +87,10 @@ class FeatureSpec:
     def questions(self) -> list[Question]:
         return parse_questions(self.prepared["questions"], Path("features.questions"))
 
-    @property
+    @functools.cached_property
     def repertoire(self) -> Repertoire:
-        return Repertoire(self.prepared["phonemes"], *self.prepared["notes"])
+        classes = PhonemeClasses.of_voice(self.prepared)
+        return Repertoire(self.prepared["phonemes"], classes, *self.prepared["notes"])
 
 
 class PhraseItems:
@@ -140,7 +141,10 @@ def song_phrases(song: Song, questions: Sequence[Question], most_frames: int) ->
     starts = np.array([label.start_frame for label in song.labels])
     # A rest has no duration target, since it only fills the gap between notes.
     lengths = [np.nan if x.phoneme in SILENCES else x.end - x.start for x in song.labels]
-    targets = {"timelag": note_lags(notes), "duration": np.array(lengths) / TICKS_PER_FRAME}
+    targets = {
+        "timelag": note_lags(notes, song.classes.vowels),
+        "duration": np.array(lengths) / TICKS_PER_FRAME,
+    }
     tables = {}
     for name, chosen in timing_rows(notes).items():
         known = np.isfinite(targets[name])

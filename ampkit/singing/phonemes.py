@@ -1,49 +1,96 @@
-"""Classifying phonemes by their names, in any language."""
+"""The names of rests, and the classes of a corpus's or a voice's other phonemes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 UNDEFINED = "xx"
 REST = "pau"
 SILENCES = frozenset(
     spell(name) for name in (REST, "sil", "sp", "rest") for spell in (str, str.upper, str.title)
 )
-# Breaths and closures: singers and labellers add them freely, and they end a syllable.
-BREAKS = frozenset({"br", "AP", "cl"})
-DEVOICED = frozenset("AIUEO")
-_VOWEL_LETTERS = frozenset("aeiouàáâãäåæèéêëìíîïòóôõöøùúûüœɐɑɒɔəɚɛɜɝɤɨɪɯʉʊʌʏ")
+# What labellers call these sounds in every language. corpus/classify.py finds those of other names.
+USUAL_BREATHS = frozenset({"br", "AP", "EP", "exh"})
+USUAL_NOISES = frozenset({"cl", "vf", "Edge", "GlottalStop"})
+DEVOICED = frozenset("AIUEO")  # Japanese labels write a devoiced vowel as a capital.
+
+_STORED = ("vowels", "breaths", "noises")
 
 
-def is_vowel(phoneme: str) -> bool:
-    """Tell whether a phoneme can carry a note. Japanese `N` can."""
-    if phoneme in BREAKS:
-        return False
-    return phoneme == "N" or phoneme[0].lower() in _VOWEL_LETTERS
+@dataclass(frozen=True)
+class PhonemeClasses:
+    """Which phonemes are vowels, breaths or noises. Any other is a rest or a consonant.
 
-
-def vowels_among(phonemes: Collection[str]) -> set[str]:
-    """Return the vowels of a phoneme set.
-
-    A set with vowels such as `AA` or `eo` is not Japanese, so its `N` is a consonant.
+    Singers and labellers add breaths and noises freely, so a score need not show them.
     """
-    vowels = set(filter(is_vowel, phonemes))
-    return vowels - {"N"} if sum(len(vowel) > 1 for vowel in vowels) > 1 else vowels
+
+    vowels: frozenset[str]  # What can carry a note, such as Japanese `N`.
+    breaths: frozenset[str] = USUAL_BREATHS  # They belong to rests.
+    noises: frozenset[str] = USUAL_NOISES  # They belong to notes, as a closure or vocal fry does.
+    # Consonants that contexts mark as vowels. Only `_by_first_letter` gives any.
+    false_vowels: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of_voice(prepared: Mapping[str, Any]) -> "PhonemeClasses":
+        """Return the classes with which a voice sings, from its prepared data."""
+        if "phoneme_classes" not in prepared:
+            return _by_first_letter(prepared["phonemes"])
+        stored = prepared["phoneme_classes"]
+        return PhonemeClasses(**{kind: frozenset(names) for kind, names in stored.items()})
+
+    @staticmethod
+    def of_kinds(kinds: Mapping[str, str]) -> "PhonemeClasses":
+        """Collect phonemes by what `kind` should return for each."""
+        return PhonemeClasses(*(frozenset(x for x in kinds if kinds[x] == k) for k in _STORED))
+
+    def kinds(self, phonemes: Iterable[str]) -> dict[str, str]:
+        """Return the kinds of `phonemes`, and of every vowel, breath and noise."""
+        names = {*phonemes, *self.vowels, *self.breaths, *self.noises}
+        return {name: self.kind(name) for name in names}
+
+    def stored(self) -> dict[str, list[str]]:
+        return {kind: sorted(getattr(self, kind)) for kind in _STORED}
+
+    def kind(self, phoneme: str) -> str:
+        """Name a phoneme's class: "rests", "vowels", "breaths", "noises" or "consonants"."""
+        if phoneme in SILENCES:
+            return "rests"
+        return next((kind for kind in _STORED if phoneme in getattr(self, kind)), "consonants")
+
+    def is_break(self, phoneme: str) -> bool:
+        """Tell whether a phoneme is a breath or a noise, either of which ends a syllable."""
+        return phoneme in self.breaths or phoneme in self.noises
+
+    def is_sung(self, phoneme: str) -> bool:
+        """Tell whether a phoneme is a vowel or a consonant."""
+        return phoneme not in SILENCES and not self.is_break(phoneme)
+
+    def letter(self, phoneme: str) -> str:
+        """Return the class letter of a full-context label."""
+        if phoneme in SILENCES:
+            return "s" if phoneme == "sil" else "p"
+        if self.is_break(phoneme):
+            return "b"
+        return "v" if phoneme in self.vowels or phoneme in self.false_vowels else "c"
+
+    def syllables(self, phonemes: Sequence[str], nuclei: Collection[int]) -> list[range]:
+        """Group indices around each nucleus. A consonant opens the next syllable, if any."""
+        starts = [0]
+        for index in sorted(nuclei)[:-1]:
+            start = index + 1
+            while self.is_break(phonemes[start]):
+                start += 1
+            starts.append(start)
+        return [range(a, b) for a, b in zip(starts, [*starts[1:], len(phonemes)], strict=True)]
 
 
-def phoneme_class(phoneme: str) -> str:
-    """Return the class letter of a full-context label."""
-    if phoneme in SILENCES:
-        return "s" if phoneme == "sil" else "p"
-    if phoneme in BREAKS:
-        return "b"
-    return "v" if is_vowel(phoneme) else "c"
-
-
-def split_syllables(phonemes: Sequence[str], nuclei: Collection[int]) -> list[range]:
-    """Group indices around each nucleus. A consonant opens the next syllable, if there is one."""
-    starts = [0]
-    for index in sorted(nuclei)[:-1]:
-        start = index + 1
-        while phonemes[start] in BREAKS:
-            start += 1
-        starts.append(start)
-    return [range(a, b) for a, b in zip(starts, [*starts[1:], len(phonemes)], strict=True)]
+def _by_first_letter(phonemes: Collection[str]) -> PhonemeClasses:
+    """Return the classes of a voice that stored none: the guess with which it was trained."""
+    breaths, noises = frozenset({"br", "AP"}), frozenset({"cl"})
+    letters = "aeiouàáâãäåæèéêëìíîïòóôõöøùúûüœɐɑɒɔəɚɛɜɝɤɨɪɯʉʊʌʏ"
+    sung = frozenset(phonemes) - SILENCES - breaths - noises
+    vowels = frozenset(name for name in sung if name == "N" or name[0].lower() in letters)
+    # Beside vowels such as `AA` or `eo`, `N` was timed as a consonant, yet marked as a vowel.
+    if sum(len(vowel) > 1 for vowel in vowels) > 1:
+        return PhonemeClasses(vowels - {"N"}, breaths, noises, vowels & {"N"})
+    return PhonemeClasses(vowels, breaths, noises)

@@ -2,79 +2,45 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE, bands_at
+from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
 from ampkit.data.cache import cache_root, usable_cores
 from ampkit.data.dataset import SizedDataset
-from ampkit.data.identity import Recording
 from ampkit.data.split import HashSplit
 from ampkit.data.stats import CorpusReport, RunningMoments
-from ampkit.errors import UsageError
+from ampkit.errors import UsageError, some_of
 from ampkit.singing.config import SingingRunConfig
+from ampkit.singing.corpus.classify import GivenClasses
 from ampkit.singing.corpus.demo import demo_corpus
 from ampkit.singing.corpus.nnsvs_dump import Dump, find_dump
-from ampkit.singing.corpus.songs import Corpus, CorpusSettings, read_corpus
-from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, Phrase, PhraseItems, song_phrases
+from ampkit.singing.corpus.recorded import RecordedSongs
+from ampkit.singing.corpus.songs import CorpusSettings, read_corpus
+from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, Phrase, PhraseItems
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import (
     Question,
     default_questions,
+    needing_a_score,
     parse_questions,
     read_questions,
 )
-from ampkit.singing.phonemes import UNDEFINED
+from ampkit.singing.phonemes import PhonemeClasses
 from ampkit.singing.score.lyrics import Table, read_table
 from ampkit.singing.score.melody import hz_to_midi
 
 log = logging.getLogger(__name__)
 
 LONGEST_PHRASE = 8 * FRAMES_PER_SECOND
-_SPLIT = HashSplit(0.1)
+_VALID_SHARE = 0.1
 _MOST_SONGS_LISTED = 12
 _PITCH_STRIDE = 4  # The report's histogram of pitches takes every fourth frame.
-
-
-class RecordedSongs:
-    """A corpus of recordings, with the same attributes and methods as an nnsvs `Dump`.
-
-    `valid` names the songs that the corpus itself holds out, and `layout` describes its features.
-    """
-
-    def __init__(self, corpus: Corpus) -> None:
-        self._songs, self.names = corpus.songs, list(corpus.songs)
-        self.recordings = {
-            name: Recording(song.acoustics.digest, song.acoustics.traits)
-            for name, song in corpus.songs.items()
-        }
-        self.valid = [name for name in corpus.valid if name in corpus.songs]
-        self.excluded, self.warnings = corpus.excluded, corpus.warnings
-        self.sample_rate, self.layout = corpus.sample_rate, Outputs(bands_at(corpus.sample_rate))
-        self.phoneme_counts: Mapping[str, int] = corpus.phonemes
-        self._phrases: dict[tuple[object, ...], list[Phrase]] = {}
-
-    def phonemes(self, name: str) -> Collection[str]:
-        """Return the phonemes in the usable phrases of a song."""
-        song = self._songs[name]
-        return {
-            label.phoneme
-            for label in song.labels
-            if any(label.start_frame < x.stop and x.start <= label.end_frame for x in song.phrases)
-        } - {UNDEFINED}
-
-    def phrases(self, name: str, questions: Sequence[Question], most_frames: int) -> list[Phrase]:
-        """Cut a song into phrases. They are cached, since statistics and dataset both ask."""
-        key = (name, most_frames, *(question.pattern for question in questions))
-        if key not in self._phrases:
-            self._phrases[key] = song_phrases(self._songs[name], questions, most_frames)
-        return self._phrases[key]
-
 
 SongSource = RecordedSongs | Dump
 
@@ -100,15 +66,18 @@ def prepare(
         text = parent["questions"]
         questions = parse_questions(text, Path("init_from"))
     rate = features.sample_rate or parent.get("sample_rate")
-    source = load_source(config, rate, questions, table)
+    source = load_source(config, rate, questions, table, {})
     split = split_songs(source, config, {})
     train = split["train"]
     own = {phoneme for name in train for phoneme in source.phonemes(name)}
     phonemes = sorted({*own, *parent.get("phonemes", ())})
+    classes = _voice_classes(source, parent)
     by_default = not questions
     if by_default:
-        text = default_questions(phonemes)
+        text = default_questions(phonemes, classes.vowels)
         questions = parse_questions(text, Path("default questions"))
+    elif not source.has_scores():
+        text, questions = _without_score_questions(text, questions)
     deltas = source.layout.windows > 1 if features.deltas is None else features.deltas
     windows = 3 if deltas else 1
     layout = Outputs(source.layout.bands, windows, features.relative_f0, features.codec or "world")
@@ -119,6 +88,7 @@ def prepare(
         "questions": text,
         "default_questions": by_default,
         "phonemes": phonemes,
+        "phoneme_classes": classes.stored(),
         "table": table,
         "held_out": {name: side == "valid" for side in split for name in split[side]},
         "timing": _timing_statistics(phrases, questions),
@@ -149,9 +119,9 @@ def check_corpus(config: SingingRunConfig) -> CorpusReport:
     features = config.features
     table = read_table(Path(features.table), config.data.encoding) if features.table else {}
     _, questions, warnings = read_questions(features.questions, config.data.encoding)
-    source = load_source(config, features.sample_rate, questions, table)
+    source = load_source(config, features.sample_rate, questions, table, {})
     split_songs(source, config, {})  # Called only to raise for a mistake in data.valid.
-    questions = questions or parse_questions(default_questions([]), Path("default questions"))
+    questions = questions or parse_questions(default_questions([], []), Path("default questions"))
     seconds, sung, written = dict.fromkeys(source.names, 0.0), [], []
     for name in source.names:
         for phrase in source.phrases(name, questions, LONGEST_PHRASE):
@@ -162,13 +132,38 @@ def check_corpus(config: SingingRunConfig) -> CorpusReport:
             written += np.exp(labels.written_log_f0(phrase.frames)[voiced]).tolist()
     pitches = {"Sung": sung, "Written, once repaired": written}
     warnings += source.warnings
-    return CorpusReport("song", source.excluded, warnings, seconds, pitches, source.phoneme_counts)
+    singer = Path(config.data.root).name if config.data.root else "demo"
+    return CorpusReport(
+        "song",
+        source.excluded,
+        warnings,
+        seconds,
+        pitches,
+        source.phoneme_counts,
+        speakers={singer: len(source.names)},
+        understood={
+            "Songs": source.reading,
+            "How the phonemes were classed": source.classification.explanation(),
+        },
+        phoneme_classes=source.classification.by_kind(),
+    )
 
 
 def load_source(
-    config: SingingRunConfig, rate: int | None, questions: Sequence[Question], table: Table
+    config: SingingRunConfig,
+    rate: int | None,
+    questions: Sequence[Question],
+    table: Table,
+    voice: Mapping[str, Any],
 ) -> SongSource:
-    """Read `data.root`, or else the demo corpus. Only a dump needs `rate` and `questions`."""
+    """Read `data.root`, or else the demo corpus. Only a dump needs `rate` and `questions`.
+
+    `voice` is the prepared data of a run that has started, whose phonemes keep their classes.
+    """
+    # A voice that stored no classes was aligned by each song's timings too, so find them afresh.
+    has_classes = "phoneme_classes" in voice
+    kinds = PhonemeClasses.of_voice(voice).kinds(voice["phonemes"]) if has_classes else {}
+    classes = GivenClasses(config.features.phoneme_classes, kinds)
     data, cache, codec = config.data, cache_root(config.data.cache), config.features.codec
     root = Path(data.root) if data.root else demo_corpus(cache)
     folder = find_dump(root)
@@ -181,7 +176,7 @@ def load_source(
                 "features.questions, features.sample_rate, and features.codec to world if "
                 "use_world_codec is true or else to sptk."
             )
-        dump = Dump(folder, questions, rate, data.exclude)
+        dump = Dump(folder, questions, rate, data.exclude, classes)
         kind = "relative" if dump.layout.relative_f0 else "absolute"
         log.info("%s: read as a dump at %d Hz, with %s mgc and %s F0.", folder, rate, codec, kind)
         return dump
@@ -192,7 +187,9 @@ def load_source(
         )
     features, workers = config.features, data.prepare_workers or usable_cores()
     analysis = (rate, features.f0_floor, features.f0_ceil, workers)
-    settings = CorpusSettings(root, cache, data.encoding, tuple(data.exclude), *analysis, table)
+    settings = CorpusSettings(
+        root, cache, data.encoding, tuple(data.exclude), *analysis, table, classes
+    )
     return RecordedSongs(read_corpus(settings))
 
 
@@ -201,7 +198,40 @@ def split_songs(
 ) -> dict[str, list[str]]:
     """Return the names under "train" and "valid". Songs in `held_out` keep their earlier side."""
     listed = config.data.valid or source.valid
-    return _SPLIT.divide(source.recordings, source.excluded, listed, held_out)
+    split = HashSplit(_VALID_SHARE, source.ticket)
+    return split.divide(source.recordings, source.excluded, listed, held_out)
+
+
+def _voice_classes(source: SongSource, parent: Mapping[str, Any]) -> PhonemeClasses:
+    """Return the corpus's classes, and a pretrained voice's for the phonemes that only it has."""
+    found = source.classification
+    kinds = found.classes.kinds(found.decisions)
+    if "phonemes" in parent:
+        inherited = PhonemeClasses.of_voice(parent).kinds(parent["phonemes"])
+        changed = sorted(x for x in found.decisions if inherited.get(x, kinds[x]) != kinds[x])
+        if changed:
+            log.warning(
+                "This corpus classes these phonemes differently from the voice in init_from: %s. "
+                "ampkit-check shows why, and features.vowels overrides it.",
+                some_of(changed),
+            )
+        kinds = inherited | kinds
+    return PhonemeClasses.of_kinds(kinds)
+
+
+def _without_score_questions(
+    text: str, questions: Sequence[Question]
+) -> tuple[str, list[Question]]:
+    """Remove questions that no song answers. Their untrained weights would spoil any real score."""
+    unanswered = needing_a_score(questions)
+    if not unanswered:
+        return text, list(questions)
+    log.warning(
+        "The corpus's notes have no tempo, metre or key, so these questions are left out: %s.",
+        some_of([question.name for question in unanswered]),
+    )
+    kept = [question for question in questions if question not in unanswered]
+    return "".join(f"{question}\n" for question in kept), kept
 
 
 def _warn_of_unknown_phonemes(source: SongSource, names: Sequence[str], spec: FeatureSpec) -> None:

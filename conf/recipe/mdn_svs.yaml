@@ -10,6 +10,9 @@ features:
   deltas: null
   relative_f0: true
   codec: null
+  vowels: null
+  breaths: null
+  noises: null
 
 model:
   blocks: 6

@@ -115,7 +115,8 @@ class SingingRecipe(Recipe):
         """Return the corpus. A model that was built from a checkpoint reads it on first use."""
         if self._source is None:
             rate, table = self.prepared["sample_rate"], self.prepared["table"]
-            self._source = _reported(load_source(self.config, rate, self._spec.questions, table))
+            source = load_source(self.config, rate, self._spec.questions, table, self.prepared)
+            self._source = _reported(source)
         return self._source
 
     def dataset(self, split: str) -> SizedDataset:

@@ -13,9 +13,10 @@ from music21 import corpus
 from ampkit import dictionary
 from ampkit.singing.labels import by_note
 from ampkit.singing.labels.from_score import Repertoire, labels_from_score
+from ampkit.singing.phonemes import PhonemeClasses
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import lyric_phonemes, spell_lyrics
-from ampkit.singing.score.lyrics.arpabet import base
+from ampkit.singing.score.lyrics.arpabet import base, is_vowel
 
 _SONGS = (
     "leadSheet/berlinAlexandersRagtime",
@@ -30,7 +31,8 @@ def main() -> None:
     parser.add_argument("--show", action="store_true", help="print each note's phonemes")
     arguments = parser.parse_args()
     names = {name for entries in dictionary.entries().values() for name in entries[0]}
-    voice = Repertoire({"pau", *(base(name).lower() for name in names)}, 1, 127)
+    classes = PhonemeClasses(frozenset(base(name).lower() for name in names if is_vowel(name)))
+    voice = Repertoire({"pau", *(base(name).lower() for name in names)}, classes, 1, 127)
     for song in arguments.songs:
         arrange(Path(str(corpus.getWork(song))), voice, show=arguments.show)
 

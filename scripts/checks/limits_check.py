@@ -26,6 +26,7 @@ from ampkit.singing.corpus.demo import write_song
 from ampkit.singing.features.questions import parse_questions
 from ampkit.singing.labels import read_labels
 from ampkit.singing.labels.contexts import full_context_labels
+from ampkit.singing.phonemes import PhonemeClasses
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table
 from ampkit.speech.corpus.layouts import read_manifest
@@ -78,6 +79,7 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
     (folder / "a.mid").write_bytes(midi(notes))
     write_song(folder / "song", seed=0, phrases=8 * times)
     sung, melody = read_labels(labels), read_score(xml, None)[0]
+    kinds = PhonemeClasses(frozenset("a"))
     return {
         "labels": partial(read_labels, labels),
         "MusicXML": partial(read_score, xml, None),
@@ -85,7 +87,7 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
         "UST": partial(read_score, written("a.ust", ust(notes, 240)), None),
         "ustx": partial(read_score, written("a.ustx", ustx(notes)), None),
         "MIDI": partial(read_score, folder / "a.mid", None),
-        "matching": lambda: full_context_labels(match_labels(sung, melody).notes),
+        "matching": lambda: full_context_labels(match_labels(sung, melody, kinds).notes, kinds),
         "questions": lambda: parse_questions(read_text(hed), hed),
         "table": partial(read_table, table, None),
         "list": lambda: read_manifest(Source(clips)),

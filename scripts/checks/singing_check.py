@@ -22,6 +22,7 @@ from ampkit.engine.validation import evaluating
 from ampkit.inference import open_run
 from ampkit.singing.config import SingingOptions
 from ampkit.singing.corpus.discovery import find_songs
+from ampkit.singing.dataset import FeatureSpec
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, by_note, read_labels
 from ampkit.singing.labels.from_score import Repertoire, labels_from_score
 from ampkit.singing.score import read_score
@@ -38,7 +39,7 @@ def main() -> None:
     parser.add_argument("run")
     recipe = open_run({"run": parser.parse_args().run, "device": "cpu"})
     prepared, held_out = recipe.prepared, recipe.prepared["held_out"]
-    voice = Repertoire(prepared["phonemes"], *prepared["notes"])
+    voice = FeatureSpec(prepared).repertoire
     songs = find_songs(Path(recipe.config.data.root)).songs
     lengths = defaultdict(list)
     for label in (x for s in songs if held_out.get(s.name) is False for x in read_labels(s.labels)):

@@ -198,6 +198,7 @@ def test_a_dump_gives_what_its_recordings_give(train, call, singer, songs, tmp_p
     ours, theirs = (last_checkpoint(run)["prepared"] for run in (tmp_path / "run", singer))
     assert ours["layout"] == theirs["layout"] | {"windows": layout.get("windows", 1)}
     assert all(ours[key] == theirs[key] for key in ("phonemes", "notes", "held_out", "timing"))
+    assert ours["phoneme_classes"]["vowels"] == sorted(set("aiueo") & set(ours["phonemes"]))
     names = Outputs(**ours["layout"]).names
     static = [names.index(name) for name in Outputs(**theirs["layout"]).names]
     assert np.array(ours["outputs"]["std"])[static] == pytest.approx(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ampkit.singing.labels import by_note
 from ampkit.singing.labels.from_score import Repertoire, labels_from_score
+from ampkit.singing.phonemes import PhonemeClasses
 from ampkit.singing.score.lyrics import lyric_phonemes, spell_lyrics
 from ampkit.singing.score.melody import Bar, Note
 
@@ -44,5 +45,6 @@ def spell(line, singer, table=None):
 def sing(notes, singer, table=None):
     """Return the phonemes that each sung note gets in the labels."""
     notes, _ = spell_lyrics(notes, table or {}, *singer, PATH)
-    labels, _ = labels_from_score(notes, Repertoire(singer[0], 1, 127), 0, PATH)
+    voice = Repertoire(singer[0], PhonemeClasses(frozenset(singer[1])), 1, 127)
+    labels, _ = labels_from_score(notes, voice, 0, PATH)
     return "|".join(" ".join(x.phoneme for x in note) for note in by_note(labels) if note[0].pitch)

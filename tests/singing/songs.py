@@ -1,10 +1,14 @@
 """Writing small scores and labels, and reading corpora."""
 
-from ampkit.singing.corpus.annotation import annotate
+from ampkit.singing.corpus.annotation import Annotator
+from ampkit.singing.corpus.classify import GivenClasses, classify
 from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.corpus.songs import CorpusSettings, read_corpus
+from ampkit.singing.phonemes import PhonemeClasses
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import spell_lyrics
+
+JAPANESE = PhonemeClasses(frozenset("aiueoN"))
 
 
 def note(pitch, quarters=1, lyric="", extra=""):
@@ -47,6 +51,15 @@ def label_text(timeline):
     words = timeline.split()
     ticks = [round(float(time) * 1e7) for time in words[::2]]
     return "".join(f"{a} {b} {p}\n" for a, b, p in zip(ticks, ticks[1:], words[1::2], strict=False))
+
+
+def annotate(files, seconds, cache, encoding, table):
+    """Read one song as a corpus of its own. Return its classes, its labels and its problems."""
+    annotator = Annotator(cache, encoding, table)
+    draft = annotator.read(files, seconds)
+    phonemes = [label.phoneme for label in draft.transcript.labels]
+    found = classify(phonemes, [draft.evidence], table, GivenClasses())
+    return found, *annotator.annotate(draft, found.classes)[1:]
 
 
 def match(folder, bars, timeline):

@@ -5,11 +5,10 @@ import pytest
 
 from ampkit.errors import BadFile
 from ampkit.singing.align import match_labels
-from ampkit.singing.corpus.annotation import annotate
 from ampkit.singing.corpus.discovery import find_songs
 from ampkit.singing.labels import Label
 from ampkit.singing.score.melody import Bar, Note
-from tests.singing.songs import match, note
+from tests.singing.songs import JAPANESE, annotate, match, note
 
 KA_MI_SO = [note(None) + note("C4", 1, "か") + note("D4", 1, "み") + note("E4", 1, "そ")]
 
@@ -144,8 +143,8 @@ def test_a_very_long_song_that_drifts_is_matched_across_its_stretches(monkeypatc
     for n in sung:
         start = round((3 + 0.51 * n) * 1e7)
         labels += [Label(start - 10**6, start, "k", n), Label(start, start + 10**6, vowels[n], n)]
-    monkeypatch.setattr("ampkit.singing.align._CHUNK", 100)
-    assert [x.note.beat for x in match_labels(labels, notes).notes] == sung
+    monkeypatch.setattr("ampkit.singing.align.warping._CHUNK", 100)
+    assert [x.note.beat for x in match_labels(labels, notes, JAPANESE).notes] == sung
 
 
 @pytest.mark.parametrize(

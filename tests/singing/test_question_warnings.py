@@ -67,7 +67,7 @@ def test_each_quirk_has_one_warning_at_its_line(tmp_path, old, new, line, words)
 
 
 def test_the_default_questions_suit_enunu_and_nnsvss_own_do_not(shared):
-    default = parse_questions(default_questions(["a", "k"]), Path("x"))
+    default = parse_questions(default_questions(["a", "k"], "a"), Path("x"))
     path = shared / "user-files" / "nnsvs" / "jp_dev_latest.hed"
     names = unanswered_in_enunu(parse_questions(read_text(path), path))
     assert unanswered_in_enunu(default) == []

@@ -47,12 +47,12 @@ def test_a_capture_that_is_no_number_is_refused_by_line():
 
 
 def test_default_questions_tell_any_phonemes_apart():
-    phonemes = ["SP", "a", "a:", "ɕ", "?", "@"]
-    flags = [q for q in parse_questions(default_questions(phonemes), SOURCE) if not q.numeric]
+    phonemes = ["SP", "a", "a:", "ɕ", "?", "@", "{", "}", "zh/a"]
+    flags = [q for q in parse_questions(default_questions(phonemes, "a@"), SOURCE) if not q.numeric]
     answers = answer_all(flags, [f"c@x^x-{phoneme}+x=x" for phoneme in phonemes])
-    assert answers[:, 0].tolist() == [1, 0, 0, 0, 0, 0]
-    assert answers[:, ["Phone" in q.name for q in flags]].sum(1).tolist() == [1] * 6
-    assert len(np.unique(answers, axis=0)) == 6
+    assert answers[:, 0].tolist() == [1] + [0] * 8
+    assert answers[:, ["Phone" in q.name for q in flags]].sum(1).tolist() == [1] * 9
+    assert len(np.unique(answers, axis=0)) == 9
 
 
 def test_frames_interpolate_pitch_across_a_rest_and_slice_consistently():

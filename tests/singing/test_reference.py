@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from ampkit.io import read_text
-from ampkit.singing.corpus.annotation import annotate
 from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.features.frames import LabelFrames
 from ampkit.singing.features.questions import answer_all, parse_questions
 from ampkit.singing.labels import TICKS_PER_SECOND, by_note, label_text, read_labels, read_rows
 from ampkit.singing.labels.from_score import Repertoire, labels_from_score
 from ampkit.singing.score import read_score
+from tests.singing.songs import JAPANESE, annotate
 
 FOLDER = Path(__file__).with_name("reference")
 QUESTIONS = parse_questions(read_text(FOLDER / "questions.hed"), FOLDER / "questions.hed")
@@ -40,7 +40,7 @@ def test_a_score_gives_sinsys_notes(song):
 
 def test_a_score_gives_sinsys_phonemes_and_contexts(song):
     score, theirs = FOLDER / f"{song}.musicxml", read_rows(FOLDER / f"{song}.sinsy.lab", None)
-    voice = Repertoire({x.phoneme for x in theirs}, 1, 127)
+    voice = Repertoire({x.phoneme for x in theirs}, JAPANESE, 1, 127)
     ours, _ = labels_from_score(read_score(score, None)[0], voice, 0, score)
     assert_same_contexts(ours, theirs)
 

@@ -3,18 +3,17 @@
 import numpy as np
 import pytest
 
-from ampkit.singing.corpus.annotation import annotate
 from ampkit.singing.corpus.discovery import SongFiles, find_songs
 from ampkit.singing.features.frames import LabelFrames
 from ampkit.singing.features.questions import default_questions, parse_questions
 from ampkit.singing.score import read_score
 from tests.singing.sequences import as_midi, as_ustx
-from tests.singing.songs import as_ust
+from tests.singing.songs import annotate, as_ust
 
 
 def features(labels, score, seconds, cache):
     labels = annotate(SongFiles("x", labels, labels, score), seconds, cache, None, {})[1]
-    questions = parse_questions(default_questions(x.phoneme for x in labels), score)
+    questions = parse_questions(default_questions({x.phoneme for x in labels}, "aiueoN"), score)
     return LabelFrames(labels, questions).inputs(range(labels[-1].end_frame))
 
 

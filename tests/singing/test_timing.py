@@ -12,9 +12,9 @@ from ampkit.singing.labels import TICKS_PER_FRAME, by_note
 from ampkit.singing.labels.from_score import Repertoire, labels_from_score
 from ampkit.singing.labels.timing import fit_times, note_lags
 from ampkit.singing.score.melody import Bar, Note
-from tests.singing.songs import match, note
+from tests.singing.songs import JAPANESE, match, note
 
-VOICE = Repertoire(["pau", "a", "i", "o", "k", "ky", "s", "t", "cl", "N"], 55, 70)
+VOICE = Repertoire(["pau", "a", "i", "o", "k", "ky", "s", "t", "cl", "N"], JAPANESE, 55, 70)
 
 
 def arrange(*rows, semitones=0):
@@ -115,4 +115,4 @@ def test_lags_are_measured_from_the_beat_even_in_a_recording_that_starts_late(
     )
     labels, _ = match(tmp_path, [bar, note(None, 4)], f"0 {sung}")
     labels = [label if has_score else replace(label, written=None) for label in labels]
-    assert note_lags(by_note(labels)) == pytest.approx([np.nan, -10, 0, -20, 4], nan_ok=True)
+    assert note_lags(by_note(labels), "a") == pytest.approx([np.nan, -10, 0, -20, 4], nan_ok=True)

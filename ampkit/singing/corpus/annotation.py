@@ -1,169 +1,218 @@
-"""A song's full-context labels, read as they are or made from phoneme labels and a score."""
+"""A song's full-context labels, read as they are or made from phoneme labels and notes.
 
-import itertools
+It takes two passes, since phonemes are classed for the whole corpus before any song is aligned.
+"""
+
+import functools
+import hashlib
+import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from ampkit import limits
 from ampkit.data.cache import entry_path, load_entry, store_entry
 from ampkit.errors import BadFile, Problem
 from ampkit.io import open_file, read_bytes
-from ampkit.singing.align import Match, lyric_form, match_labels, sung_syllables
+from ampkit.singing.align import match_groups, match_labels
+from ampkit.singing.align.groups import estimate_lags, group_by_time
+from ampkit.singing.corpus import discrepancies, evidence
 from ampkit.singing.corpus.discovery import SongFiles
-from ampkit.singing.labels import TICKS_PER_SECOND, UNITS, Checked, Label, read_labels, read_rows
-from ampkit.singing.labels.contexts import full_context_labels
-from ampkit.singing.phonemes import REST, phoneme_class, vowels_among
+from ampkit.singing.corpus.evidence import Evidence
+from ampkit.singing.labels import TICKS_PER_SECOND, UNITS, Checked, Label, read_rows
+from ampkit.singing.labels.contexts import SCORE_FIELDS, full_context_labels
+from ampkit.singing.phonemes import REST, PhonemeClasses
 from ampkit.singing.score import read_score
-from ampkit.singing.score.lyrics import Table, lyric_phonemes, spell_lyrics, stray_marks
+from ampkit.singing.score.lyrics import Table, lyric_phonemes, spell_lyrics
 from ampkit.singing.score.melody import Note
+from ampkit.singing.transcripts.transcript import Transcript
 
-_NOTABLE_LAG = 0.25  # An offset from the score of more than this many seconds is reported.
-_MELISMA_SHARE = 0.1  # If at least this share of notes lack a lyric, they are taken as melismas.
-
-_KIND = "contexts-5"  # The cache key. Raise its number when the labels or their warnings change.
+# The cache key. Raise its number when the evidence, the labels or their warnings change.
+_KIND = "contexts-6"
 _MOST_WRONG_VOWELS = 0.35
 _ODD_PITCH = re.compile(rb"/[DEF]:((?:[A-G]#|[CF]b)\d)")
 _OTHER_UNIT = 100  # If labels and audio differ in length by this factor, the time unit is wrong.
+_UNCLASSED = PhonemeClasses(frozenset())  # What is known of phonemes before the corpus is read.
+
+Score = tuple[list[Note], list[Problem]]
 
 
-def annotate(
-    files: SongFiles, seconds: float, cache: Path, encoding: str | None, table: Table
-) -> tuple[SongFiles, list[Label], list[Problem]]:
-    """Return the files used, labels with sung times and full contexts, and their repairs.
+@dataclass(frozen=True)
+class Draft:
+    """A song whose labels have been read, and are not yet aligned with its notes."""
 
-    `seconds` is the length of the audio. Of several label files, the first that works is used.
-    """
-    errors = []
-    for path in (files.labels, *files.other_labels):
-        chosen = replace(files, labels=path, other_labels=())
+    files: SongFiles  # With the label file that was read, and with no score unless it is needed.
+    seconds: float  # The length of the audio.
+    transcript: Transcript
+    evidence: Evidence
+    # Reads the score at most once, and not at all if both passes find their results in the cache.
+    score: Callable[[], Score] | None = None
+
+
+class Annotator:
+    """Reads and aligns the songs of one corpus."""
+
+    def __init__(self, cache: Path, encoding: str | None, table: Table) -> None:
+        self._cache, self._encoding, self._table = cache, encoding, table
+        self._table_digest = hashlib.sha256(json.dumps(table).encode()).hexdigest()
+
+    def read(self, files: SongFiles, seconds: float) -> Draft:
+        """Read the first of a song's label files that works."""
+        choices, errors = [files, *files.alternatives], []
+        for k, choice in enumerate(choices):
+            try:
+                return self._read(replace(choice, alternatives=tuple(choices[k + 1 :])), seconds)
+            except BadFile as error:
+                errors.append(choice.located(error.problem))
+        raise BadFile.of(*errors)
+
+    def annotate(
+        self, draft: Draft, classes: PhonemeClasses
+    ) -> tuple[Draft, list[Label], list[Problem]]:
+        """Return the draft that was used, labels with sung times and full contexts, and repairs."""
         try:
-            labels, problems = _annotate(chosen, seconds, cache, encoding, table)
+            labels, problems = self._annotate(draft, classes)
         except BadFile as error:
-            errors.append(error)
-            continue
-        if files.other_labels:
-            cause = f"is one of {1 + len(files.other_labels)} label files for {files.audio.name}"
-            problems.insert(0, Problem(path, cause, "This one is used"))
-        return chosen, labels, problems
-    raise errors[0]
+            if not draft.files.alternatives:
+                raise
+            following, *others = draft.files.alternatives
+            try:
+                other = self.read(replace(following, alternatives=tuple(others)), draft.seconds)
+                return self.annotate(other, classes)
+            except BadFile:
+                raise error from None
+        return draft, labels, [*draft.transcript.problems, *problems]
 
+    def _read(self, files: SongFiles, seconds: float) -> Draft:
+        transcript = _fitted(files.read(self._encoding), files, seconds)
+        labels = transcript.labels
+        _require_singing(labels, _UNCLASSED, files.labels)
+        if labels[0].is_full_context:
+            if all(label.pitch is None for label in labels):
+                cause = "has no pitch in any /E: field"
+                raise BadFile(files.labels, cause, "Use labels made for singing, not for speech")
+            return Draft(files, seconds, transcript, evidence.from_contexts(labels))
+        if transcript.notes:
+            if files.score:
+                remark = "The labels' own notes are used, and not those of the score of their name"
+                transcript = replace(transcript, remarks=[*transcript.remarks, remark])
+            found = evidence.from_notes(labels, transcript.notes, transcript.groups)
+            return Draft(replace(files, score=None), seconds, transcript, found)
+        if files.score is None:
+            cause = "has phonemes but no notes or score, and notes are not taken from the audio"
+            stem = files.stem
+            remedy = f"Put {stem}.musicxml or {stem}.ust beside it, or use labels that have notes"
+            raise BadFile(files.labels, cause, remedy)
+        return self._read_with_score(files, files.score, seconds, transcript)
 
-def _discrepancies(match: Match, known: set[str], path: Path) -> Iterator[Problem]:
-    """Warn where the labels in `path`, whose phonemes are `known`, differ from the score."""
-    if np.abs(match.lags).max() > _NOTABLE_LAG:
-        yield Problem(path, _describe_lag(match), "Matched to the notes anyway")
-    differences = _differences(match, known)
-    if differences:
-        each = (Problem(path, text, "The labels are followed", n) for _, n, text in differences)
-        yield Problem.joined(*each)
+    def _read_with_score(
+        self, files: SongFiles, path: Path, seconds: float, transcript: Transcript
+    ) -> Draft:
+        open_file(path, limits.TEXT_BYTES).close()  # Check its size before hashing it.
+        score = functools.cache(lambda: read_score(path, self._encoding))
 
+        def gather() -> dict[str, Any]:
+            labels = transcript.labels
+            written, known = score()[0], {label.phoneme for label in labels}
+            notes, _ = spell_lyrics(written, self._table, known, (), path)
+            rest = _rest_by_another_name(labels, notes)
+            labels = _with_rest(labels, rest)
+            groups = group_by_time(labels, notes, estimate_lags(labels, notes))
+            found = evidence.from_notes(labels, notes, groups)
+            found.has_kana = evidence.has_kana(written)
+            return {"rest": rest, "evidence": asdict(found)}
 
-def _odd_lyrics(notes: Sequence[Note], known: set[str], score: Path) -> Iterator[Problem]:
-    read = [(note, lyric_phonemes(note.lyric, known)) for note in notes]
-    unread = [note for note, phonemes in read if phonemes is None]
-    if unread:
-        cause = (
-            f"{len(unread)} of {len(notes)} lyrics are neither kana nor the labels' phonemes, "
-            f"such as {unread[0].lyric[:40]!r} in bar {unread[0].bar.number}"
-        )
-        yield Problem(score, cause, "Those notes are matched by their timing", unread[0].line)
-    held = [note for note, phonemes in read if phonemes == []]
-    for note in held if len(held) < _MELISMA_SHARE * len(notes) else ():
-        lyric = f"only {note.lyric[:40]!r} for its lyric" if note.lyric else "no lyric"
-        cause = f"bar {note.bar.number} has a note with {lyric}"
-        remedy = "It holds the vowel before, unless labelled otherwise"
-        yield Problem(score, cause, remedy, note.line)
-    marked = [note for note, phonemes in read if phonemes and stray_marks(note.lyric)]
-    if marked:
-        cause = f"bar {marked[0].bar.number} has an odd mark in the lyric {marked[0].lyric[:40]!r}"
-        yield Problem(score, cause, "Such marks are passed over", marked[0].line)
+        record = self._cached(gather, transcript.labels, path, None)
+        if record["rest"]:
+            cause = f"opens and closes with `{record['rest']}`"
+            problems = [*transcript.problems, Problem(files.labels, cause, "It is read as a rest")]
+            labels = _with_rest(transcript.labels, record["rest"])
+            transcript = replace(transcript, labels=labels, problems=problems)
+        return Draft(files, seconds, transcript, Evidence(**record["evidence"]), score)
 
-
-def _describe_lag(match: Match) -> str:
-    low, high = match.lags.min(), match.lags.max()
-    if high - low > _NOTABLE_LAG:
-        return f"drifts from its score: it is sung from {low:+.1f} s to {high:+.1f} s late"
-    lag = np.median(match.lags)
-    return f"is sung {abs(lag):.1f} s {'later' if lag > 0 else 'earlier'} than its score"
-
-
-def _differences(match: Match, known: set[str]) -> list[tuple[float, int | None, str]]:
-    """List (time, line, description) wherever the labels and the lyrics disagree."""
-    found: list[tuple[float, int | None, str]] = [
-        (time, None, f"at {time:.2f} s nothing is labelled for the note in bar {note.bar.number}")
-        for time, note in match.unsung
-    ]
-    for sung in match.notes:
-        labels = [label for syllable in sung.syllables for label in syllable]
-        written = _without_repeats(lyric_phonemes(sung.note.lyric, known) or [])
-        heard = _without_repeats([label.phoneme for label in labels])
-        # Expect "w o" for を, as Sinsy's table has it, although singers and ampkit drop the w.
-        origin = ""
-        if sung.note.lyric.rstrip("ー") in ("を", "ヲ"):
-            written, origin = ["w", "o"], " by Sinsy's table"
-        if written and heard != written and not (sung.slurred and heard[:1] == written):
-            time = labels[0].start / TICKS_PER_SECOND
-            text = (
-                f"at {time:.2f} s the label has `{' '.join(heard)}`, but the lyric in bar "
-                f"{sung.note.bar.number} is `{' '.join(written)}`{origin}"
-            )
-            found.append((time, labels[0].line, text))
-    return sorted(found, key=lambda difference: difference[0])
-
-
-def _without_repeats(phonemes: Sequence[str]) -> list[str]:
-    return [phoneme for phoneme, _ in itertools.groupby(lyric_form(phonemes))]
-
-
-def _annotate(
-    files: SongFiles, seconds: float, cache: Path, encoding: str | None, table: Table
-) -> Checked:
-    labels = read_labels(files.labels, encoding)
-    end = labels[-1].end / TICKS_PER_SECOND
-    if not seconds / _OTHER_UNIT <= end <= seconds * _OTHER_UNIT:
-        cause = f"ends at {end:.4g} s, but {files.audio.name} lasts {seconds:.2f} s"
-        raise BadFile(files.labels, cause, UNITS, labels[-1].line)
-    if not sung_syllables(labels):
-        raise BadFile(files.labels, "has nothing but rests", "Label the sung phonemes")
-    if labels[0].is_full_context:
-        if all(label.pitch is None for label in labels):
-            cause = "has no pitch in any /E: field"
-            raise BadFile(files.labels, cause, "Use labels made for singing, not for speech")
-        labels, problems = _with_written_times(labels, files.written, encoding)
+    def _annotate(self, draft: Draft, classes: PhonemeClasses) -> Checked:
+        files, transcript = draft.files, draft.transcript
+        _require_singing(transcript.labels, classes, files.labels)
+        if files.score and draft.score:
+            return self._match_score(draft, files.score, draft.score, classes)
+        if transcript.notes:
+            transcript = transcript.refine(classes) if transcript.refine else transcript
+            match = match_groups(transcript.labels, transcript.notes, transcript.groups, classes)
+            problems = list(discrepancies.from_own_notes(match, classes, files.labels))
+            return full_context_labels(match.notes, classes, SCORE_FIELDS), problems
+        labels, problems = _with_written_times(transcript.labels, files.written, self._encoding)
         odd = _ODD_PITCH.search(read_bytes(files.labels))
         if odd:
             cause = f"has the pitch {odd[1].decode()}, a spelling that nnsvs cannot read"
             problems.append(Problem(files.labels, cause, "It is read as meant"))
         return labels, problems
-    if files.score is None:
-        stem = files.labels.stem
-        remedy = f"Put {stem}.musicxml or {stem}.ust beside it, or use full-context labels"
-        raise BadFile(files.labels, "has plain phonemes but no score", remedy)
-    open_file(files.score, limits.TEXT_BYTES).close()  # Check its size before hashing it.
-    sources = [files.labels, files.score]
-    entry = entry_path(cache, _KIND, {"encoding": encoding, "table": table}, sources)
-    record = load_entry(entry)
-    if record is None:
-        labels, problems = _from_score(labels, files.labels, files.score, encoding, table)
-        record = {
-            "labels": [astuple(label) for label in labels],
-            # Store each problem's file as an index, since the same content may turn up under
-            # another path.
-            "problems": [
-                [(sources.index(x.file), x.cause, x.remedy, x.line) for x in problem.each()]
-                for problem in problems
-            ],
+
+    def _match_score(
+        self, draft: Draft, path: Path, score: Callable[[], Score], classes: PhonemeClasses
+    ) -> Checked:
+        labels, sources = draft.transcript.labels, [draft.files.labels, path]
+
+        def match() -> dict[str, Any]:
+            written, problems = score()
+            known = {label.phoneme for label in labels}
+            notes, unspelled = spell_lyrics(written, self._table, known, classes.vowels, path)
+            contexts, differences = _aligned(labels, notes, classes, *sources)
+            return {
+                "labels": [astuple(label) for label in contexts],
+                # Store each problem's file as an index, since the same content may turn up under
+                # another path.
+                "problems": [
+                    [(sources.index(x.file), x.cause, x.remedy, x.line) for x in problem.each()]
+                    for problem in (*problems, *unspelled, *differences)
+                ],
+            }
+
+        record = self._cached(match, labels, path, classes)
+        problems = [
+            Problem.joined(*(Problem(sources[index], *rest) for index, *rest in each))
+            for each in record["problems"]
+        ]
+        return [Label(*row) for row in record["labels"]], problems
+
+    def _cached(
+        self,
+        compute: Callable[[], dict[str, Any]],
+        labels: Sequence[Label],
+        score: Path,
+        classes: PhonemeClasses | None,
+    ) -> dict[str, Any]:
+        settings = {
+            "encoding": self._encoding,
+            "table": self._table_digest,
+            "labels": [(x.start, x.end, x.text, x.line) for x in labels],
+            "classes": classes and classes.stored(),
         }
-        store_entry(entry, record)
-    problems = [
-        Problem.joined(*(Problem(sources[index], *rest) for index, *rest in each))
-        for each in record["problems"]
-    ]
-    return [Label(*row) for row in record["labels"]], problems
+        entry = entry_path(self._cache, _KIND, settings, [score])
+        record = load_entry(entry)
+        if record is None:
+            record = compute()
+            store_entry(entry, record)
+        return record
+
+
+def _fitted(transcript: Transcript, files: SongFiles, seconds: float) -> Transcript:
+    """Check the labels' unit of time against the audio, and end an open label with the audio."""
+    *labels, last = transcript.labels
+    end = last.end / TICKS_PER_SECOND
+    if not seconds / _OTHER_UNIT <= end <= seconds * _OTHER_UNIT:
+        cause = f"ends at {end:.4g} s, but {files.audio.name} lasts {seconds:.2f} s"
+        raise BadFile(files.labels, cause, UNITS, last.line)
+    if not transcript.open_ended:
+        return transcript
+    last = replace(last, end=max(last.end, round(seconds * TICKS_PER_SECOND)))
+    return replace(transcript, labels=[*labels, last] if last.length else labels)
+
+
+def _require_singing(labels: Sequence[Label], classes: PhonemeClasses, path: Path) -> None:
+    if not any(classes.is_sung(label.phoneme) for label in labels):
+        raise BadFile(path, "has nothing but rests", "Label the sung phonemes")
 
 
 def _with_written_times(labels: list[Label], path: Path | None, encoding: str | None) -> Checked:
@@ -176,32 +225,35 @@ def _with_written_times(labels: list[Label], path: Path | None, encoding: str | 
     return [replace(x, written=row.start) for x, row in zip(labels, rows, strict=True)], []
 
 
-def _from_score(
-    labels: Sequence[Label], path: Path, score: Path, encoding: str | None, table: Table
+def _aligned(
+    labels: Sequence[Label], notes: Sequence[Note], classes: PhonemeClasses, path: Path, score: Path
 ) -> Checked:
-    notes, problems = read_score(score, encoding)
-    ends = _rest_by_another_name(labels)
-    if ends:
-        labels = [replace(x, text=REST) if x.phoneme == ends else x for x in labels]
-        problems.append(Problem(path, f"opens and closes with `{ends}`", "It is read as a rest"))
-    known = {label.phoneme for label in labels}
-    notes, unspelled = spell_lyrics(notes, table, known, vowels_among(known), score)
-    problems += unspelled
-    match = match_labels(labels, notes)
+    match, known = match_labels(labels, notes, classes), {label.phoneme for label in labels}
     wrong = match.wrong_vowels
     if wrong > _MOST_WRONG_VOWELS:
         cause = f"{wrong:.0%} of its vowels are not those of the lyrics in {score.name}"
         raise BadFile(path, cause, "Check that both are of one song")
-    problems += _discrepancies(match, known, path)
-    problems += _odd_lyrics([note for note in notes if note.pitch is not None], known, score)
-    return full_context_labels(match.notes), problems
+    problems = list(discrepancies.from_score(match, known, classes, path))
+    problems += discrepancies.odd_lyrics([x for x in notes if x.pitch is not None], known, score)
+    return full_context_labels(match.notes, classes), problems
 
 
-def _rest_by_another_name(labels: Sequence[Label]) -> str | None:
+def _rest_by_another_name(labels: Sequence[Label], notes: Sequence[Note]) -> str | None:
     """Find an unusual name for rests, such as UTAU's R, as the song's first and last label."""
     first, name = labels[0], labels[0].phoneme
-    if name != labels[-1].phoneme or phoneme_class(name) != "c":
+    if name != labels[-1].phoneme or not _UNCLASSED.is_sung(name):
         return None
     if first.start != 0 or first.end <= TICKS_PER_SECOND // 5:
         return None
-    return name if sung_syllables([label for label in labels if label.phoneme != name]) else None
+    known = {label.phoneme for label in labels}
+    if not any(_UNCLASSED.is_sung(other) for other in known - {name}):
+        return None
+    # A song may also open and close on one vowel. Its lyrics show that, or else its first note.
+    lyrics = [lyric_phonemes(note.lyric, known) for note in notes if note.pitch is not None]
+    if any(name in (lyric or []) for lyric in lyrics):
+        return None
+    return name if lyrics[0] or notes[0].pitch is None or notes[0].start > 0 else None
+
+
+def _with_rest(labels: list[Label], name: str | None) -> list[Label]:
+    return [replace(label, text=REST) if label.phoneme == name else label for label in labels]

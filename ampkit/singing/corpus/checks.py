@@ -1,7 +1,7 @@
 """Checking a song's labels against its recording, and choosing its usable phrases."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from ampkit.errors import BadFile, Problem
 from ampkit.singing.corpus.acoustics import Acoustics
 from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.labels import TICKS_PER_FRAME, TICKS_PER_SECOND, Checked, Label, transpose
-from ampkit.singing.phonemes import BREAKS, SILENCES, UNDEFINED, is_vowel
+from ampkit.singing.phonemes import SILENCES, UNDEFINED, PhonemeClasses
 from ampkit.singing.score.melody import hz_to_midi
 
 # Frames kept at each end of a long rest. Training on its middle would only cost time.
@@ -43,7 +43,7 @@ def divide(phrase: range, most_frames: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def fit_start(files: SongFiles, labels: list[Label], f0: Array) -> Checked:
+def fit_start(files: SongFiles, labels: list[Label], f0: Array, vowels: Collection[str]) -> Checked:
     """Shift labels whose melody is heard at another time, as after trimming the audio."""
 
     def phasor(midi: Array | float) -> NDArray[np.complex128]:
@@ -53,7 +53,7 @@ def fit_start(files: SongFiles, labels: list[Label], f0: Array) -> Checked:
     size = len(f0) + labels[-1].end_frame
     heard = np.where(f0 > 0, phasor(hz_to_midi(np.maximum(f0, 1.0))), 0)
     written = np.zeros(size, dtype=complex)
-    sung = [label for label in labels if label.pitch and is_vowel(label.phoneme)]
+    sung = [label for label in labels if label.pitch and label.phoneme in vowels]
     for label in sung:
         written[label.start_frame : label.end_frame] = phasor(label.pitch or 0)
     spectrum = np.fft.fft(heard, size) * np.fft.fft(written).conj()
@@ -72,7 +72,9 @@ def fit_start(files: SongFiles, labels: list[Label], f0: Array) -> Checked:
     return moved, [Problem(files.labels, cause, "The labels are shifted to match")]
 
 
-def fit_length(files: SongFiles, labels: list[Label], seconds: float) -> Checked:
+def fit_length(
+    files: SongFiles, labels: list[Label], seconds: float, classes: PhonemeClasses
+) -> Checked:
     """Trim a final rest that outlasts the audio, and allow a little more to be padded."""
     audio_end = round(seconds * TICKS_PER_SECOND)
 
@@ -83,7 +85,7 @@ def fit_length(files: SongFiles, labels: list[Label], seconds: float) -> Checked
         )
         return Problem(files.labels, cause, remedy, label.line)
 
-    last_sung = next(x for x in reversed(labels) if x.phoneme not in SILENCES | BREAKS)
+    last_sung = next(x for x in reversed(labels) if classes.is_sung(x.phoneme))
     if last_sung.end > audio_end + _MOST_PADDING:
         raise BadFile.of(mismatch(last_sung, "Check that both come from one take"))
     end = max(audio_end, last_sung.end)
@@ -153,12 +155,12 @@ def check_recording(
 
 
 def usable_phrases(
-    files: SongFiles, labels: Sequence[Label], streams: Streams
+    files: SongFiles, labels: Sequence[Label], streams: Streams, vowels: Collection[str]
 ) -> tuple[list[range], list[Problem]]:
     """Cut a song at its rests, and leave out each phrase that is flawed."""
     vowel = np.zeros(len(streams.f0), dtype=bool)
     for label in labels:
-        vowel[label.start_frame : label.end_frame] = is_vowel(label.phoneme)
+        vowel[label.start_frame : label.end_frame] = label.phoneme in vowels
     voiced, silent = streams.f0 > 0, streams.silent
     phrases, problems = [], []
     for phrase in _phrases_between_rests(labels):
@@ -175,7 +177,7 @@ def usable_phrases(
             problems.append(Problem(files.audio, cause, remedy))
         elif voiced[frames].sum() < _LEAST_VOICED * len(frames):
             problems.append(Problem(files.audio, "has no pitch where vowels are labelled", remedy))
-        elif _off_pitch(inside, streams.f0):
+        elif _off_pitch([label for label in inside if label.phoneme in vowels], streams.f0):
             problems.append(Problem(files.audio, "does not follow the labelled melody", remedy))
         else:
             phrases.append(phrase)
@@ -205,12 +207,12 @@ def _is_silence(label: Label) -> bool:
     return label.phoneme in SILENCES
 
 
-def _off_pitch(labels: Sequence[Label], f0: Array) -> bool:
+def _off_pitch(vowels: Sequence[Label], f0: Array) -> bool:
     """Tell whether a phrase's vowels spend most of their time away from the written pitch."""
     near = [
         np.abs(hz_to_midi(np.maximum(f0[x.start_frame : x.end_frame], 1.0)) - x.pitch) < _IN_TUNE
-        for x in labels
-        if x.pitch is not None and x.end_frame > x.start_frame and is_vowel(x.phoneme)
+        for x in vowels
+        if x.pitch is not None and x.end_frame > x.start_frame
     ]
     return len(near) >= _FEWEST_NOTES and bool(np.concatenate(near).mean() < 0.5)
 

@@ -17,16 +17,20 @@ from ampkit.data.split import check_names
 from ampkit.errors import BadFile, NothingUsable, Problem
 from ampkit.io import is_litter
 from ampkit.singing.corpus.checks import divide
+from ampkit.singing.corpus.classify import GivenClasses, classify
 from ampkit.singing.corpus.discovery import HELD_OUT
+from ampkit.singing.corpus.evidence import from_syllables
 from ampkit.singing.corpus.songs import listed_in_exclude
 from ampkit.singing.dataset import TIMING_MODELS, Phrase
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import Question, check_for_nnsvs
+from ampkit.singing.labels import TICKS_PER_FRAME, Label
 from ampkit.singing.labels.timing import MOST_LAG
 from ampkit.singing.phonemes import UNDEFINED
 
 _SUFFIX = "-feats.npy"
+_PLACE_IN_SYLLABLE = r"-(\d+)!"  # The pattern of field p12.
 _DUMP_AGAIN = "Run nnsvs's stage 1 again"
 _LEAST_LOG_HZ, _MOST_LOG_HZ = 3.0, 9.0  # The range of a plausible absolute log F0.
 
@@ -77,6 +81,27 @@ class _Utterance:
         values = _load(self.path("out_acoustic"))[start:end].astype(np.float64)
         return self.layout.decode(values, self.written_log_f0(range(start, end)))
 
+    def syllables(self) -> list[tuple[list[Label], bool]]:
+        """Return the labels of each syllable or rest, and whether it is a rest.
+
+        If no question gives a phoneme's position in its syllable, each new pitch starts one.
+        """
+        frames = _whole(self)
+        inputs = self.inputs(frames)
+        places = [i for i, x in enumerate(self.questions) if x.patterns == (_PLACE_IN_SYLLABLE,)]
+        marks = inputs[:, places[0]] if places else self.written_log_f0(frames)
+        rows = zip(self.phonemes(frames).tolist(), self.in_rest(inputs), marks, strict=True)
+        syllables: list[tuple[list[Label], bool]] = []
+        start, last_mark = 0, None
+        for (name, in_rest, mark), run in itertools.groupby(rows):
+            end = start + TICKS_PER_FRAME * len(list(run))
+            opens = mark == 1 if places else mark != last_mark
+            if opens or not syllables or syllables[-1][1] != in_rest:
+                syllables.append(([], bool(in_rest)))
+            syllables[-1][0].append(Label(start, end, name, 0))
+            start, last_mark = end, mark
+        return syllables
+
     def traits(self) -> list[float]:
         return voice_traits(self.read(0, len(_whole(self))).f0)
 
@@ -97,7 +122,12 @@ class Dump:
     """
 
     def __init__(
-        self, folder: Path, questions: Sequence[Question], rate: int, exclude: Sequence[str]
+        self,
+        folder: Path,
+        questions: Sequence[Question],
+        rate: int,
+        exclude: Sequence[str],
+        classes: GivenClasses,
     ) -> None:
         check_for_nnsvs(questions)
         self.sample_rate = rate
@@ -128,6 +158,16 @@ class Dump:
             for name, x in self._utterances.items()
         }
         self.valid = [name for name in self.names if sets[name].name in HELD_OUT]
+        sung = [utterance.syllables() for utterance in self._utterances.values()]
+        phonemes = (label.phoneme for each in sung for labels, _ in each for label in labels)
+        self.classification = classify(phonemes, list(map(from_syllables, sung)), {}, classes)
+        self.reading = [f"{len(self.names):,} from nnsvs's feature dump"]
+
+    def ticket(self, name: str) -> str:
+        return name
+
+    def has_scores(self) -> bool:
+        return True
 
     @property
     def phoneme_counts(self) -> Mapping[str, int]:

@@ -21,12 +21,14 @@ from ampkit.io import plain_name
 from ampkit.report.console import track
 from ampkit.singing.corpus import acoustics, checks
 from ampkit.singing.corpus.acoustics import Acoustics
-from ampkit.singing.corpus.annotation import annotate
-from ampkit.singing.corpus.discovery import SongFiles, find_prepared, find_songs
-from ampkit.singing.labels import Label, read_labels
-from ampkit.singing.phonemes import SILENCES, UNDEFINED
+from ampkit.singing.corpus.annotation import Annotator, Draft
+from ampkit.singing.corpus.classify import Classification, GivenClasses, classify
+from ampkit.singing.corpus.discovery import Pairing, SongFiles, find_prepared, find_songs
+from ampkit.singing.labels import Label
+from ampkit.singing.phonemes import SILENCES, UNDEFINED, PhonemeClasses
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import Table
+from ampkit.singing.transcripts.transcript import Transcript
 
 _HIGHEST_DEFAULT_RATE = 48_000
 
@@ -44,6 +46,7 @@ class CorpusSettings:
     f0_ceil: float
     workers: int
     table: Table = field(default_factory=dict)
+    classes: GivenClasses = field(default_factory=GivenClasses)
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,15 @@ class Song:
     labels: list[Label]  # Full contexts, with sung times and the sung octave.
     acoustics: Acoustics
     phrases: list[range]  # The frames to train on.
+    classes: PhonemeClasses  # Those of its corpus.
+    transcript: Transcript  # Its labels as they were read.
 
 
 class _LabelledSong(NamedTuple):
     """A song whose labels have been read, and whose audio is not yet analysed."""
 
     info: AudioInfo
-    files: SongFiles
+    draft: Draft
     labels: list[Label]
     repairs: list[Problem]
 
@@ -69,6 +74,7 @@ class _LabelledSong(NamedTuple):
 class Corpus:
     """The usable songs by name, and what was wrong with the others."""
 
+    classification: Classification
     songs: dict[str, Song] = field(default_factory=dict)
     excluded: dict[str, Problem] = field(default_factory=dict)
     # Problems of the songs that are still used.
@@ -76,30 +82,14 @@ class Corpus:
     phonemes: Counter[str] = field(default_factory=Counter)
     sample_rate: int = 0
     valid: list[str] = field(default_factory=list)  # Songs that the corpus itself holds out.
+    remarks: list[str] = field(default_factory=list)  # How the folder was understood.
 
 
 def read_corpus(settings: CorpusSettings) -> Corpus:
     """Read, analyse and check the songs. One that cannot be repaired is excluded by name."""
-    pairing = find_prepared(settings.root, settings.encoding) or find_songs(settings.root)
-    found, corpus = pairing.songs, Corpus(excluded=pairing.incomplete, valid=pairing.valid)
-    names = [*(files.name for files in found), *pairing.incomplete]
-    unwanted = check_names("data.exclude", settings.exclude, names)
-    if pairing.spare:
-        cause = f"is one of {len(pairing.spare)} spare audio files of songs that have another"
-        corpus.warnings.append(Problem(pairing.spare[0], cause, "They are not used"))
-    renamed = [x for x in found if plain_name(x.audio.stem) != plain_name(x.labels.stem)]
-    if renamed:
-        cause = f"is one of {len(renamed)} audio files whose names differ from their labels'"
-        remedy = f"It is paired with {renamed[0].labels.name}, and the others likewise"
-        corpus.warnings.append(Problem(renamed[0].audio, cause, remedy))
-    labelled = []
-    # Leave the first song out of the time estimate: it is slow, since it imports music21 and
-    # librosa.
-    for files in track(found, "Reading labels", len(found), warm_up=1):
-        with _excluding(corpus, files.name):
-            if files.name in unwanted:
-                raise listed_in_exclude(files.audio)
-            labelled.append(_read_song(files, settings))
+    root, encoding = settings.root, settings.encoding
+    pairing = find_prepared(root, encoding) or find_songs(root, encoding)
+    corpus, labelled = _label_songs(pairing, settings)
     if labelled:
         corpus.sample_rate = settings.sample_rate or _commonest_rate(labelled, settings.root)
         _finish_songs(corpus, labelled, _analyse(corpus, labelled, settings), settings.root)
@@ -117,29 +107,82 @@ def listed_in_exclude(path: Path) -> BadFile:
     return BadFile(path, "is listed in data.exclude", "Remove it from that list to use it")
 
 
+def _label_songs(pairing: Pairing, settings: CorpusSettings) -> tuple[Corpus, list[_LabelledSong]]:
+    """Read every song's labels, class their phonemes, and then align each song with its notes."""
+    found, excluded = pairing.songs, pairing.incomplete
+    names = [*(files.name for files in found), *excluded]
+    unwanted = check_names("data.exclude", settings.exclude, names)
+    annotator, drafts = Annotator(settings.cache, settings.encoding, settings.table), []
+    # Leave the first song out of each time estimate: it is slow, since it imports music21 or
+    # librosa.
+    for files in track(found, "Reading labels", len(found), warm_up=1):
+        with _excluding(excluded, files):
+            if files.name in unwanted:
+                raise listed_in_exclude(files.audio)
+            with _with_other_flaws(files, settings):
+                info = probe(files.audio)
+                limits.check_seconds(files.audio, info.seconds, "Split it into songs")
+                drafts.append((files, info, annotator.read(files, info.seconds)))
+    phonemes = (label.phoneme for *_, draft in drafts for label in draft.transcript.labels)
+    evidence = [draft.evidence for *_, draft in drafts]
+    classification = classify(phonemes, evidence, settings.table, settings.classes)
+    corpus = Corpus(classification, excluded=excluded, valid=pairing.valid, remarks=pairing.remarks)
+    corpus.warnings += _pairing_warnings(pairing)
+    labelled = []
+    for files, info, draft in track(drafts, "Aligning", len(drafts), warm_up=1):
+        with _excluding(excluded, draft.files), _with_other_flaws(draft.files, settings):
+            used, labels, repairs = annotator.annotate(draft, classification.classes)
+            labelled.append(
+                _LabelledSong(info, used, labels, [*_choice(files, used.files), *repairs])
+            )
+    return corpus, labelled
+
+
+def _pairing_warnings(pairing: Pairing) -> Iterator[Problem]:
+    if pairing.spare:
+        cause = f"is one of {len(pairing.spare)} spare audio files of songs that have another"
+        yield Problem(pairing.spare[0], cause, "They are not used")
+    renamed = [x for x in pairing.songs if plain_name(x.audio.stem) != plain_name(x.stem)]
+    if renamed:
+        first = renamed[0]
+        cause = f"is one of {len(renamed)} audio files whose names differ from their labels'"
+        labels = f"the row {first.stem}" if first.row else first.labels.name
+        yield Problem(first.audio, cause, f"It is paired with {labels}, and the others likewise")
+
+
+def _choice(found: SongFiles, used: SongFiles) -> Iterator[Problem]:
+    """Say which labels were used, if there were several. A list's other copies are no surprise."""
+    rivals = [x for x in (found, *found.alternatives) if not used.row or x.labels == used.labels]
+    if len(rivals) > 1:
+        cause = (
+            f"is one of {len(rivals)} {'rows' if used.row else 'label files'} for {used.audio.name}"
+        )
+        yield Problem(used.labels, cause, "This one is used")
+
+
 @contextmanager
-def _excluding(corpus: Corpus, name: str, warnings: Sequence[Problem] = ()) -> Iterator[None]:
+def _excluding(
+    excluded: dict[str, Problem], files: SongFiles, warnings: Sequence[Problem] = ()
+) -> Iterator[None]:
     """Exclude the song if the block raises `BadFile`, and report its `warnings` with the error."""
     try:
         yield
     except BadFile as error:
         others = (replace(x, remedy="Fix this too") for problem in warnings for x in problem.each())
-        corpus.excluded[name] = Problem.joined(error.problem, *others)
+        excluded[files.name] = files.located(Problem.joined(error.problem, *others))
 
 
-def _read_song(files: SongFiles, settings: CorpusSettings) -> _LabelledSong:
-    """Read a song's labels. On an error, read its other files too, and report every error."""
+@contextmanager
+def _with_other_flaws(files: SongFiles, settings: CorpusSettings) -> Iterator[None]:
+    """If one of a song's files is flawed, read the others too, and report every error."""
     try:
-        info = probe(files.audio)
-        limits.check_seconds(files.audio, info.seconds, "Split it into songs")
-        annotated = annotate(files, info.seconds, settings.cache, settings.encoding, settings.table)
-        return _LabelledSong(info, *annotated)
+        yield
     except BadFile as error:
         flaws = [error.problem]
-    for path in (files.audio, files.labels, files.score):
-        if path and path != flaws[0].file:
-            flaws += _file_problems(path, files, settings)
-    raise BadFile.of(*flaws)
+        for path in (files.audio, files.labels, files.score):
+            if path and path != error.problem.file:
+                flaws += _file_problems(path, files, settings)
+        raise BadFile.of(*flaws) from error
 
 
 def _file_problems(path: Path, files: SongFiles, settings: CorpusSettings) -> list[Problem]:
@@ -148,7 +191,7 @@ def _file_problems(path: Path, files: SongFiles, settings: CorpusSettings) -> li
             return measure_levels(path).flaws(path)
         if path == files.score:
             return read_score(path, settings.encoding)[1]
-        read_labels(path, settings.encoding)
+        files.read(settings.encoding)
     except BadFile as error:
         return [error.problem]
     return []
@@ -156,10 +199,9 @@ def _file_problems(path: Path, files: SongFiles, settings: CorpusSettings) -> li
 
 def _phoneme_uses(corpus: Corpus) -> Iterator[Use]:
     for song in corpus.songs.values():
-        # Count by line, so that a vowel that was split between notes counts once.
-        for line, phoneme in {label.line: label.phoneme for label in song.labels}.items():
-            if phoneme not in (UNDEFINED, *SILENCES):
-                yield song.files.labels, line, [phoneme]
+        for label in song.transcript.labels:
+            if label.phoneme != UNDEFINED and label.phoneme not in SILENCES:
+                yield song.files.labels, label.line, [label.phoneme]
 
 
 def _commonest_rate(labelled: list[_LabelledSong], root: Path) -> int:
@@ -177,7 +219,7 @@ def _analyse(
     loaders, jobs = {}, {}
     # Analyse the longest songs first, so that no core is left with a long one at the end.
     for song in sorted(labelled, key=lambda song: -song.info.seconds):
-        name, audio = song.files.name, song.files.audio
+        name, audio = song.draft.files.name, song.draft.files.audio
         entry = acoustics.cache_entry(settings.cache, audio, world)
         loaders[name] = functools.partial(acoustics.load, entry, audio, world)
         if loaders[name]() is None:
@@ -197,17 +239,21 @@ def _finish_songs(
     if bandwidth < checks.NARROW * corpus.sample_rate / 2:
         cause = f"has a bandwidth of {bandwidth / 1000:.1f} kHz, as if upsampled"
         corpus.warnings.append(Problem(root, cause, "A lower features.sample_rate would do"))
-    for info, files, labels, repairs in labelled:
+    classes = corpus.classification.classes
+    for info, draft, labels, repairs in labelled:
+        files = draft.files
         features = analysed.get(files.name)
         if features is None:
             continue
-        with _excluding(corpus, files.name, repairs):
+        with _excluding(corpus.excluded, files, repairs):
             repairs += checks.check_recording(files, info, features, corpus.sample_rate, bandwidth)
             f0 = features.read(0, features.frames).f0
-            labels, shifted = checks.fit_start(files, labels, f0)
-            labels, trimmed = checks.fit_length(files, labels, info.seconds)
+            labels, shifted = checks.fit_start(files, labels, f0, classes.vowels)
+            labels, trimmed = checks.fit_length(files, labels, info.seconds, classes)
             labels, tuned = checks.fit_pitch(files, labels, f0)
             streams = features.read(0, labels[-1].end_frame)
-            phrases, screened = checks.usable_phrases(files, labels, streams)
-            corpus.songs[files.name] = Song(files, labels, features, phrases)
-            corpus.warnings += repairs + shifted + trimmed + tuned + screened
+            phrases, screened = checks.usable_phrases(files, labels, streams, classes.vowels)
+            corpus.songs[files.name] = Song(
+                files, labels, features, phrases, classes, draft.transcript
+            )
+            corpus.warnings += map(files.located, repairs + shifted + trimmed + tuned + screened)

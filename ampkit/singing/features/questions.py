@@ -12,10 +12,11 @@ from ampkit import limits
 from ampkit.errors import BadFile, Problem
 from ampkit.io import TITLE_LINES, content_lines, read_bytes, read_text, unquote
 from ampkit.singing.labels import note_number
-from ampkit.singing.labels.contexts import fields_between
-from ampkit.singing.phonemes import BREAKS, REST, SILENCES, vowels_among
+from ampkit.singing.labels.contexts import ALL_FIELDS, SCORE_FIELDS, fields_between
+from ampkit.singing.phonemes import REST, SILENCES, USUAL_BREATHS, USUAL_NOISES
 
-_LINE = re.compile(r"(C?QS)\s+([^\s{]+|\"[^\"]*\")\s*\{([^}]*)\}")
+# A closing brace that a wildcard soon follows is a phoneme of X-SAMPA, and does not end the line.
+_LINE = re.compile(r"(C?QS)\s+(\"[^\"]*\"|[^\s{]+)\s*\{(.*?)\}(?![^\s#]{1,9}\*)")
 _QUESTION_LIKE = re.compile(r"[{}]|^C?QS\b", re.IGNORECASE)
 _OWN_PHONEME = re.compile(r"\*?-([^*+]+)\+\*?")
 _SIGNS = str.maketrans("pm", "+-")
@@ -82,7 +83,7 @@ class Question:
     @property
     def is_rest(self) -> bool:
         asked = set(self.phonemes)
-        return bool(asked & SILENCES) and asked <= SILENCES | BREAKS
+        return bool(asked & SILENCES) and asked <= SILENCES | USUAL_BREATHS | USUAL_NOISES
 
     @property
     def is_own_pitch(self) -> bool:
@@ -141,11 +142,11 @@ def parse_questions(text: str, source: Path) -> list[Question]:
     return sorted(questions, key=lambda question: question.numeric)
 
 
-def default_questions(phonemes: Iterable[str]) -> str:
+def default_questions(phonemes: Iterable[str], vowels: Iterable[str]) -> str:
     """Write a question file for a corpus's own phonemes. nnsvs expects the rest flag first."""
     names = sorted({*phonemes, REST})
     # List the vowels by name, since ENUNU's labels mark only Japanese vowels with the vowel class.
-    kinds = {"Rest": SILENCES.intersection(names), "Vowel": vowels_among(set(names) - SILENCES)}
+    kinds = {"Rest": SILENCES.intersection(names), "Vowel": set(vowels).intersection(names)}
     flags = {
         f"{side}-{kind}": ",".join(map(pattern.format, sorted(members)))
         for side, pattern in {"C": "*-{}+*", "L": "*^{}-*", "R": "*+{}=*"}.items()
@@ -224,17 +225,30 @@ def check_for_nnsvs(questions: Sequence[Question]) -> None:
     flaw = pitch_order_problem(questions)
     if flaw:
         raise BadFile.of(flaw)
+    for question in questions:
+        if re.search("[{}]", "".join(question.patterns)):
+            cause = f"{question.name} asks about a phoneme with a brace, which nnsvs cannot read"
+            raise BadFile(question.source, cause, "Rename it in the labels, and train again")
 
 
 def unanswered_in_enunu(questions: Sequence[Question]) -> list[str]:
     """Name the questions that read a field which ENUNU's labels leave undefined."""
+    filled = {f"{section}{number}" for section, numbers in _FILLED.items() for number in numbers}
+    return [question.name for question in questions if _reads_only(question, ALL_FIELDS - filled)]
 
-    def is_empty(pattern: str) -> bool:
+
+def needing_a_score(questions: Sequence[Question]) -> list[Question]:
+    """Return the questions about tempo, metre or key."""
+    return [question for question in questions if _reads_only(question, SCORE_FIELDS)]
+
+
+def _reads_only(question: Question, fields: frozenset[str]) -> bool:
+    for pattern in question.patterns:
         found = _FIELD.fullmatch(pattern.strip("*"))
-        fields = fields_between(found[1], found[2]) if found else []
-        return bool(fields) and not any(int(x[1:]) in _FILLED.get(x[0], ()) for x in fields)
-
-    return [question.name for question in questions if all(map(is_empty, question.patterns))]
+        read = fields_between(found[1], found[2]) if found else []
+        if not read or not fields.issuperset(read):
+            return False
+    return True
 
 
 def _to_regex(pattern: str, numeric: bool) -> str:

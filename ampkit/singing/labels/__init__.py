@@ -35,7 +35,7 @@ _COLUMNS = re.compile(
 )
 # The most errors reported for one file. A file with more is probably not a label file.
 _MOST_FLAWS = 50
-_RESERVED = re.compile(r"[-+*,{}/\"]")
+_RESERVED = re.compile(r'[-+*,"]|/[A-J]:')  # These would break a context or a question.
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,10 @@ class Label:
     def opens_note(self) -> bool:
         """Whether this is the first phoneme of its note's first syllable."""
         return _LATER_IN_NOTE.search(self.text) is None
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
     @property
     def start_frame(self) -> int:
@@ -123,6 +127,13 @@ def read_rows(path: Path, encoding: str | None) -> list[Label]:
 
     Times are in units of 100 ns, or in seconds if they have a decimal point and are small.
     """
+    rows = split_rows(path, encoding)
+    in_seconds = any("." in time for _, fields in rows for time in fields[:2])
+    return parse_rows(path, rows, in_seconds=in_seconds)
+
+
+def split_rows(path: Path, encoding: str | None) -> list[tuple[int, list[str]]]:
+    """Return the number and the fields of each line that should hold a label."""
     lines = list(itertools.islice(content_lines(read_text(path, encoding)), limits.LABELS + 1))
     limits.check_count(path, len(lines), limits.LABELS, "labels")
     # Skip lines that start with a backslash, where Audacity writes a spectral selection's
@@ -131,13 +142,20 @@ def read_rows(path: Path, encoding: str | None) -> list[Label]:
     rows = _without_title([row for row in rows if row[1]])
     if not rows:
         raise BadFile(path, "holds no labels", "Label the recording, or remove the file")
-    times = [time for _, fields in rows for time in fields[:2]]
-    # A float with five digits before its point is in ticks, since in seconds it would be hours.
-    in_seconds = any("." in time for time in times) and not any(map(_TICKS.match, times))
+    return rows
+
+
+def parse_rows(
+    path: Path, rows: Sequence[tuple[int, list[str]]], *, in_seconds: bool
+) -> list[Label]:
+    """Make labels from what `split_rows` gives, or raise for every line that is not one."""
+    # A time with five digits before its point is in ticks, since in seconds it would be hours.
+    in_ticks = any(_TICKS.match(time) for _, fields in rows for time in fields[:2])
+    unit = TICKS_PER_SECOND if in_seconds and not in_ticks else 1
     labels, flaws = [], []
     for line, fields in rows:
         try:
-            labels.append(_parse_row(path, line, fields, TICKS_PER_SECOND if in_seconds else 1))
+            labels.append(_parse_row(path, line, fields, unit))
         except BadFile as error:
             flaws.append(error.problem)
         if len(flaws) == _MOST_FLAWS:
@@ -147,6 +165,18 @@ def read_rows(path: Path, encoding: str | None) -> list[Label]:
     last = max(labels, key=lambda label: label.end)
     limits.check_seconds(path, last.end / TICKS_PER_SECOND, UNITS, last.line)
     return labels
+
+
+def checked_label(path: Path, line: int, start: float, end: float, text: str) -> Label:
+    """Make a label from times in ticks, or raise if its times or its phoneme are impossible."""
+    if end < start:
+        cause = f"ends at {end / TICKS_PER_SECOND:.3f} s, before it starts"
+        raise BadFile(path, cause, "Correct its times", line)
+    label = transpose(Label(round(start), round(end), text, line), 0)
+    if _RESERVED.search(label.phoneme) or len(text.split()) != 1 or not label.phoneme:
+        cause = f"{label.phoneme[:40]!r} is neither a phoneme nor a singing context"
+        raise BadFile(path, cause, 'Name phonemes without spaces or any of - + * , "', line)
+    return label
 
 
 def join_labels(path: Path, rows: Sequence[Label]) -> list[Label]:
@@ -194,14 +224,7 @@ def _parse_row(path: Path, line: int, fields: list[str], unit: int) -> Label:
     if not (math.isfinite(sum(numbers)) and numbers[0] >= 0):
         cause = f"{' '.join(fields)[:40]!r} is not a start time, an end time and a phoneme"
         raise BadFile(path, cause, "Write each line like `0 4500000 pau`", line)
-    if end < start:
-        cause = f"ends at {end / TICKS_PER_SECOND:.3f} s, before it starts"
-        raise BadFile(path, cause, "Correct its times", line)
-    label = transpose(Label(round(start), round(end), text, line), 0)
-    if _RESERVED.search(label.phoneme) or not label.phoneme:
-        cause = f"{label.phoneme[:40]!r} is neither a phoneme nor a singing context"
-        raise BadFile(path, cause, 'Name phonemes without any of - + * , { } / "', line)
-    return label
+    return checked_label(path, line, start, end, text)
 
 
 def _join(path: Path, previous: Label, label: Label) -> list[Label]:

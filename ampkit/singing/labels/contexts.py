@@ -4,12 +4,12 @@ Dynamics, articulation and the flags that Sinsy reads from lyrics are left undef
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ampkit.singing.align import SungNote
 from ampkit.singing.labels import TICKS_PER_SECOND, Label, note_name
-from ampkit.singing.phonemes import UNDEFINED, phoneme_class
+from ampkit.singing.phonemes import UNDEFINED, PhonemeClasses
 from ampkit.singing.score.melody import Note
 
 Fields = tuple[object, ...]
@@ -28,10 +28,28 @@ _SEPARATORS = {
     "/I:": "_",
     "/J:": "~@",
 }
+_FIELDS = {
+    section: [
+        (f"{section[1:2].lower() or 'p'}{number}", mark)
+        for number, mark in enumerate([section, *separators], start=1)
+    ]
+    for section, separators in _SEPARATORS.items()
+}
+ALL_FIELDS = frozenset(name for fields in _FIELDS.values() for name, _ in fields)
+# The fields that need a score's tempo, metre or key, which notes that are timed in seconds lack.
+SCORE_FIELDS = frozenset(
+    [
+        *(f"{section}{number}" for section in "def" for number in (2, 3, 4, 5, 8)),
+        *(f"e{number}" for number in (*range(10, 18), 22, 23)),
+        *("j1", "j2"),
+    ]
+)
 
 
-def full_context_labels(song: Sequence[SungNote]) -> list[Label]:
-    """Give every label its context, keeping its sung times."""
+def full_context_labels(
+    song: Sequence[SungNote], classes: PhonemeClasses, unknown: Collection[str] = ()
+) -> list[Label]:
+    """Give every label its context, keeping its sung times. `unknown` fields are left undefined."""
     names = [label.phoneme for sung in song for syllable in sung.syllables for label in syllable]
     around = [None, None, *names, None, None]
     labels: list[Label] = []
@@ -40,11 +58,12 @@ def full_context_labels(song: Sequence[SungNote]) -> list[Label]:
         chain = [before[-1], *_syllables(sung), after[0]]
         for n, syllable in enumerate(sung.syllables):
             neighbours = dict(zip(("/A:", "/B:", "/C:"), chain[n : n + 3], strict=True))
+            letters = [classes.letter(label.phoneme) for label in syllable]
             for k, label in enumerate(syllable):
                 window = around[len(labels) : len(labels) + 5]
                 flags = [name and "00" for name in window]
-                own = (phoneme_class(label.phoneme), *window, *flags, *_in_syllable(syllable, k))
-                text = _format({"": own, **neighbours, **sections})
+                own = (letters[k], *window, *flags, *_in_syllable(letters, k))
+                text = _format({"": own, **neighbours, **sections}, unknown)
                 written = round(sung.note.start * TICKS_PER_SECOND) if sung.as_written else None
                 labels.append(replace(label, text=text, written=written))
     return labels
@@ -52,11 +71,7 @@ def full_context_labels(song: Sequence[SungNote]) -> list[Label]:
 
 def fields_between(left: str, right: str) -> list[str]:
     """Name the fields, such as e7, that have these separators on their two sides."""
-    marks = [
-        (f"{section[1:2].lower() or 'p'}{number}", mark)
-        for section, separators in _SEPARATORS.items()
-        for number, mark in enumerate([section, *separators], start=1)
-    ]
+    marks = itertools.chain.from_iterable(_FIELDS.values())
     return [
         name
         for (name, before), (_, after) in itertools.pairwise([*marks, ("", "")])
@@ -64,21 +79,21 @@ def fields_between(left: str, right: str) -> list[str]:
     ]
 
 
-def _format(sections: dict[str, Fields]) -> str:
+def _format(sections: dict[str, Fields], unknown: Collection[str]) -> str:
     text = []
-    for name, separators in _SEPARATORS.items():
-        for mark, value in itertools.zip_longest([name, *separators], sections[name]):
-            text += [mark, UNDEFINED if value is None else str(value)]
+    for section, fields in _FIELDS.items():
+        values = itertools.chain(sections[section], itertools.repeat(None))
+        for (name, mark), value in zip(fields, values, strict=False):
+            text += [mark, UNDEFINED if value is None or name in unknown else str(value)]
     return "".join(text)
 
 
-def _in_syllable(syllable: Sequence[Label], k: int) -> Fields:
+def _in_syllable(letters: Sequence[str], k: int) -> Fields:
     """p12 to p15: the position in the syllable, and a consonant's distance from its vowel."""
-    classes = [phoneme_class(label.phoneme) for label in syllable]
-    vowels = [i for i, kind in enumerate(classes) if kind == "v" and classes[k] == "c"]
+    vowels = [i for i, letter in enumerate(letters) if letter == "v" and letters[k] == "c"]
     since = min((k - i for i in vowels if i < k), default=None)
     until = min((i - k for i in vowels if i > k), default=None)
-    return k + 1, len(syllable) - k, since, until
+    return k + 1, len(letters) - k, since, until
 
 
 def _syllables(sung: SungNote | None) -> list[Fields]:

@@ -18,7 +18,7 @@ from ampkit.singing.labels import (
     transpose,
 )
 from ampkit.singing.labels.contexts import full_context_labels
-from ampkit.singing.phonemes import BREAKS, REST, SILENCES, split_syllables, vowels_among
+from ampkit.singing.phonemes import REST, SILENCES, PhonemeClasses
 from ampkit.singing.score.lyrics import lyric_phonemes
 from ampkit.singing.score.melody import Note
 
@@ -29,9 +29,10 @@ _LISTED = 5  # Problems shown in one error.
 
 @dataclass(frozen=True)
 class Repertoire:
-    """The phonemes and the range of MIDI notes that a voice was trained on."""
+    """The phonemes, their classes and the range of MIDI notes that a voice was trained on."""
 
     phonemes: Collection[str]
+    classes: PhonemeClasses
     lowest: int
     highest: int
 
@@ -40,8 +41,8 @@ class Repertoire:
         return min(SILENCES.intersection(self.phonemes), key=lambda x: (x != REST, x), default=REST)
 
     @property
-    def vowels(self) -> set[str]:
-        return vowels_among(set(self.phonemes) - SILENCES)
+    def vowels(self) -> frozenset[str]:
+        return self.classes.vowels.intersection(self.phonemes)
 
 
 def labels_from_score(
@@ -58,9 +59,9 @@ def labels_from_score(
     places = [(note.pitch or 0, f"bar {note.bar.number}", note.line) for note in sung]
     problems = _check_range(places, voice, semitones, path)
     song: list[SungNote] = []
-    vowel = None
+    classes, vowel = voice.classes, None
     for note, phonemes in _with_rests(sung, notes[-1].end, voice):
-        held = note.pitch is not None and BREAKS.issuperset(phonemes)
+        held = note.pitch is not None and all(map(classes.is_break, phonemes))
         if held:
             if vowel is None:
                 cause = f"bar {note.bar.number} starts the song on a note with no vowel"
@@ -69,14 +70,14 @@ def labels_from_score(
                 cause = f"bar {note.bar.number} has a note with no vowel after a rest"
                 problems.append(Problem(path, cause, f"It is sung on `{vowel}`", note.line))
             phonemes = [vowel, *_take_coda(song[-1], vowel), *phonemes]
-        nuclei = [i for i, name in enumerate(phonemes) if name in voice.vowels]
-        nuclei = nuclei or [max(i for i, name in enumerate(phonemes) if name not in BREAKS)]
+        nuclei = [i for i, name in enumerate(phonemes) if name in classes.vowels]
+        nuclei = nuclei or [max(i for i, name in enumerate(phonemes) if not classes.is_break(name))]
         vowel = vowel if note.pitch is None else phonemes[nuclei[-1]]
         start, end = (round(time * TICKS_PER_SECOND) for time in (note.start, note.end))
-        spans = split_syllables(phonemes, nuclei)
+        spans = classes.syllables(phonemes, nuclei)
         syllables = [[Label(start, end, phonemes[i], 0) for i in span] for span in spans]
         song.append(SungNote(note, syllables, slurred=held))
-    return full_context_labels(song), problems
+    return full_context_labels(song, classes), problems
 
 
 def labels_from_file(
@@ -130,7 +131,7 @@ def _note_problems(note: Note, voice: Repertoire, path: Path) -> Iterator[Proble
 def _phonemes(note: Note, voice: Repertoire) -> list[str] | None:
     """Return a note's phonemes. A lyric that names a rest or a breath gives the voice's rest."""
     # Treat the lyric "rest" as a word to sing, unless it is this voice's phoneme for a rest.
-    silent = {x for x in SILENCES if x.lower() != "rest"} | (BREAKS - {"cl"}) | {voice.rest}
+    silent = {x for x in SILENCES if x.lower() != "rest"} | voice.classes.breaths | {voice.rest}
     words = note.lyric.split()
     if words and silent.issuperset(words):
         return [voice.rest]

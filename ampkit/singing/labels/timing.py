@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ampkit.audio.world import Array
 from ampkit.singing.labels import TICKS_PER_FRAME, TICKS_PER_SECOND, Label
-from ampkit.singing.phonemes import SILENCES, vowels_among
+from ampkit.singing.phonemes import SILENCES
 
 Notes = Sequence[Sequence[Label]]
 
@@ -27,14 +27,13 @@ _MOST_TAKEN = 0.6  # The largest share of a note that the next note's consonants
 _LEAST_HELD = 0.3  # The smallest share of a note that its vowels keep.
 
 
-def note_lags(notes: Notes) -> Array:
+def note_lags(notes: Notes, vowels: Collection[str]) -> Array:
     """Return each note's lag behind its score, or NaN where it cannot be measured."""
     exact = any(note[0].written is not None for note in notes)
     if exact:
         written = np.array([note[0].written for note in notes], dtype=np.float64)
     else:
         written = np.cumsum([0.0, *(_written_ticks(note[0]) for note in notes[:-1])])
-    vowels = vowels_among({label.phoneme for note in notes for label in note} - SILENCES)
     beats = [next((x.start for x in note if x.phoneme in vowels), np.nan) for note in notes]
     delays = (beats - written) / TICKS_PER_FRAME
     known = np.isfinite(delays)
