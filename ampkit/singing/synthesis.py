@@ -116,9 +116,11 @@ def _read_notes(
         voice = spec.repertoire
         score, odd = read_score(path, request.encoding, request.part)
         score, unspelled = spell_lyrics(score, table, voice.phonemes, voice.vowels, path)
+        # Warn at once, since a warning may explain why a lyric is then refused.
+        for problem in odd + unspelled:
+            log.warning("%s", problem)
         labels, problems = labels_from_score(score, voice, request.transpose, path)
         notes, seconds, timed = by_note(labels), score[-1].end, False
-        problems = odd + unspelled + problems
     for problem in problems:
         log.warning("%s", problem)
     return notes, seconds, timed

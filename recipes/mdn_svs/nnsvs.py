@@ -30,7 +30,7 @@ from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.features.questions import check_for_nnsvs, parse_questions, unanswered_in_enunu
 from ampkit.singing.labels.timing import MOST_LAG
 from ampkit.singing.phonemes import SILENCES
-from ampkit.singing.score.lyrics import kana_table, read_table
+from ampkit.singing.score.lyrics import fit_table, kana_table, read_table
 from ampkit.singing.transfer import PretrainedVoice
 
 log = logging.getLogger(__name__)
@@ -203,7 +203,8 @@ def _table(voice: Voice) -> dict[str, list[str]]:
     known, rest = set(voice.spec.repertoire.phonemes), voice.spec.repertoire.rest
     kana = {lyric: names for lyric, names in kana_table().items() if known.issuperset(names)}
     rests = {name: [rest] for name in sorted({*SILENCES, "R", "息"} - known)}
-    return kana | rests | voice.spec.prepared["table"] | {"R": [rest]}
+    own = fit_table(voice.spec.prepared["table"], known, voice.spec.repertoire.vowels)
+    return kana | rests | own | {"R": [rest]}
 
 
 def _acoustic_files(voice: Voice, model: ModelConfig) -> Files:

@@ -155,7 +155,7 @@ def test_full_context_labels_need_no_score(corpus, cache):
         (corpus / f"{name}.musicxml").unlink()
     result = read(corpus, cache)
     assert result.songs["a"].labels == [replace(x, written=None) for x in expected]
-    assert "Put b.musicxml or b.ust beside it" in str(result.excluded["b"])
+    assert "Put b.musicxml, .ust, .ustx or .mid beside it" in str(result.excluded["b"])
 
 
 def test_when_nothing_is_left_every_reason_is_given(corpus, cache):

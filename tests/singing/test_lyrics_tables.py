@@ -1,7 +1,7 @@
 import pytest
 
 from ampkit.errors import BadFile
-from ampkit.singing.score.lyrics import read_table
+from ampkit.singing.score.lyrics import fit_table, read_table
 
 CMUDICT = {"déjà": "D EY2 JH AA1", "read": "R EH1 D"}
 PINYIN = {"a": "a", "no": "n o"}
@@ -69,3 +69,8 @@ def test_a_broken_yaml_dictionary_is_refused_by_line(tmp_path, text, message):
 def test_replacements_are_named_as_not_followed(tmp_path, caplog):
     assert read(tmp_path / "x.yaml", f"{DSDICT}replacements:\n- {{from: a, to: o}}\n") == PINYIN
     assert "replacements are not followed" in caplog.text
+
+
+def test_an_exported_table_is_in_the_voices_own_phonemes():
+    table = {"read": ["R", "EH1", "D"], "read(2)": ["R", "IY1", "D"]}
+    assert fit_table(table, {"r", "eh", "iy", "d"}, {"eh", "iy"}) == {"read": ["r", "eh", "d"]}

@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ampkit.errors import BadFile
+from ampkit.singing.labels.from_score import Repertoire, labels_from_score
+from ampkit.singing.phonemes import PhonemeClasses
 from tests.singing.sequences import (
     BEAT,
     lyrics_of,
@@ -56,6 +58,14 @@ def test_tempi_metres_and_keys_come_from_any_track(read):
     ]
     bars = [(x.bar.number, x.bar.quarters, x.bar.metre, x.bar.fifths) for x in notes if x.pitch]
     assert (bars, warnings) == ([(1, 2, "3/4", 0), (3, 2, "2/4", -2)], [])
+
+
+def test_a_file_with_no_lyrics_is_sung_on_a_vowel(read, tmp_path):
+    notes, _ = read(midi(tune(None, None)))
+    voice = Repertoire({"pau", "N", "a", "i"}, PhonemeClasses(frozenset("Nai")), 55, 65)
+    labels, (problem,) = labels_from_score(notes, voice, 0, tmp_path / "x.mid")
+    assert [x.phoneme for x in labels] == ["pau", "a", "a", "pau"]
+    assert problem.remedy == "Every note is sung on `a`"
 
 
 def test_the_tempo_is_the_one_that_was_typed(read):

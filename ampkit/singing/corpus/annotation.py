@@ -12,7 +12,7 @@ from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ampkit import limits
+from ampkit import dictionary, limits
 from ampkit.data.cache import entry_path, load_entry, store_entry
 from ampkit.errors import BadFile, Problem
 from ampkit.io import open_file, read_bytes
@@ -24,13 +24,13 @@ from ampkit.singing.corpus.evidence import Evidence
 from ampkit.singing.labels import TICKS_PER_SECOND, UNITS, Checked, Label, read_rows
 from ampkit.singing.labels.contexts import SCORE_FIELDS, full_context_labels
 from ampkit.singing.phonemes import REST, PhonemeClasses
-from ampkit.singing.score import read_score
+from ampkit.singing.score import read_recorded_score
 from ampkit.singing.score.lyrics import Table, lyric_phonemes, spell_lyrics
 from ampkit.singing.score.melody import Note
 from ampkit.singing.transcripts.transcript import Transcript
 
 # The cache key. Raise its number when the evidence, the labels or their warnings change.
-_KIND = "contexts-6"
+_KIND = "contexts-7"
 _MOST_WRONG_VOWELS = 0.35
 _ODD_PITCH = re.compile(rb"/[DEF]:((?:[A-G]#|[CF]b)\d)")
 _OTHER_UNIT = 100  # If labels and audio differ in length by this factor, the time unit is wrong.
@@ -102,8 +102,8 @@ class Annotator:
             return Draft(replace(files, score=None), seconds, transcript, found)
         if files.score is None:
             cause = "has phonemes but no notes or score, and notes are not taken from the audio"
-            stem = files.stem
-            remedy = f"Put {stem}.musicxml or {stem}.ust beside it, or use labels that have notes"
+            scores = f"{files.stem}.musicxml, .ust, .ustx or .mid"
+            remedy = f"Put {scores} beside it, or use labels that have notes"
             raise BadFile(files.labels, cause, remedy)
         return self._read_with_score(files, files.score, seconds, transcript)
 
@@ -111,7 +111,7 @@ class Annotator:
         self, files: SongFiles, path: Path, seconds: float, transcript: Transcript
     ) -> Draft:
         open_file(path, limits.TEXT_BYTES).close()  # Check its size before hashing it.
-        score = functools.cache(lambda: read_score(path, self._encoding))
+        score = functools.cache(lambda: read_recorded_score(path, self._encoding))
 
         def gather() -> dict[str, Any]:
             labels = transcript.labels
@@ -186,6 +186,7 @@ class Annotator:
         settings = {
             "encoding": self._encoding,
             "table": self._table_digest,
+            "cmudict": dictionary.is_installed(),
             "labels": [(x.start, x.end, x.text, x.line) for x in labels],
             "classes": classes and classes.stored(),
         }

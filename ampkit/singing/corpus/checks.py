@@ -149,7 +149,7 @@ def check_recording(
         problems.append(Problem(audio, cause, "They are filled in from their neighbours"))
     if info.sample_rate != rate:
         problems.append(Problem(audio, f"is at {info.sample_rate} Hz", f"Resampled to {rate} Hz"))
-    if info.channels > 1:
+    if info.channels > 1 and acoustics.levels.only_channel is None:
         problems.append(Problem(audio, f"has {info.channels} channels", "Mixed down to one"))
     return problems + acoustics.levels.flaws(audio)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ampkit.audio.io import SUFFIXES as AUDIO_SUFFIXES
 from ampkit.errors import BadFile, Problem, some_of
 from ampkit.io import content_lines, is_litter, plain_name, read_text, unquote
+from ampkit.singing.score import OTHER_SUFFIXES
 from ampkit.singing.score import SUFFIXES as SCORE_SUFFIXES
 from ampkit.singing.transcripts import FORMATS, HTS, ListFormat, SongFormat, format_of
 from ampkit.singing.transcripts.transcript import Row, Transcript
@@ -98,7 +99,9 @@ def find_songs(root: Path, encoding: str | None = None, skip_folder: str | None 
         cause = "is not a folder" if root.exists() else "does not exist"
         raise BadFile(root, cause, "Set data.root to the folder that holds the recordings")
     files = sorted(path for path in _walk(root) if path.parent.name != skip_folder)
-    audio, scores = _by_name(files, AUDIO_SUFFIXES), _by_name(files, SCORE_SUFFIXES)
+    # A score that cannot be read is paired too, so that its message can say how to convert it.
+    scores = _by_name(files, (*SCORE_SUFFIXES, *OTHER_SUFFIXES))
+    audio = _by_name(files, AUDIO_SUFFIXES)
     labels, broken = _find_labels(files, encoding)
     if not labels:
         raise BadFile.of(*broken) if broken else _no_labels(root, audio, scores)

@@ -26,7 +26,7 @@ from ampkit.singing.corpus.classify import Classification, GivenClasses, classif
 from ampkit.singing.corpus.discovery import Pairing, SongFiles, find_prepared, find_songs
 from ampkit.singing.labels import Label
 from ampkit.singing.phonemes import SILENCES, UNDEFINED, PhonemeClasses
-from ampkit.singing.score import read_score
+from ampkit.singing.score import read_recorded_score
 from ampkit.singing.score.lyrics import Table
 from ampkit.singing.transcripts.transcript import Transcript
 
@@ -113,8 +113,7 @@ def _label_songs(pairing: Pairing, settings: CorpusSettings) -> tuple[Corpus, li
     names = [*(files.name for files in found), *excluded]
     unwanted = check_names("data.exclude", settings.exclude, names)
     annotator, drafts = Annotator(settings.cache, settings.encoding, settings.table), []
-    # Leave the first song out of each time estimate: it is slow, since it imports music21 or
-    # librosa.
+    # Leave the first song out of each time estimate: it is slow, since it imports libraries.
     for files in track(found, "Reading labels", len(found), warm_up=1):
         with _excluding(excluded, files):
             if files.name in unwanted:
@@ -190,7 +189,7 @@ def _file_problems(path: Path, files: SongFiles, settings: CorpusSettings) -> li
         if path == files.audio:
             return measure_levels(path).flaws(path)
         if path == files.score:
-            return read_score(path, settings.encoding)[1]
+            return read_recorded_score(path, settings.encoding)[1]
         files.read(settings.encoding)
     except BadFile as error:
         return [error.problem]

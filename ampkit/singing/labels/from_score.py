@@ -19,6 +19,7 @@ from ampkit.singing.labels import (
 )
 from ampkit.singing.labels.contexts import full_context_labels
 from ampkit.singing.phonemes import REST, SILENCES, PhonemeClasses
+from ampkit.singing.score import MIDI_SUFFIXES
 from ampkit.singing.score.lyrics import lyric_phonemes
 from ampkit.singing.score.melody import Note
 
@@ -50,6 +51,12 @@ def labels_from_score(
 ) -> Checked:
     """Return labels and warnings. A rest is added before and after a score that lacks them."""
     sung = [replace(x, pitch=x.pitch + semitones) for x in notes if x.pitch is not None]
+    vocalise = []
+    if path.suffix.lower() in MIDI_SUFFIXES and not any(note.lyric for note in sung):
+        # Most MIDI files have no lyrics, and singing editors import them on an open vowel.
+        lyric = min(voice.vowels, key=lambda name: (name not in ("a", "aa"), name), default="a")
+        sung = [replace(note, lyric=lyric) for note in sung]
+        vocalise.append(Problem(path, "has no lyrics", f"Every note is sung on `{lyric}`"))
     if not any(note.lyric for note in sung):
         cause = f"has no lyrics, from bar {sung[0].bar.number} on"
         raise BadFile(path, cause, "Give each note a syllable, or choose the sung part with part=")
@@ -57,7 +64,7 @@ def labels_from_score(
     if all(_phonemes(note, voice) == [voice.rest] for note in sung):
         raise BadFile(path, "has only rests and breaths", "Give a note a syllable")
     places = [(note.pitch or 0, f"bar {note.bar.number}", note.line) for note in sung]
-    problems = _check_range(places, voice, semitones, path)
+    problems = vocalise + _check_range(places, voice, semitones, path)
     song: list[SungNote] = []
     classes, vowel = voice.classes, None
     for note, phonemes in _with_rests(sung, notes[-1].end, voice):

@@ -15,6 +15,7 @@ from ampkit.singing.score.utau.ustx import read_ustx
 # A reader takes the path, the encoding and the part, and returns the notes and any warnings.
 Reader = Callable[[Path, str | None, str | None], tuple[list[Note], list[Problem]]]
 
+MIDI_SUFFIXES = (".mid", ".midi", ".kar", ".rmi")
 # If a song has several scores, the one whose suffix comes first is used.
 _READERS: dict[str, Reader] = {
     ".musicxml": read_musicxml,
@@ -22,10 +23,7 @@ _READERS: dict[str, Reader] = {
     ".xml": read_musicxml,
     ".ust": read_ust,
     ".ustx": read_ustx,
-    ".mid": read_midi,
-    ".midi": read_midi,
-    ".kar": read_midi,
-    ".rmi": read_midi,
+    **dict.fromkeys(MIDI_SUFFIXES, read_midi),
 }
 SUFFIXES = tuple(_READERS)
 

@@ -6,6 +6,14 @@
 
 from ampkit.singing.score.lyrics.kana import kana_table, lyric_phonemes, stray_marks
 from ampkit.singing.score.lyrics.spelling import spell_lyrics
-from ampkit.singing.score.lyrics.tables import Table, read_table
+from ampkit.singing.score.lyrics.tables import Table, fit_table, read_table
 
-__all__ = ["Table", "kana_table", "lyric_phonemes", "read_table", "spell_lyrics", "stray_marks"]
+__all__ = [
+    "Table",
+    "fit_table",
+    "kana_table",
+    "lyric_phonemes",
+    "read_table",
+    "spell_lyrics",
+    "stray_marks",
+]

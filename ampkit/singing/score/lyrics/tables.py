@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -11,7 +11,7 @@ import yaml
 from ampkit import limits
 from ampkit.errors import BadFile
 from ampkit.io import content_lines, open_file, read_text, unquote
-from ampkit.singing.score.lyrics.arpabet import has_stress
+from ampkit.singing.score.lyrics.arpabet import Notation, has_stress, is_arpabet
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,16 @@ def read_table(path: Path, encoding: str | None) -> dict[str, list[str]]:
     if all(lyric == lyric.upper() for lyric in table) and any(map(has_stress, table.values())):
         return {lyric.lower(): phonemes for lyric, phonemes in table.items()}
     return table
+
+
+def fit_table(
+    table: Table, known: Collection[str], vowels: Collection[str]
+) -> dict[str, list[str]]:
+    """Write a table in a voice's own phonemes, for a program that takes each entry as it is."""
+    if not is_arpabet(vowels):
+        return {lyric: list(phonemes) for lyric, phonemes in table.items()}
+    notation, usual = Notation(known), (x for x in table if not re.search(r".\(\d+\)$", x))
+    return {lyric: notation.fit(table[lyric]) for lyric in usual}
 
 
 def look_up(table: Table, lyric: str) -> Sequence[str] | None:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ampkit.singing.phonemes import SILENCES
+from ampkit.singing.phonemes import SILENCES, USUAL_BREATHS
 from ampkit.singing.score.melody import Note
 
 AS_PHONEMES = "\0"  # Opens a lyric that must not be taken for words, such as the hint "[ah]".
 # Lyrics and phonemes that stand for no sound of any language. "rest" is a word as well.
-PAUSES = {name for name in SILENCES if name.lower() != "rest"} | {"br", "AP", "EP", "exh", "cl"}
+PAUSES = {name for name in SILENCES if name.lower() != "rest"} | USUAL_BREATHS | {"cl"}
 
 _NEXT_SYLLABLE = re.compile(r"\+\d*")
 _HOLD = re.compile(r"\+[~*].*|[\s\-ー―‐－–—~〜～+*_、。,.!?…'’;:\"“”]*")
