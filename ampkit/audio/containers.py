@@ -28,6 +28,12 @@ _LAST_OGG_PAGE = 4  # The flag of the page that ends a stream.
 _MPEG_RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}
 _MPEG_1 = 3
 _SMALLEST_MP3_FRAME = 24
+# A first frame that gives the number of frames, and then the number of bytes.
+_XING_FRAME = re.compile(
+    rb"\xff.{12,37}?(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.DOTALL
+)
+# The start of an MP3 file, after any closing tag of the one before.
+_NEXT_MP3 = re.compile(rb"(TAG.{125})?(ID3|\xff.{12,37}?(Xing|Info))", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,9 @@ def check_length(path: Path, content: mmap.mmap) -> bool:
     """
     if content[:5] == _OGG_PAGE and not _ends_with_a_page(content):
         raise BadFile(path, "is cut short: it ends in the middle of its audio", COPY_AGAIN)
+    if _is_chained_ogg(content) or _is_joined_mp3(content):
+        cause = "is several files joined end to end, of which only the first can be read"
+        raise BadFile(path, cause, "Convert it to WAV with ffmpeg")
     try:
         extent = _extent(content)
     except struct.error:
@@ -85,7 +94,8 @@ def check_length(path: Path, content: mmap.mmap) -> bool:
         return False
     if extent.size == 0 or extent.size > present:
         offset, size_format = extent.field
-        struct.pack_into(size_format, content, offset, present)
+        # libsndfile would seek past the end for the byte that pads an odd size.
+        struct.pack_into(size_format, content, offset, present - present % 2)
         return True
     beyond = content[end + _PADDING_BYTES : end + 2 * _PADDING_BYTES]
     if content[:4] == b"RIFF" and beyond.strip(b"\0"):
@@ -159,6 +169,23 @@ def _audio_chunk(content: mmap.mmap, chunks: _Chunks) -> _Extent | None:
         else:
             return _Extent(start, size, None if chunks.overhead else (field, chunks.size_format))
     return None  # The file is malformed, which libsndfile either tolerates or reports.
+
+
+def _is_joined_mp3(content: mmap.mmap) -> bool:
+    start = _id3_size(content)
+    xing = _XING_FRAME.match(content, start)
+    if xing is None:
+        return False
+    end = start + int.from_bytes(xing[1], "big")
+    return start < end < len(content) - _PADDING_BYTES and bool(_NEXT_MP3.match(content, end))
+
+
+def _is_chained_ogg(content: mmap.mmap) -> bool:
+    """Tell whether the last page's serial number is of no stream that the first pages open."""
+    if content[:5] != _OGG_PAGE:
+        return False
+    last = content.rfind(_OGG_PAGE)
+    return content[last + 14 : last + 18] not in content[:1024]
 
 
 def _ends_with_a_page(content: mmap.mmap) -> bool:

@@ -1,5 +1,6 @@
 """Reading and writing audio files."""
 
+import functools
 import io
 import math
 import mmap
@@ -70,10 +71,8 @@ def probe(path: Path) -> AudioInfo:
     with _opened(path) as sound:
         rate, frames = sound.samplerate, sound.frames
         if not sound.has_length:
-            frames, size = 0, _BLOCK_SAMPLES // sound.channels
-            for count in iter(lambda: len(sound.read(size, dtype="int16")), 0):
-                frames += count
-                limits.check_seconds(path, frames / rate, _TOO_LONG)
+            status = path.stat()
+            frames = _count_frames(path, (status.st_size, status.st_mtime_ns))
         if not frames:
             raise BadFile(path, "has a header, but no audio", COPY_AGAIN)
         return AudioInfo(rate, sound.channels, frames / rate, sound.subtype in ("FLOAT", "DOUBLE"))
@@ -156,6 +155,17 @@ def encode_wav(samples: NDArray[np.floating], sample_rate: int) -> bytes:
 def write_wav(path: Path, samples: NDArray[np.float64], sample_rate: int) -> None:
     """Write into the cache, or into the scratch folder that a preview is given."""
     write_bytes(path, encode_wav(samples, sample_rate))
+
+
+@functools.lru_cache(maxsize=1024)
+def _count_frames(path: Path, _version: tuple[int, int]) -> int:
+    """Decode a file to find its length, once for all the clips that are cut from it."""
+    with _opened(path) as sound:
+        frames, size = 0, _BLOCK_SAMPLES // sound.channels
+        for count in iter(lambda: len(sound.read(size, dtype="int16")), 0):
+            frames += count
+            limits.check_seconds(path, frames / sound.samplerate, _TOO_LONG)
+        return frames
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def measure_levels(path: Path, span: Span | None = None) -> Levels:
         done += len(block)
     if info.floating:
         # Floating-point samples have no full scale, so only flat tops show that they were clipped.
-        is_clipped = np.concatenate(flats) & (np.concatenate(tops) >= _top(peak))
+        is_clipped = np.concatenate(flats) & (np.concatenate(tops) >= _FLAT_TOP * peak)
     else:
         is_clipped = np.concatenate(tops) >= _top(peak)
     clipped = np.concatenate(places)[is_clipped]

@@ -160,3 +160,25 @@ def test_real_speech_with_damaged_headers(shared, name, seconds):
     else:
         with pytest.raises(BadFile, match="cut short: it has 60%"):
             probe(path)
+
+
+def test_floats_on_the_scale_of_integers_are_not_clipped(tmp_path):
+    samples = np.round(32768 * TONE)
+    samples[1000:9000] = np.repeat([20, 40], 4).tolist() * 1000  # Quiet sound has flat steps.
+    assert causes(saved(tmp_path / "x.wav", samples, subtype="FLOAT")) == []
+
+
+@pytest.mark.parametrize("name", ["x.mp3", "x.ogg"])
+def test_files_that_were_joined_are_not_read_as_their_first(tmp_path, name):
+    path = tmp_path / name
+    parts = [saved(path, x).read_bytes() for x in (TONE, np.tile(NOISE, 2))]
+    path.write_bytes(b"".join(parts))
+    with pytest.raises(BadFile, match="several files joined end to end"):
+        probe(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_file_that_lacks_its_last_byte_is_read_quietly(tmp_path):
+    path = saved(tmp_path / "x.wav", TONE)
+    path.write_bytes(path.read_bytes()[:-1])
+    assert len(read_audio(path, RATE)) == len(TONE) - 1

@@ -55,6 +55,16 @@ def test_a_paragraph_is_read_a_sentence_at_a_time():
     ]
 
 
+def test_english_goes_on_before_lower_case_that_is_not_a_number():
+    assert read("The lat. is low. 5 came.") == ["the lat. is low.", "five came."]
+    assert read("Why? he asked. Then he left.") == ["why? he asked.", "then he left."]
+
+
+def test_a_ligature_or_another_width_is_the_same_character():
+    assert read("ﬁne Ａ？") == ["fine a?"]
+    assert read("ﾊｲ?", rules=PLAIN, known=learned("ハイ？")) == ["ハイ？"]
+
+
 def test_a_long_sentence_is_divided_at_a_comma_or_else_a_space():
     assert read("one two three four, five six seven", 21) == [
         "one two three four,",
@@ -93,6 +103,8 @@ def learned(text, rules=PLAIN):
         ["La Sra. Díaz vive en el núm. 5 de la calle.", "¿Y tú?"],
         ["он пришёл.", "она ушла."],
         ["오늘은 좋다.", "내일도."],
+        ["Das gilt ggf. Montag, inkl. Steuer.", "Дом на ул. Ленина."],
+        ["कमल॥", "یہ ہے۔", "नल"],
         ["「はい。」", "そうです！？", "ええ"],
     ],
 )
@@ -129,6 +141,9 @@ def test_a_stored_voice_keeps_its_syllables_and_its_braces():
         ("cas", "čas"),
         ("tá te", "té"),  # This voice sounds an acute accent.
         ("ma", "mạ"),
+        ("été pre", "père"),
+        ("łąka rog", "róg"),
+        ("đi ăn ma", "má"),
         ("кг", "ќ"),
         ("जरा", "ज़रा"),
         ("कम", "क्म"),

@@ -22,6 +22,9 @@ _STRESS_MARKS = "\u0300\u0301\u0302"  # Grave, acute and circumflex.
 _ENGLISH_MARKS = _STRESS_MARKS + "\u0303\u0304\u0308\u030a"
 # These marks do change the sound, which English spells in another way.
 _ENGLISH_SPELLINGS = {"ç": "s", "ñ": "ny", "š": "sh", "ş": "sh", "č": "ch", "ć": "ch", "ž": "zh"}
+# ASCII, Latin ligatures, and the full-width and half-width forms.
+_TYPOGRAPHIC = re.compile("[!-~\ufb00-\ufb06\uff01-\uff9f]")
+_MARKED_LATIN = re.compile("[À-ÖØ-öø-ɏḀ-ỿ]")
 _LONGEST_LIST = 300  # The most characters for which a message lists the known symbols.
 
 
@@ -107,6 +110,9 @@ def _replacement(symbol: str, rules: TextRules, vocabulary: Collection[str]) -> 
         return next(([other] for other in others if other in vocabulary), None)
     if is_phoneme(symbol):
         return [] if symbol[1:] in "ˈˌ" else None
+    plain = _plain_form(symbol, vocabulary)
+    if plain:
+        return plain
     if not is_spoken(symbol):
         within_word = symbol == "'" or unicodedata.category(symbol) == "Cf"
         return [] if within_word or " " not in vocabulary else [" "]
@@ -114,11 +120,25 @@ def _replacement(symbol: str, rules: TextRules, vocabulary: Collection[str]) -> 
     return list(letters) if letters is not None and all(x in vocabulary for x in letters) else None
 
 
+def _plain_form(symbol: str, vocabulary: Collection[str]) -> list[str]:
+    """Return the letters of a ligature, or the same character at a width that the voice knows."""
+    if not _TYPOGRAPHIC.match(symbol):
+        return []
+    plain = unicodedata.normalize("NFKC", symbol)
+    if all(x in vocabulary for x in plain):
+        return list(plain)
+    wide = (x for x in vocabulary if _TYPOGRAPHIC.fullmatch(x))
+    return [x for x in wide if unicodedata.normalize("NFKC", x) == plain][:1]
+
+
 def _without_accent(symbol: str, english: bool, vocabulary: Collection[str]) -> str | None:
     """Take off a mark that only shows stress. Any other, as in パ, й or ñ, makes another letter."""
     if english and symbol.lower() in _ENGLISH_SPELLINGS:
         return _ENGLISH_SPELLINGS[symbol.lower()]
-    # A language that writes a mark on some letters, as French or Vietnamese does, also sounds it.
+    # A language that writes marks, as French or Vietnamese does, also sounds those that a small
+    # corpus happens to lack.
+    if not english and _MARKED_LATIN.match(symbol) and any(map(_MARKED_LATIN.match, vocabulary)):
+        return None
     used = unicodedata.normalize("NFD", "".join(vocabulary))
     accents = set(_ENGLISH_MARKS) if english else set(_STRESS_MARKS) - set(used)
     if symbol in accents:  # It follows a letter with which it has no composed form.

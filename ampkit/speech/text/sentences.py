@@ -6,13 +6,16 @@ from pathlib import Path
 
 from ampkit.errors import BadFile
 from ampkit.io import ALL_CODE_PAGES, numbered_lines, read_text
+from ampkit.speech.text.english.tables import NUMBER_WORDS, words
 
 # Phonemes that the user spelled out, as in `{HH AH0 L OW1}`. A text is never split inside them.
 BRACES = re.compile(r"\{([^{}]*)\}")
 
-_END = re.compile(r"[.!?][\"')»]?\s+|[。！？।؟]++[」』]?\s*")
+_END = re.compile(r"[.!?][\"')»]?\s+|[。！？।॥؟۔։።]++[」』]?\s*")
 # Titles, initials and ordinals, as in `Dr. Lee`, `z. B.` and `3. Mai`.
 _SHORT_WORD = re.compile(r"\b(\w|\d\d|[^\W\d]{2,4})$")
+# Abbreviations in lower case that a name or a German noun follows.
+_LEADING = words("av avv bzgl bzw ca dott dr evtl ggf inkl np prof sig sog ul vgl zzgl им проф ул")
 # Where to split a long sentence, in order of preference: punctuation, a space, anywhere.
 _BREAKS = (re.compile(r"[.,;:—、，；،]\s*"), re.compile(r"\s+"), re.compile(r"\B|\b"))
 
@@ -36,7 +39,7 @@ def split_sentences(text: str, *, abbreviated: bool) -> list[str]:
     cuts = [
         end.end()
         for end in _END.finditer(masked)
-        if not (abbreviated and _may_abbreviate(end, has_capitals))
+        if not ((has_capitals and _goes_on(end)) or (abbreviated and _may_abbreviate(end)))
     ]
     parts = (text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True))
     return [part.strip() for part in parts if part.strip()]
@@ -52,18 +55,23 @@ def split_long(sentence: str, fits: Callable[[str], bool]) -> Iterator[str]:
         yield from split_long(sentence[cut:], fits)
 
 
-def _may_abbreviate(end: re.Match[str], has_capitals: bool) -> bool:
+def _goes_on(end: re.Match[str]) -> bool:
+    """Tell whether lower case follows. A number that opens a sentence is spelled out in it too."""
+    following = re.match(r"\w+", end.string[end.end() : end.end() + 10])
+    if following is None or end[0][0] not in ".!?":
+        return False
+    return following[0].islower() and following[0] not in NUMBER_WORDS
+
+
+def _may_abbreviate(end: re.Match[str]) -> bool:
     if end[0][0] != "." or not end[0][1].isspace():
         return False
-    following = end.string[end.end() : end.end() + 1]
-    if following.isdigit() or (has_capitals and following.islower()):
+    if end.string[end.end() : end.end() + 1].isdigit():
         return True
-    word = _SHORT_WORD.search(end.string[max(end.start() - 5, 0) : end.start()])
-    return word is not None and (word[1].istitle() or word[1].isdigit() or _is_initial(word[1]))
-
-
-def _is_initial(word: str) -> bool:
-    return len(word) == 1 and word.upper() != word.lower()
+    short = _SHORT_WORD.search(end.string[max(end.start() - 5, 0) : end.start()])
+    word = short[1] if short else ""
+    is_initial = len(word) == 1 and word.upper() != word.lower()
+    return is_initial or word.istitle() or word.isdigit() or word in _LEADING
 
 
 def _cut_near_middle(sentence: str) -> int | None:

@@ -107,6 +107,7 @@ _RULES = (
     amounts.range_or_score,
     amounts.mixed_number,
     amounts.slashed_numbers,
+    amounts.slash_after_decimal,
     times.ratio,
     signs.slash,
     codes.labelled_number,

@@ -24,6 +24,7 @@ from ampkit.speech.text.english.tables import table, words
 # The article in "A U.S. firm" is put in lower case, so that it is not taken for one more letter.
 _ARTICLE = r"(?P<article>A )?"
 _AFTER_ORDINAL = table("c cent: century, min: minute, ed edn: edition, fl: floor, st: street")
+_ALSO_NOUNS = words("art chap ex fig figs ref sec sect")
 # In capitals and with no dot, these stand for something else.
 _OTHER_INITIALISMS = words("DR DRS MT LT CDR EG CF ESP B/C")
 # These are initialisms in ordinary text, and words among other words in capitals.
@@ -49,16 +50,22 @@ def label_before_number(match: Match) -> str | None:
         return None  # It belongs to the number before it.
     if word_after(match) == "I" and match["short"] not in ("Vol", "Ch", "Chap", "Pt"):
         return None
-    if short == "no" and not _means_number(match):
+    if _is_plain_word(match):
         return None
     return cased_like(match["short"], tables.NUMBERED[short]) + " "
 
 
-def _means_number(match: Match) -> bool:
+def _is_plain_word(match: Match) -> bool:
     """Tell "No. 5" from "She said no. 5 more asked" and from "No 5 year old would"."""
-    if "." in match[0]:
-        return word_before(match) not in ("said", "say", "says", "or")
-    return match["short"] == "No" and word_before(match) not in ("", ".", '"')
+    short, previous = match["short"], word_before(match)
+    if "." not in match[0]:
+        return short in ("no", "NO") or (short == "No" and previous in ("", ".", '"'))
+    if short in ("Max", "Art", "Min") and previous.islower() and grammar.may_be_noun(previous):
+        return grammar.is_plural(word_after(match, 2))  # It is a name, and a count follows.
+    if short.lower() == "no":
+        is_answer = previous in ("is", "was") and grammar.is_plural(word_after(match, 2))
+        return is_answer or previous in ("said", "say", "says", "or")
+    return short in _ALSO_NOUNS and (grammar.is_determiner(previous) or previous == "of")
 
 
 @rule(rf"(?<![\w./'])(?P<short>{one_of(tables.NUMBERED_LETTERS)})\. ?(?=\d)")

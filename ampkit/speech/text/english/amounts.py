@@ -127,12 +127,24 @@ def slashed_numbers(match: Match) -> str:
         return f"{top} to {bottom}"
     if top > bottom:
         return f"{top} over {bottom}"
+    if top > 9 and bottom not in (16, 32, 64) and following in units.MEASURES:
+        return f"{top} or {bottom}"  # A choice of ratings, as in 50/60 Hz.
+    if word_before(match).lower() in ("page", "step", "part", "slide"):
+        return f"{top} of {bottom}"
     is_share = following in units.MEASURES | units.AMOUNT_WORDS | grammar.ARTICLES | {"of"}
     is_mark = bottom in _FULL_MARKS or (bottom > 16 and bottom not in (32, 64))
     is_mark |= word_before(match) in _SCORING or grammar.is_plural(following)
     if top in (0, bottom) or (is_mark and not is_share and not match["ending"]):
         return f"{top} out of {bottom}"
     return _read_fraction(match)
+
+
+@rule(r"(?<=\d\.\d)/(?=\d)")
+def slash_after_decimal(match: Match) -> str:
+    """Read "rated 4.5/5" and "2.4/5 GHz"."""
+    if word_after(match, 2) in units.AMOUNT_WORDS:
+        return "or"
+    return "out of" if word_after(match) in ("5", "10") else "over"
 
 
 def _read_fraction(match: Match) -> str:

@@ -47,7 +47,7 @@ _ENDS_IN_STREET_NAME = re.compile(rf"\b(?:\d+[A-Z]?|on|down|along|onto|off) {_ST
 _ENDS_IN_PLACE = re.compile(rf"\b(?:{one_of(tables.STATES.values())}|D\.?C\.?),? \Z")
 _ENDS_IN_CODE_LABEL = re.compile(
     rf"\b(?:{any_case(tables.CODE_LABELS)}(?: number)?(?: is|:)?"
-    r"|(?:card|account|number) ending(?: in)?) ?\Z"
+    r"|(?:card|account|number) end(?:ing|s)(?: in)?) ?\Z"
 )
 _PHONE_FORMS = (
     r"\+\d{1,3}(?:[ .-]?\(\d{1,4}\))?(?:[ .-]?\d{1,5}+){2,5}",  # +44 20 7946 0958
@@ -58,6 +58,7 @@ _PHONE_FORMS = (
     r"[2-9]\d\d-(?!\d\d[05]0)\d{4}",  # 555-0147, but not the range 500-1000
 )
 _SHORT_PHONES = tables.words("911 999 112 111 311 411 988")
+_NUMBERED_IN_PARTS = tables.words("version section clause figure table python")
 _CALLS = tables.words("call called calling dial dialed dialled ring rang phoned text")
 
 
@@ -104,7 +105,8 @@ def phone(match: Match) -> str | None:
 def version(match: Match) -> str | None:
     """Read a version, a section number or an IP address."""
     parts = match["parts"].split(".")
-    if not match["v"] and len(parts) < 3:
+    is_labelled = word_before(match).lower() in _NUMBERED_IN_PARTS and len(parts) == 2
+    if not (match["v"] or is_labelled or len(parts) > 2):
         return None
     if len(parts) == 4 and max(map(len, parts)) == 3:
         return " dot ".join(map(numbers.digits, parts))

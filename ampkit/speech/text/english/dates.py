@@ -38,15 +38,25 @@ _MONTH_CUES = words("in until since early late mid last next")
 _DECADE_CUES = grammar.POSSESSIVES | words("the early late mid low high upper lower roaring")
 _TIMED = words("ago later flat left timeout delay timer interval pause clip video ad break rest")
 _YEAR_CUES = words(
-    """in since until till during circa year born died established early late mid spring summer
-    autumn fall winter copyright"""
+    """in since until till during before after circa year born died established early late mid
+    spring summer autumn fall winter copyright"""
+)
+# A count never comes straight after these.
+_BEFORE_YEAR = re.compile(r"\b(?:In|By|AD|year|[Ss]ince|[Uu]ntil|(?:[Ee]arly|[Ll]ate)(?: in)?) \Z")
+# Years are written after these, where counts are written after a verb, or a verb and "to".
+_MAY_LEAD_TO_YEAR = re.compile(
+    r"(?i)(?:\b(?:of|from|by|around|between|and|or|for|through|(?:it|year|date) (?:is|was)"
+    r"|(?:\d{4}|back|prior|dat\w+) to|(?:in|from|until) about)|[^\w\s]|\A) ?\Z"
 )
 _COUNT_CUES = words(
     """than nearly almost approximately roughly exactly only least most some another all over minus
     plus times equals scored cost costs paid totalled totaled reached page pages number = + × *"""
 )
-_AFTER_COUNT = re.compile(rf" ?(?:[=+]|in {_YEAR}|(?:more|fewer|of (?:them|us|which|whom))\b)")
-_RECENT = 1800  # Before a plural, only a later number than this can be a year.
+_AFTER_COUNT = re.compile(
+    rf" ?(?:[=+]|by \d|in {_YEAR}|(?:more|fewer|of (?:them|us|which|whom))\b)"
+)
+_ERA = re.compile(r" (?:A ?D|B ?C|C ?E)")
+_RECENT = 1800  # An earlier year is rare enough to need a clear sign that it is one.
 _TOTALS = words("total population crowd capacity score sum average maximum minimum rating army")
 # A year dates these plurals more often than a number counts them.
 _DATED_NOUNS = words("levels prices standards figures elections results earnings olympics")
@@ -256,7 +266,7 @@ def year(match: Match) -> str | None:
 
 def _is_year(match: Match) -> bool:
     value, previous = int(match[0]), word_before(match)
-    if previous in tables.CALENDAR_NAMES or previous in ("In", "By", "Since", "AD", "year"):
+    if previous in tables.CALENDAR_NAMES or _BEFORE_YEAR.search(text_before(match)):
         return True
     if value > 2100:
         return False
@@ -274,4 +284,8 @@ def _is_year(match: Match) -> bool:
     is_total = previous == "of" and word_before(match, 2) in _TOTALS
     if is_total or previous.lower() in _COUNT_CUES:
         return False
-    return value >= 1100 or is_cued or previous in ("of", "from", "to", "(")
+    if value > _RECENT or is_cued or _ERA.match(rest):
+        return True
+    if value < 1100 and previous not in ("of", "from", "to", "("):
+        return False
+    return grammar.is_name(previous) or bool(_MAY_LEAD_TO_YEAR.search(text_before(match)))

@@ -44,7 +44,10 @@ _IRREGULAR_PLURALS = words(
     crew aircraft"""
 )
 # Verbs that often follow a year, and that end like a plural.
-_VERBS = words("begins brings comes ends feels looks marks remains says seems")
+_VERBS = words(
+    "arrives begins brings comes departs ends feels goes looks marks means remains says seems"
+)
+_PAST_TENSES = words("became began bought brought came fell gave got grew made rose sank took went")
 
 
 def is_determiner(word: str) -> bool:
@@ -56,7 +59,7 @@ def is_determiner(word: str) -> bool:
 
 def may_be_noun(word: str) -> bool:
     """Tell whether a word can be a noun, or an adjective before one."""
-    is_verb_or_adverb = len(word) > 5 and word.endswith(("ed", "ly"))
+    is_verb_or_adverb = word in _PAST_TENSES or (len(word) > 5 and word.endswith(("ed", "ly")))
     return word[:1].isalpha() and word.lower() not in FUNCTION_WORDS and not is_verb_or_adverb
 
 

@@ -187,6 +187,6 @@ def _is_unit(match: Match) -> bool:
         is_initial = unit.isupper() and match["gap"] and grammar.is_name(following)
         is_letter = unit == "A" and "." not in match["amount"] and not is_attributive(match)
         is_label = (unit.isupper() or not (match["gap"] or unit == "m")) and follows_label(match)
-        is_code = text_after(match)[:1].isdigit() and unit != "m"
+        is_code = re.match(r"-?\d", text_after(match)) and unit != "m"
         return not (is_initial or is_letter or is_label or is_code)
     return True

@@ -25,6 +25,7 @@ _FIRST_PERSON = words(
     """am have think know love want need hope mean do don't can can't will won't miss see swear feel
     guess wish knew saw said told thought"""
 )
+_BEFORE_KING = words("of under by when while after before and but then that")
 _GRADED = words("diabetes trial trials study error errors cancer")
 
 
@@ -91,5 +92,5 @@ def _is_regnal(match: Match) -> bool:
         return True
     if grammar.is_name(word_after(match, 2) if following == "." else following):
         return earlier.lower() in grammar.PREPOSITIONS  # Or else it is a middle initial.
-    is_subject = not earlier.isalpha() or earlier.lower() in ("of", "under", "by", "when")
+    is_subject = not earlier.isalpha() or earlier.lower() in _BEFORE_KING
     return match["numeral"] != "I" or is_subject or not following.isalpha() or following == "of"

@@ -31,7 +31,7 @@ def white_space(match: Match) -> str:
     return " "
 
 
-@rule(r"[™®]")
+@rule(r"[™®]|(?<=[Cc]opyright) ©")
 def trademark(match: Match) -> str:
     return ""
 
@@ -52,6 +52,8 @@ def tilde(match: Match) -> str:
 
 @rule(r"(?<=\s)[<>](?=\s)|(?<![<>-])[<>](?=\s?[$£€-]?\.?\d)")
 def comparison(match: Match) -> str:
+    if match[0] == ">" and re.fullmatch(r"[A-Z][a-z]+", word_after(match)):
+        return ","  # It leads through menus, as in "Settings > General".
     return "less than" if match[0] == "<" else "greater than"
 
 

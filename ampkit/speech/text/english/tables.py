@@ -48,7 +48,7 @@ SHORT_FORMS = table(
     at&t: A T and T, and/or: and or, ph.d phd: P H D, b.sc bsc: B S C, m.sc msc: M S C, ll.b: L L B,
     asap: A S A P, qtr: quarter, tmrw tmr: tomorrow, mtg: meeting, ppl: people, wknd: weekend,
     bdrm: bedroom, pty: proprietary, plc: P L C, ios: I O S, btw: by the way, secs: seconds,
-    fwy: freeway"""
+    fwy: freeway, ctrl: control"""
 )
 # These are read only with their dot, and only in this case.
 DOTTED_FORMS = table(

@@ -27,6 +27,7 @@ _BOOKS = tables.BIBLE_BOOKS | {book: book for book in tables.BIBLE_BOOKS.values(
 _DURATIONS = table("d: day, h: hour, m: minute, s: second")
 _TIME_CUES = words("at by until till from before after")
 _DAY_WORDS = words("on today tonight tomorrow yesterday this every sharp")
+_PAUSES = words(". , ! ? and but so when for with") | {""}
 _RATIO_CUE = re.compile(r"(?i)\b(?:ratios?|scale|odds|mix|dilut\w+|split)\b")
 
 
@@ -43,7 +44,9 @@ def other_separator(match: Match) -> str | None:
     """Give a colon to 14h30, to "at 7.30 on Monday" and to "7.30-9pm"."""
     is_cued = word_before(match).lower() in _TIME_CUES
     is_dated = word_after(match) in _DAY_WORDS or text_after(match).startswith(" in the ")
-    is_dated = is_dated and match["minutes"] in ("00", "15", "30", "45")
+    # A price after "at" may pass for a time, since it is said in the same way.
+    is_dated |= word_before(match) in ("at", "until", "till") and word_after(match) in _PAUSES
+    is_dated = is_dated and match["minutes"] in ("00", "15", "30", "45") and match["hour"] != "0"
     opens_range = re.match(rf"(?:{DASH}| to )(?:{_CLOCK})", text_after(match))
     if opens_range or (is_cued and (is_dated or "h" in match[0])):
         return f"{match['hour']}:{match['minutes']}"
@@ -78,7 +81,7 @@ def twelve_hour_time(match: Match) -> str | None:
 
 
 @rule(
-    rf"(?<![\d:]){EDGE}(?P<hour>\d\d?):{_MINUTES}(?!\d|:\d)"
+    rf"(?<![\d:]){EDGE}(?P<hour>\d\d?):{_MINUTES}(?!\d|:\d|,\d{{3}})"
     r"(?:(?P<fraction>\.\d+)| ?h(?:rs?)?\b)?"
 )
 def clock_time(match: Match) -> str | None:
