@@ -1,5 +1,8 @@
 """What the columns of a list without a header are taken for."""
 
+import itertools
+import unicodedata
+
 import pytest
 
 from ampkit.errors import BadFile
@@ -135,3 +138,52 @@ def test_several_languages_or_emotions_are_named_as_not_followed(tmp_path):
         "gives each clip's language (en, zh), which is not followed",
         "gives each clip's emotion (calm, sad), which is not followed",
     ]
+
+
+@pytest.mark.parametrize("form", ["p22{}", "spk{}"])
+def test_speakers_with_one_line_each_are_known_by_their_codes(tmp_path, form):
+    speakers = [form.format(n) for n in range(6)]
+    assert [x for x, _ in clips(write(tmp_path, speakers, SAID)).values()] == speakers
+
+
+@pytest.mark.parametrize("trait", ["F M", "0 1", "male male"])
+def test_a_speakers_sex_or_number_is_passed_over(tmp_path, trait):
+    speakers, traits = ["anna", "ben"] * 3, trait.split() * 3
+    for columns in itertools.permutations([speakers, traits, SAID]):
+        found = clips(write(tmp_path, *columns))
+        assert list(found.values()) == list(zip(speakers, SAID, strict=True))
+
+
+def test_a_translation_is_not_taken_for_the_reading(tmp_path):
+    korean = [
+        "그는 3시에 괜찮은 척하려고 애쓰는 것 같았다.",
+        "용돈을 조금 더 아껴 써야 한다고 했다.",
+    ]
+    read = [text.replace("3", "세 ") for text in korean]
+    english = ["He seemed to be trying to look fine at three.", "They said to save the money."]
+    with pytest.raises(BadFile, match="unclear which is the text"):
+        listed(write(tmp_path, korean, english))
+    jamo = [unicodedata.normalize("NFD", text) for text in read]
+    kss = write(tmp_path, korean, read, jamo, ["3.5", "2.9"], english)
+    assert list(clips(kss).values()) == [("voice", text) for text in read]
+
+
+def test_the_cleaned_list_of_bert_vits_is_read_by_its_text(tmp_path):
+    root = write(tmp_path, ["pm"] * 6, ["ZH"] * 6, HANZI, NUMBERED, ["0 1 0"] * 6, ["1 2 1"] * 6)
+    assert list(clips(root).values()) == [("pm", text) for text in HANZI]
+
+
+def test_an_id_is_found_in_its_speakers_folder(tmp_path):
+    rows = [f"c{n}|{speaker}|{SAID[n]}" for n, speaker in enumerate(["anna", "ben"] * 2)]
+    audio = ["wavs/anna/c0.wav", "wavs/ben/c1.wav", "wavs/anna/c2.wav", "wavs/ben/c3.wav"]
+    listing = listed(put(tmp_path, {"metadata.csv": "\n".join(rows)}, audio))
+    assert [x.audio for x in listing.utterances] == [tmp_path / x for x in audio]
+
+
+@pytest.mark.parametrize(("folders", "warnings"), [("anna ben", 1), ("day1 day2", 0)])
+def test_speakers_folders_that_a_list_merges_are_named(tmp_path, folders, warnings):
+    audio = [f"wavs/{folder}/c{n}.wav" for n, folder in enumerate(folders.split())]
+    rows = [f"{path}|{SAID[0]}" for path in audio]
+    found = listed(put(tmp_path, {"metadata.csv": "\n".join(rows)}, audio)).warnings
+    cause = "names no speakers, so the folders anna, ben are trained on as one voice"
+    assert [x.cause for x in found] == [cause] * warnings

@@ -80,6 +80,7 @@ def test_sentences_are_read_as_a_person_would(path):
         ("The toll rose to 1432.", "The toll rose to one thousand four hundred thirty two."),
         ("It sold 1150 in a week", "It sold one thousand one hundred fifty in a week"),
         ("It dates to 1432.", "It dates to fourteen thirty two."),
+        ("He reigned 1509-1547.", "He reigned fifteen oh nine to fifteen forty seven."),
         ("It was 1492.", "It was fourteen ninety two."),
         ("Early in 1776 colonists met", "Early in seventeen seventy six colonists met"),
         ("After 1945 things changed", "After nineteen forty five things changed"),

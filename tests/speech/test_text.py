@@ -60,9 +60,10 @@ def test_english_goes_on_before_lower_case_that_is_not_a_number():
     assert read("Why? he asked. Then he left.") == ["why? he asked.", "then he left."]
 
 
-def test_a_ligature_or_another_width_is_the_same_character():
+def test_a_ligature_or_another_width_is_the_same_character(caplog):
     assert read("ﬁne Ａ？") == ["fine a?"]
     assert read("ﾊｲ?", rules=PLAIN, known=learned("ハイ？")) == ["ハイ？"]
+    assert "`?`, so it is read as `？`" in caplog.text
 
 
 def test_a_long_sentence_is_divided_at_a_comma_or_else_a_space():

@@ -150,3 +150,15 @@ def test_each_flawed_clip_is_named_and_the_rest_is_kept(root):
 def test_a_list_wins_over_the_clips_own_texts(root, name):
     row = '{"path": "a", "text": "Listed."}' if name.endswith("json") else "a|Listed."
     assert clips(put(beside(root, "a", "b"), {name: row})) == {"a": ("voice", "Listed.")}
+
+
+def test_speakers_may_share_one_folder_of_texts(root):
+    put(root, {"text/1.txt": "Hello."}, ["wav/anna/1.wav", "wav/ben/1.wav"])
+    assert clips(root) == {"anna/1": ("anna", "Hello."), "ben/1": ("ben", "Hello.")}
+
+
+def test_lists_that_lie_too_deep_are_named(root):
+    for folder in ("female/mary/book", "male/tom/book"):
+        put(root / folder, {"metadata.csv": "a|Hello."}, ["wavs/a.wav"])
+    with pytest.raises(BadFile, match="has lists only in deeper folders"):
+        listed(root)

@@ -41,7 +41,10 @@ class AudioFinder:
         # A path from another machine, or from another working folder, is right only at its end.
         foreign = self._manifest.foreign_paths or bool(PureWindowsPath(written).anchor)
         found_folder = False
-        for base, parts in self._places(written):
+        places = self._places(written)
+        if entry.speaker and len(written.parts) == 1:  # It may be in its speaker's folder.
+            places += [(base, (entry.speaker, *parts)) for base, parts in places]
+        for base, parts in places:
             folder = self._descend(base, parts[:-1])
             found = self._file_in(folder, parts[-1])
             if found:

@@ -19,6 +19,7 @@ from ampkit.speech.corpus.audio_paths import (
     written_path,
 )
 from ampkit.speech.corpus.layouts import read_manifest
+from ampkit.speech.corpus.layouts.folders import unnamed_speakers
 from ampkit.speech.corpus.manifest import Entry, Format, Manifest, Source
 from ampkit.speech.corpus.sources import Part, find_parts
 
@@ -119,6 +120,7 @@ class _Builder:
         finder = AudioFinder(
             manifest, source.path.parent, source.audio, part.group if has_folder else ""
         )
+        first_added = len(self.listing.utterances)
         for entry in manifest.entries:
             try:
                 audio: Path | Problem = finder.find(entry)
@@ -134,6 +136,9 @@ class _Builder:
                 self._exclude(name, audio)
             else:
                 self._include(name, part, entry, audio)
+        if not any(entry.speaker for entry in manifest.entries):
+            folders = {x.audio.parent for x in self.listing.utterances[first_added:]}
+            self.listing.warnings += unnamed_speakers(source.path, folders)
 
     def _include(self, name: str, part: Part, entry: Entry, audio: Path) -> None:
         first = self._by_audio.setdefault((part.group, audio, entry.span), entry)

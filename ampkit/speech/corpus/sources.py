@@ -135,6 +135,11 @@ class _Search:
         if self._usual_list(root.parent):
             cause = "holds no list, but the folder above does"
             return BadFile(root, cause, f"Set data.root={root.parent}")
+        deeper = [x for x in self.files if x.name.lower() in _USUAL_NAMES[None]]
+        if deeper:
+            cause = f"has lists only in deeper folders, such as {deeper[0]}"
+            remedy = "Set data.root to one of them, or to a folder whose subfolders each hold one"
+            return BadFile(root, cause, remedy)
         if self._stems:
             cause = "holds no list of transcripts, and its audio has no text files"
             remedy = (

@@ -83,7 +83,7 @@ def fit_text(text: str, rules: TextRules, vocabulary: Collection[str], place: st
         raise UsageError(f"{place}: has nothing to say. Write at least one word.")
     for symbol, new in replacements.items():
         shown = format_symbols(new) if any(map(is_phoneme, new)) else f"`{''.join(new)}`"
-        outcome = f"is read as {shown}" if any(map(is_spoken, new)) else "is left out"
+        outcome = f"is read as {shown}" if "".join(new).strip() else "is left out"
         name = format_symbols([symbol])
         log.warning("%s: this voice never learned %s, so it %s.", place, name, outcome)
     return FittedText(words, rules, replacements)

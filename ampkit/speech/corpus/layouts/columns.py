@@ -23,9 +23,14 @@ _COMPARED_CHARACTERS = 200
 _FEW_ROWS = 5  # In a shorter list, each speaker may well have only one line.
 _NAME_WORDS, _NAME_LETTERS = 3, 24  # The most that a speaker's name has.
 _ENOUGH_TO_CORRELATE = 5  # Distinct numbers.
+_ENGLISH_SHARE = 0.1  # More English sentences than this have "the", and no pinyin or romaji does.
+_BERT_VITS_COLUMNS = 6  # A speaker, a language, a text, its phonemes, their tones and their counts.
 
 _SECONDS = re.compile(r"(\d+:)*\d+([.,]\d+)? ?s?")
 _CODE = re.compile(r"(?=\D*\d)[\w.:-]+", re.ASCII)  # Such as 17, p225 or utt_0001.
+_SPEAKER_CODE = re.compile(
+    r"(spk|speaker|voice)[-_]?\d+|p[23]\d\d", re.IGNORECASE
+)  # VCTK has p225.
 _LANGUAGE_CODE = re.compile("[a-z]{2,3}|[A-Z]{2,3}|auto")
 _HAN = re.compile("[\u3400-\u9fff]")
 _TONE = re.compile(r"[a-zü][1-6](?!\d)", re.IGNORECASE)
@@ -41,7 +46,13 @@ def infer_roles(path: Path, rows: Sequence[Sequence[str]]) -> tuple[str, ...]:
         codes = all(map(_LANGUAGE_CODE.fullmatch, columns[1])) and not roles[1]
         if roles[1] == "language" or (codes and not roles[2]):
             return "audio", "speaker", "language", "text"
+    if len(columns) == _BERT_VITS_COLUMNS and roles[1] == "language":
+        return "audio", "speaker", "language", "text", "ignored", "ignored", "ignored"
     unknown = [index for index, role in enumerate(roles) if not role]
+    for name, other in itertools.permutations(list(unknown), 2):
+        if len(unknown) > 2 and other in unknown and _describes(columns[other], columns[name]):
+            unknown.remove(other)
+            roles[other] = "ignored"
     found = _roles_by_behaviour(audio, [columns[index] for index in unknown])
     if not found:
         raise _unclear(path, rows[0])
@@ -69,6 +80,14 @@ def _evident_role(column: Column) -> str:
     return ""
 
 
+def _describes(column: Column, speakers: Column) -> bool:
+    """Tell whether a column only gives the sex or the number of each of `speakers`."""
+    is_trait = all(map(tags.is_sex, column)) or all(map(str.isdecimal, column))
+    pairs = set(zip(speakers, column, strict=True))
+    is_fixed = len(pairs) == len(set(speakers)) < len(speakers)
+    return is_trait and is_fixed and _mostly(map(_is_name, speakers))
+
+
 def _roles_by_behaviour(audio: Column, columns: Sequence[Column]) -> tuple[str, ...]:
     """Return the roles of the columns that may be text or speakers, or () if they are unclear."""
     if len(columns) == 1:
@@ -78,13 +97,16 @@ def _roles_by_behaviour(audio: Column, columns: Sequence[Column]) -> tuple[str, 
         return "speaker", "text", "normalized"
     if pairs == [("text", "normalized"), ("text", "speaker")]:
         return "text", "normalized", "speaker"
+    # KSS has the text, its reading, that reading in jamo, and a translation.
+    is_kss = len(columns) == 4 and _agree(*columns[:2]) and _agree(*columns[1:3])
+    if is_kss and not _label_role(audio, columns[3], columns[0]):
+        return "text", "normalized", "ignored", "ignored"
     return pairs[0] if len(pairs) == 1 else ()
 
 
 def _roles_of_pair(audio: Column, first: Column, second: Column) -> tuple[str, ...]:
     """Return the roles of two columns, of which one at least is text, or () if that is unclear."""
-    sample = list(zip(first, second, strict=True))[:: len(first) // _SAMPLED_ROWS + 1]
-    if 2 * sum(_say_the_same(*pair) for pair in sample) >= len(sample):
+    if _agree(first, second):
         return "text", "normalized"
     as_first, as_second = _label_role(audio, first, second), _label_role(audio, second, first)
     if "unclear" in (as_first, as_second):
@@ -97,9 +119,11 @@ def _roles_of_pair(audio: Column, first: Column, second: Column) -> tuple[str, .
     if as_first or as_second:
         return as_first or "text", as_second or "text"
     # Two short words in one alphabet could be a word and a name, in either order.
-    if all(_is_name(cell) and cell.isascii() for pair in sample for cell in pair):
+    if all(_is_name(cell) and cell.isascii() for cell in (*first, *second)):
         return ()
-    return "text", "normalized"
+    # Beside its translation, either text could be the one that is spoken.
+    is_translation = _share_with_the(first) < _ENGLISH_SHARE <= _share_with_the(second)
+    return () if is_translation else ("text", "normalized")
 
 
 def _label_role(audio: Column, labels: Column, texts: Column) -> str:
@@ -121,10 +145,16 @@ def _label_role(audio: Column, labels: Column, texts: Column) -> str:
         return "speaker"
     # The labels do not repeat, so they are ids, a reading, or the speakers of a tiny list.
     if _are_codes(labels):
-        return "ignored"
+        are_speakers = all(map(_SPEAKER_CODE.fullmatch, labels)) and not texts_are_names
+        return "speaker" if are_speakers else "ignored"
     if _mostly(2 * _letters(x) < _letters(text) for x, text in zip(labels, texts, strict=True)):
         return "speaker" if len(labels) < _FEW_ROWS else "unclear"
     return ""
+
+
+def _agree(first: Column, second: Column) -> bool:
+    sample = list(zip(first, second, strict=True))[:: len(first) // _SAMPLED_ROWS + 1]
+    return 2 * sum(_say_the_same(*pair) for pair in sample) >= len(sample)
 
 
 def _say_the_same(one: str, other: str) -> bool:
@@ -135,8 +165,12 @@ def _say_the_same(one: str, other: str) -> bool:
         # Pinyin and Jyutping have a tone number for each character. A single one could be `spk1`.
         if 1 < len(_TONE.findall(reading)) == len(_HAN.findall(characters)):
             return True
-    starts = one[:_COMPARED_CHARACTERS].lower(), other[:_COMPARED_CHARACTERS].lower()
-    return SequenceMatcher(None, *starts).ratio() > 0.6
+    one, other = (unicodedata.normalize("NFC", x[:_COMPARED_CHARACTERS]) for x in (one, other))
+    return SequenceMatcher(None, one.lower(), other.lower()).ratio() > 0.6
+
+
+def _share_with_the(column: Column) -> float:
+    return statistics.fmean(" the " in f" {cell.lower()} " for cell in column)
 
 
 def _is_name(cell: str) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ampkit.errors import BadFile, Problem, some_of
@@ -21,7 +21,7 @@ _PART = re.compile(
     r"|第.+[章話话回部集]|\d{4}-\d\d-\d\d.*|prologue|epilogue|preface|intro|introduction",
     re.IGNORECASE,
 )
-_GROUP = re.compile(r"(fe)?males?|m|f|(wo)?men|dr\d", re.IGNORECASE)  # TIMIT's regions are DR1-8.
+_REGION = re.compile(r"dr\d", re.IGNORECASE)  # TIMIT has DR1 to DR8.
 
 
 def find_speakers(root: Path, clips: Mapping[Path, str], *, certain: bool) -> dict[Path, str]:
@@ -56,6 +56,20 @@ def unfollowed_folders(root: Path, speakers: Mapping[Path, str]) -> list[Problem
     return [Problem(root, cause, "To keep them apart, give each a speaker's folder of its own")]
 
 
+def unnamed_speakers(file: Path, folders: Collection[Path]) -> list[Problem]:
+    """Warn if a list that names no speakers has its clips in folders that look like speakers'."""
+    if len(folders) < 2:
+        return []
+    parts = [folder.parts for folder in folders]
+    shared = len(list(itertools.takewhile(lambda x: len(set(x)) == 1, zip(*parts, strict=False))))
+    below = (_possible_speakers(Path(*x[shared:]), certain=False) for x in parts)
+    found = sorted({names[0] for names in below if names})
+    if len(found) < 2:
+        return []
+    cause = f"names no speakers, so the folders {some_of(found, 5)} are trained on as one voice"
+    return [Problem(file, cause, "If they are different people, give each line its speaker")]
+
+
 def corpus_name(root: Path) -> str:
     """Name a corpus's only speaker after its folder, or the one above if that is wavs/ or such."""
     named = (x.name for x in (root, *root.parents) if x.name and not _holds_files(x.name))
@@ -74,7 +88,9 @@ def _possible_speakers(folder: Path, certain: bool) -> list[str]:
         return names
     names = [name for name in names if not (_PART.fullmatch(name) or tags.is_emotion(name))]
     # A sex or a language names a speaker only if there is no folder below it to do so.
-    groups = {name for name in names[:-1] if _GROUP.fullmatch(name) or tags.is_language(name)}
+    groups = {
+        x for x in names[:-1] if tags.is_sex(x) or tags.is_language(x) or _REGION.fullmatch(x)
+    }
     return [name for name in names if name not in groups]
 
 

@@ -29,7 +29,11 @@ _HEADINGS = {
         *("normalized", "normalized_text", "normalized_transcription"),
         *("text_normalized", "normalized_transcript", "normalised_text"),
     ),
-    "speaker": ("speaker_name", "speaker", "speaker_id", "speakerid", "spk", "spk_id", "spk_name"),
+    "speaker": (
+        *("speaker_name", "speaker", "speaker_id", "speakerid", "spk", "spk_id", "spk_name"),
+        *("speakername", "spkid", "voice_name", "voice_id", "voice", "narrator", "reader"),
+        *("reader_id", "character", "character_name", "話者", "说话人", "화자"),
+    ),
     "client": ("client_id",),
     "offset": ("offset",),
     "duration": ("duration",),

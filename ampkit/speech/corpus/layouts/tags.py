@@ -39,6 +39,10 @@ def is_emotion(word: str) -> bool:
     return _EMOTION.fullmatch(word) is not None
 
 
+def is_sex(word: str) -> bool:
+    return re.fullmatch(r"(fe)?males?|m|f|(wo)?m[ae]n|男|女", word, re.IGNORECASE) is not None
+
+
 def is_split(word: str) -> bool:
     """Tell whether a name is a split's, such as val, train_set or dev-clean."""
     split = SPLIT.match(word)

@@ -16,6 +16,7 @@ from ampkit.speech.corpus.manifest import Entry, Manifest, Source
 _ENDINGS = (".normalized.txt", ".txt", ".lab", ".original.txt")
 CHAPTER_ENDINGS = (".trans.txt", ".trans.tsv")  # These files have a line for each clip.
 _MICROPHONE = re.compile(r"_mic[12]$")  # VCTK 0.92 has each sentence from two microphones.
+_TEXT_FOLDER = re.compile(r"(txt|text|transcript|transcription|prompt)s?", re.IGNORECASE)
 _TIMED = re.compile(r"[\d.]+\s+[\d.]+\s+\S")
 _TIMIT_SPAN = re.compile(r"^0 \d{4,} (?=\S+ \S)")  # TIMIT's texts begin with a range of samples.
 
@@ -80,6 +81,7 @@ class _Pairing:
         self._beside: dict[tuple[Path, str], list[_Text]] = defaultdict(list)
         self._parallel: dict[tuple[_Place, str], list[_Text]] = defaultdict(list)
         self._anywhere: dict[str, list[_Text]] = defaultdict(list)
+        self._shared: dict[str, list[_Text]] = defaultdict(list)
         audio_folders = {path.parent for path in audio}
         for text in self._all:
             folder, clip = text.file.parent, folded(text.clip)
@@ -87,6 +89,9 @@ class _Pairing:
             # A text among other audio is for that folder's speaker, and not for another's clip.
             if folder not in audio_folders:
                 self._anywhere[clip].append(text)
+                # Speakers who read the same prompts may share one folder of texts.
+                if folder.parent == self._root and _TEXT_FOLDER.fullmatch(folder.name):
+                    self._shared[clip].append(text)
                 for place in _places(folder, self._root):
                     self._parallel[place, clip].append(text)
         self._uses = Counter(folded(_clip_name(path)) for path in audio)
@@ -123,6 +128,7 @@ class _Pairing:
                     found = found or self._parallel.get((place, clip), [])
             if not found and self._uses[clip] == 1:
                 found = self._anywhere.get(clip, [])
+            found = found or self._shared.get(clip, [])
             if found:
                 best = min(text.rank for text in found)
                 return [text for text in found if text.rank == best]

@@ -46,6 +46,7 @@ _BEFORE_YEAR = re.compile(r"\b(?:In|By|AD|year|[Ss]ince|[Uu]ntil|(?:[Ee]arly|[Ll
 # Years are written after these, where counts are written after a verb, or a verb and "to".
 _MAY_LEAD_TO_YEAR = re.compile(
     r"(?i)(?:\b(?:of|from|by|around|between|and|or|for|through|(?:it|year|date) (?:is|was)"
+    r"|years|built|erected|founded|published|dated|lived|reigned|ruled"
     r"|(?:\d{4}|back|prior|dat\w+) to|(?:in|from|until) about)|[^\w\s]|\A) ?\Z"
 )
 _COUNT_CUES = words(
