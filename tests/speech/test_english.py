@@ -82,6 +82,7 @@ def test_sentences_are_read_as_a_person_would(path):
         ("It dates to 1432.", "It dates to fourteen thirty two."),
         ("He reigned 1509-1547.", "He reigned fifteen oh nine to fifteen forty seven."),
         ("It was 1492.", "It was fourteen ninety two."),
+        ("july 1506", "july fifteen oh six"),
         ("Early in 1776 colonists met", "Early in seventeen seventy six colonists met"),
         ("After 1945 things changed", "After nineteen forty five things changed"),
         ("The $3 billion went", "The three billion dollars went"),

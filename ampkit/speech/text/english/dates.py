@@ -267,7 +267,7 @@ def year(match: Match) -> str | None:
 
 def _is_year(match: Match) -> bool:
     value, previous = int(match[0]), word_before(match)
-    if previous in tables.CALENDAR_NAMES or _BEFORE_YEAR.search(text_before(match)):
+    if previous.title() in tables.CALENDAR_NAMES or _BEFORE_YEAR.search(text_before(match)):
         return True
     if value > 2100:
         return False
