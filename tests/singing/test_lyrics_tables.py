@@ -74,3 +74,8 @@ def test_replacements_are_named_as_not_followed(tmp_path, caplog):
 def test_an_exported_table_is_in_the_voices_own_phonemes():
     table = {"read": ["R", "EH1", "D"], "read(2)": ["R", "IY1", "D"]}
     assert fit_table(table, {"r", "eh", "iy", "d"}, {"eh", "iy"}) == {"read": ["r", "eh", "d"]}
+
+
+def test_a_long_reading_in_kana_is_not_a_header(tmp_path):
+    (tmp_path / "x.table").write_text("誕生日 たんじょうび\n", "utf-8")
+    assert read_table(tmp_path / "x.table", None) == {"誕生日": ["たんじょうび"]}

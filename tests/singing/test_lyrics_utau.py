@@ -1,6 +1,6 @@
 import pytest
 
-from ampkit.singing.score import read_score
+from ampkit.errors import UsageError
 from ampkit.singing.score.lyrics import spell_lyrics
 from tests.singing.lyrics import ENGLISH, JAPANESE, PATH, melody, sing, spell, voice
 
@@ -12,6 +12,8 @@ from tests.singing.lyrics import ENGLISH, JAPANESE, PATH, melody, sing, spell, v
         ("si|ti|tu|hu|zya|sya|tyo", "し|ち|つ|ふ|じゃ|しゃ|ちょ"),
         ("chi|ti|tu|di", "ち|てぃ|とぅ|でぃ"),
         ("a|n|i|nn|N|n'", "あ|ん|い|ん|ん|ん"),
+        ("la|Li|lu|to-|kyo-", "ら|り|る|と|きょ"),
+        ("- k|か|R|- sh|shi|- n|na", "R|か|R|し|ん|な"),
         ("Sa|KU|ra,|A", "さ|く|ら|あ"),
         ("kanna|kon'ya|matcha|shimbun|tō", "かんな|こんや|まっちゃ|しんぶん|と"),
         ("sakura|+|+|kit|=te|kon|=ya", "さ|く|ら|きっ|て|こん|や"),
@@ -71,14 +73,10 @@ def test_romaji_follow_the_table_of_kana():
     assert spell("wo|ka", JAPANESE, {"を": "w o", "ka": "g a"})[0] == "w o|g a"
 
 
-@pytest.mark.parametrize(
-    ("name", "sung"),
-    [
-        ("cvvc.ust", "s a|k u|r a|N|d a"),
-        ("romaji_n.ust", "a|N|i"),
-        ("plus.ust", "s a|k u|r a"),
-        ("ust-bang/bang.ust", "r a|r a|r a|r a"),
-    ],
-)
-def test_reported_scores(shared, name, sung):
-    assert sing(read_score(shared / "inputs" / "scores" / name, None)[0], JAPANESE) == sung
+def test_la_has_an_l_if_the_voice_has_one():
+    assert spell("La|lu", voice("a u N", "l r")) == ("l a|l u", "")
+
+
+def test_a_refusal_says_that_romaji_were_tried():
+    with pytest.raises(UsageError, match=r"'love', which is not kana .* not taken for romaji"):
+        sing(melody("ら|love"), JAPANESE)

@@ -16,6 +16,9 @@ PINYIN = voice("a i ao an ian v", "n h x l")
         ("many|+|women|+", "m e|n i|w i|m i N"),
         ("many|+~|+*|-|+|+", "m e||||n i|"),
         ("man||R|=y|", "m e||R|n i|"),
+        ("man-|y|wo|-men|man -|R|y", "m e|n i|w i|m i N|m e|R|n i"),
+        ("‘man|=y’|「many」|＋", "m e|n i|m e|n i"),
+        ("(さ)|『く|ら』|ら♪|ら—|─", "s a|k u|r a|r a|r a|"),
         ("man|+|=y", "m e||n i"),
         ("many||man|+", "m e n i||m a N|"),
         ("さくら|+|+", "s a|k u|r a"),
@@ -26,12 +29,28 @@ PINYIN = voice("a i ao an ian v", "n h x l")
         ("かん|+|ら|+", "k a N||r a|"),
         ("さ|=く|=ー|=ら", "s a|k u||r a"),
         ("さ‿い|ら", "s a i|r a"),
+        ("n‿a|a‿i", "n a|a i"),
         ("さ‿man|=y", "s a m e|n i"),
         ("さ|=桜|=ら", "s a|?さ-桜-ら|r a"),
     ],
 )
 def test_a_word_is_sung_a_syllable_to_a_note(line, sung):
     assert spell(line, JAPANESE, WORDS) == (sung, "")
+
+
+def test_an_entry_may_be_in_capitals_or_give_kana():
+    table = {"MANY": "m e n i", "Ken": "k e N", "don’t": "d o N", "桜": "さくら", "A": "e i"}
+    sung = "m e|n i|k e N|d o N|s a|k u|r a|a"
+    assert spell("man|=y|ken|don't|桜|+|+|a", JAPANESE, table) == (sung, "")
+
+
+def test_a_word_is_not_divided_out_of_order():
+    assert spell("beautiful||+", ENGLISH)[0] == "b y uw||t ah f ah l"
+
+
+def test_a_hyphen_that_is_in_the_table_or_before_a_pause_joins_nothing():
+    assert spell("man-|y", JAPANESE, WORDS | {"man-": "m a"})[0] == "m a|w a i"
+    assert spell("ka-|AP|ki", JAPANESE)[0] == "k a|?AP|k i"
 
 
 def test_a_diphthong_stays_on_one_note_if_notes_are_short():
@@ -68,6 +87,8 @@ def test_a_word_that_is_pieced_together_from_other_words_is_named():
         ("well|=known|sky-blue|+", "w eh l|n ow n|s k ay|b l uw"),
         ("la|=la|=la|Ooo|Ahhh|'n'|’", "l aa|l aa|l aa|uw|aa|ah n|"),
         ("Glo|=o|=o|=ri|=a", "g l ao|||r iy|ah"),
+        ("man-y|+", "m eh|n iy"),
+        ("the|l‿ah‿v", "dh ah|l ah v"),
         ("hello||", "hh ah|l ow|"),
         ("read[r iy d]|reading[r eh d ih ng]|+", "r iy d|r eh|d ih ng"),
         ("read[r eh d ih ng]|=ing", "r eh|d ih ng"),
@@ -85,6 +106,7 @@ def test_english_needs_no_table(line, sung):
     ("line", "sung", "warning"),
     [
         ("heaven", "hh eh v ah n", "'heaven' in bar 1. Such a word has more syllables"),
+        ("star-span|=gled", "s t aa r|s p ae ng g ah l d", "has more syllables than notes"),
         ("chi|=ld", "ch ay l d|", "'chi-ld' in bar 1. Such a word has fewer syllables"),
         ("reign|=eth|hop|=eth", "r ey|n ih th|hh ow|p ih th", "'hop-eth' in bar 3. Such a word is"),
         ("dream|=song", "d r iy m|s ao ng", "sung from its parts"),
@@ -104,7 +126,7 @@ def test_a_coda_waits_for_the_end_of_its_melisma():
 
 def test_no_syllable_of_an_unknown_word_is_sung_as_a_word_or_a_phoneme():
     assert spell("man|=zq|=er|=y", ENGLISH)[0] == "|".join(4 * ["?man-zq-er-y"])
-    with pytest.raises(UsageError, match="bar 2 has the lyric 'man-zq-er'"):
+    with pytest.raises(UsageError, match=r"bar 2 has the lyric 'man-zq-er'.* or CMUdict"):
         sing(melody("the|man|=zq|=er"), ENGLISH)
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ampkit.errors import BadFile
 from ampkit.singing.labels.from_score import Repertoire, labels_from_score
 from ampkit.singing.phonemes import PhonemeClasses
+from ampkit.singing.score.lyrics.words import join_at_hyphens
 from tests.singing.sequences import (
     BEAT,
     lyrics_of,
@@ -146,6 +147,7 @@ def test_what_is_not_followed_is_named(read, events, cause):
         ("man-|y|a|time", "man=y a time"),
         ("man|-y|a|time", "man=y a time"),
         ("man- |y |a |time", "man=y a time"),
+        ("man|y ", "man=y"),
         ("man|y |a\r|time ", "man=y a time"),
         ("\\man|y| a|/time|\\ne|ver", "man=y a time ne=ver"),
         ("{@LATIN}man|y\\r|a |time\n", "man=y a time"),
@@ -156,7 +158,8 @@ def test_what_is_not_followed_is_named(read, events, cause):
     ],
 )
 def test_the_marks_of_words_and_lines_are_read(read, lyrics, expected):
-    assert words(read(midi(tune(*lyrics.split("|"))))[0]) == expected
+    notes, _ = read(midi(tune(*lyrics.split("|"))))
+    assert words(join_at_hyphens(notes, ())) == expected
 
 
 @pytest.mark.parametrize("offsets", [(-7, 5, -3, 9), (-70, -50, -55, -50), (0, -70, 0, 0)])

@@ -123,7 +123,7 @@ def test_any_usual_encoding(tmp_path, encoding):
         ("GB2312", "gb18030", "啦"),
         ("Big5", "big5", "啦"),
         ("EUC-KR", "cp949", "라"),
-        ("Shift_JIS", "cp932", "①あ～"),
+        ("Shift_JIS", "cp932", "③あ～"),
         ("windows-1251", "utf-8", "ля"),
     ],
 )

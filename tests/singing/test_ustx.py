@@ -78,7 +78,7 @@ def test_rests_and_breaths_are_silent_but_not_in_chinese(read):
         notes = (ustx_note(n, 1, lyric=lyric) for n, lyric in enumerate(lyrics))
         return [x.lyric for x in read(ustx(clip(*notes)))[0]]
 
-    assert sung("あ", "R", "息", "", "い", "i R") == ["あ", "", "い", ""]
+    assert sung("あ", "R", "息", "ブレス1", "", "い", "i R") == ["あ", "", "い", ""]
     assert sung("呼", "吸", "R", "休", "息") == ["呼", "吸", "", "休", "息"]
 
 

@@ -20,7 +20,7 @@ from ampkit.singing.labels import (
 from ampkit.singing.labels.contexts import full_context_labels
 from ampkit.singing.phonemes import REST, SILENCES, PhonemeClasses
 from ampkit.singing.score import MIDI_SUFFIXES
-from ampkit.singing.score.lyrics import lyric_phonemes
+from ampkit.singing.score.lyrics import is_arpabet, is_japanese, lyric_phonemes
 from ampkit.singing.score.melody import Note
 
 _FRAMING_REST = 0.5  # Seconds of rest around a score, since every training phrase has rests too.
@@ -124,6 +124,10 @@ def _note_problems(note: Note, voice: Repertoire, path: Path) -> Iterator[Proble
     words = note.lyric.split()
     if phonemes is None and not (note.lyric.isascii() and len(words) > 1):
         cause = f"{bar} has the lyric {note.lyric[:40]!r}, which is not kana or in a table"
+        if is_arpabet(voice.vowels):
+            cause += " or CMUdict"
+        elif is_japanese(voice.phonemes, voice.vowels) and note.lyric.isascii():
+            cause += ", and is not taken for romaji"
         remedy = "Write its phonemes with spaces between, or name a table that has it with table="
         yield Problem(path, cause, remedy, note.line)
         return

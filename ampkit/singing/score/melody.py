@@ -1,5 +1,6 @@
 """A melody as it is written, whatever file it came from, and the units of pitch."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,6 +8,10 @@ from numpy.typing import NDArray
 
 DEFAULT_TEMPO = 120.0
 ELISION = "‿"  # Joins two words' syllables that are sung on one note, as in "the‿old".
+LETTER = "[A-Za-zÀ-ɏͰ-ԯḀ-ỿ'’]"  # A pattern for a letter of an alphabet, which kana are not.
+# Hyphens that join syllables. After kana one is a long vowel, and in UTAU's "a -" it is silence.
+ENDS_IN_HYPHEN = re.compile(f"(?:{LETTER}|{LETTER}{{2}} )[-‐‑\u00ad]$")
+STARTS_WITH_HYPHEN = re.compile(f"[-‐‑\u00ad]{LETTER}")
 TOO_LONG = "Check its tempo, or split it into songs"
 TEMPI = (1, 1000)  # The slowest and the fastest tempo that is accepted.
 

@@ -169,6 +169,7 @@ PRINTED_FLAT = note("C4", 4, "あ", "<accidental>flat</accidental>")
         (notated("<ornaments><mordent/></ornaments>"), "an ornament"),
         (notated('<glissando type="start"/>'), "a glissando or a slide"),
         (PIANO + WHOLE, "a dynamic mark"),
+        (WHOLE.replace("<note>", '<note dynamics="0">'), "a dynamic mark"),
         (HAIRPIN + WHOLE, "a dynamic mark"),
         (words("dolce") + WHOLE, "a direction in words ('dolce')"),
         (flagged("grace", note("D4", 0)) + WHOLE, "a grace note"),
@@ -206,25 +207,3 @@ def test_of_the_accompaniments_marks_only_a_fermata_is_named(tmp_path):
 def test_a_refusal_names_its_cause(tmp_path, bar, cause):
     with pytest.raises(BadFile, match=cause):
         read(tmp_path, [bar])
-
-
-@pytest.mark.parametrize(
-    ("name", "lyrics", "seconds"),
-    [
-        ("tempo-text/circa", "ら" * 8, [1] * 8),
-        ("tempo-text/range", "ら" * 8, [1] * 8),
-        ("tempo-text/words", "ら" * 8, [1] * 8),
-        ("cue-notes/intro", "ら" * 4, [2] + [0.5] * 4),
-        ("cue-notes/interlude", "ら" * 8, [0.5] * 4 + [2] + [0.5] * 4),
-        ("verse-names/named", "ららららまままま", [0.5] * 8),
-        ("verse-names/named-uneven", "らららまなまま", [0.5] * 8),
-        ("verse-names/numbered", "ららららまままま", [0.5] * 8),
-        ("swing/swing", "ら" * 8, [1 / 3, 1 / 6] * 4),
-        ("syllabic", "manywomen", [0.5] * 4),
-        ("elision", "さ‿いら", [1, 1]),
-    ],
-)
-def test_scores_modelled_on_bug_reports(shared, name, lyrics, seconds):
-    notes, _ = read_score(shared / "inputs" / "scores" / f"{name}.musicxml", None)
-    assert "".join(x.lyric for x in notes) == lyrics
-    assert [x.seconds for x in notes] == pytest.approx(seconds)

@@ -20,7 +20,22 @@ def tempi(folder, *marks):
 
 @pytest.mark.parametrize(
     "text",
-    ["c. 60", "ca.60", "circa 60", "60-66", "60–66", "60 to 66", "~60", "(60)", "６０", "60,0"],
+    [
+        "c. 60",
+        "ca.60",
+        "circa 60",
+        "60-66",
+        "60–66",
+        "60 to 66",
+        "~60",
+        "(60)",
+        "６０",
+        "60,0",
+        "≈ 60",
+        "±60",
+        "aprox. 60",
+        "大约60",
+    ],
 )
 def test_the_number_of_a_metronome_mark(tmp_path, text):
     assert tempi(tmp_path, direction(metronome(text))) == ([60], [])
@@ -82,16 +97,30 @@ def test_the_note_of_a_metronome_mark(tmp_path, inside, expected):
             "BPM 60",
             "Tempo: 60",
         ),
+        *("Andante 60", "Slowly (c. 60-66)", "ca. 60", "♩: 60", "¼ = 60", "速度=60", "J = 60"),
+        *("negra = 60", "quarter note 60", "crotchet equals 60", "60 quarter notes per minute"),
     ],
 )
 def test_a_tempo_in_words(tmp_path, text):
     assert tempi(tmp_path, words(text)) == ([60], [])
 
 
-@pytest.mark.parametrize("text", ["see mm. 12-16", "Verse 2", "La = 440", "fast gesprochen"])
+@pytest.mark.parametrize(
+    "text", ["see mm. 12-16", "Verse 2", "La = 440", "fast gesprochen", "c. 1820"]
+)
 def test_other_words_are_no_tempo(tmp_path, text):
     expected = [f"bar 2 has a direction in words ({text!r})"]
     assert tempi(tmp_path, tempo(90), words(text)) == ([90, 90], expected)
+
+
+@pytest.mark.parametrize("text", ["c. 60", "60-66", "6e1"])
+def test_a_sounding_tempo_that_is_not_a_plain_number(tmp_path, text):
+    assert tempi(tmp_path, tempo(90), tempo(text)) == ([90, 60], [])
+
+
+@pytest.mark.parametrize("text", ["Andante 2", "Andante to bar 60", "Andante (1820)"])
+def test_another_number_after_a_term_is_not_its_rate(tmp_path, text):
+    assert tempi(tmp_path, words(text))[0] == [84]
 
 
 def test_a_link_is_no_tempo(tmp_path):

@@ -42,6 +42,11 @@ def sung(folder, *bars):
         ('number="1" name="verse"', 'number="2" name="verse"'),
         ('number="2"', 'number="3"'),
         ('time-only="1"', 'time-only="2"'),
+        ('number="first"', 'number="second"'),
+        ('number="0"', 'number="1"'),
+        ('number="verse1_P1"', 'number="verse2_P1"'),
+        ('number="1" name="a"', 'number="1" name="b"'),
+        ('number="1" name="chorus"', 'number="2" name="chorus"'),
     ],
 )
 def test_uneven_verses_under_any_names(tmp_path, labels):
@@ -52,6 +57,14 @@ def test_uneven_verses_under_any_names(tmp_path, labels):
 @pytest.mark.parametrize("label", ["", 'number="1"'])
 def test_verses_that_are_not_told_apart_go_by_their_order(tmp_path, label):
     assert sung(tmp_path, underlaid("a b", "c d", labels=[label] * 2) + REPEAT) == "a b c d"
+
+
+@pytest.mark.parametrize(
+    ("written", "read_as"),
+    [("1 ら", "ら"), ("①ら", "ら"), ("Verse 1: ら", "ら"), ("1つ", "1つ"), ("さ_い", "さ‿い")],
+)
+def test_typed_labels_and_elisions_in_a_lone_verse(tmp_path, written, read_as):
+    assert sung(tmp_path, note("C4", 4, written)) == read_as
 
 
 def test_time_only_names_the_passes(tmp_path):

@@ -60,7 +60,7 @@ def resolve_aliases(
     vowel = ""  # The sound that the note before ends on, as an alias would name it.
     following = [*aliases[1:], None]
     for note, lyric, alias, after in zip(notes, lyrics, aliases, following, strict=True):
-        if note.pitch is None or (alias and alias.follows_vowel and _ENDING.fullmatch(alias.sound)):
+        if note.pitch is None or (alias and _is_silent(alias, after)):
             _add_rest(result, note)
             vowel = ""
             continue
@@ -112,12 +112,21 @@ def _is_sound(alias: _Alias, japanese: bool) -> bool:
         return True
     if not japanese:
         return False
+    if alias.before == "-" and _CONSONANT.fullmatch(alias.sound):
+        return True
     leads_out = _CONSONANT.fullmatch(alias.sound) or _ENDING.fullmatch(alias.sound)
     return bool(alias.phonemes or (alias.follows_vowel and (leads_out or alias.sound == "・")))
 
 
 def _may_be_phonemes(alias: _Alias, known: Collection[str]) -> bool:
     return not alias.suffix and all(x in known for x in f"{alias.before} {alias.sound}".split())
+
+
+def _is_silent(alias: _Alias, after: _Alias | None) -> bool:
+    """Tell whether a note stands in a rest: "a R" ends a phrase, and "- k" leads into one."""
+    if alias.follows_vowel:
+        return bool(_ENDING.fullmatch(alias.sound))
+    return alias.before == "-" and not alias.phonemes and _is_transition(alias, after)
 
 
 def _is_transition(alias: _Alias, after: _Alias | None) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from ampkit import dictionary
 from ampkit.singing.score.lyrics.arpabet import base, cmudict_form, is_vowel
-from ampkit.singing.score.lyrics.tables import APOSTROPHES, PUNCTUATION, Table, variants
+from ampkit.singing.score.lyrics.tables import Table, variants
+from ampkit.singing.score.lyrics.words import APOSTROPHES, PUNCTUATION
 
 _LONGEST_WORD = 60  # In characters. It bounds the search for a word's parts.
 _SHORTEST_PART = 3  # CMUdict has most pairs of letters, as names or abbreviations.
@@ -90,7 +91,8 @@ class English:
         word = "".join(parts)
         if word not in self._table:
             word = next((name for name, form in _CALLS.items() if re.fullmatch(form, word)), word)
-        readings = self._spelled(word) or self._spelled("-".join(parts)) or self._inflected(word)
+        readings = self._spelled(word) or self._spelled("-".join(parts))
+        readings = readings or self._spelled(word.replace("-", "")) or self._inflected(word)
         if not readings:
             return None
         reading = min(readings, key=lambda x: (x.syllables != notes, x.syllables != len(parts)))
@@ -103,10 +105,11 @@ class English:
 
     def _compound(self, parts: Sequence[str]) -> Reading | None:
         """Read "la-la-la" or "day-star" as the words that it is made of."""
-        if len(parts) == 1:
-            words = [[word] for word in re.split("[-–—]+", parts[0])]
-            return self._joined(words, "") if len(words) > 1 else None
-        if len(set(parts)) == 1:
+        # A hyphen inside a syllable, as in "star-span" "gled", is between two words.
+        words = [word.split("|") for word in re.split("[-–—]+", "|".join(parts))]
+        if len(words) > 1:
+            return self._joined(words, "")
+        if len(parts) > 1 and len(set(parts)) == 1:
             return self._joined([[part] for part in parts], "")
         for cut in range(1, len(parts)):
             halves = [parts[:cut], parts[cut:]]

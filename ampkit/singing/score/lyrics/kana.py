@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Collection
 
+from ampkit.singing.score.lyrics.words import SILENT_MARK
+
 _ROWS = {
     "": "あいうえお",
     "k": "かきくけこ",
@@ -51,8 +53,6 @@ _MORAE = {
 }
 _MORA = re.compile(f"(.)([{''.join([*_SMALL_VOWELS, *_GLIDES])}]?)")
 _HIRAGANA = {code: code - 0x60 for code in range(ord("ァ"), ord("ヴ") + 1)}
-# Long-vowel marks add no phoneme, and neither does punctuation.
-_SILENT_MARKS = re.compile(r"[\s\-ー―‐~〜+*_、。,.!?'’・「」]")
 # Small kana belong to the mora before them, and ん, っ and ー to the syllable before them.
 _WRITTEN_MORA = re.compile(".[ぁぃぅぇぉゎゃゅょァィゥェォヮャュョ]*")
 _WRITTEN_SYLLABLE = re.compile(".[ぁぃぅぇぉゎゃゅょァィゥェォヮャュョんっンッー]*")
@@ -78,7 +78,7 @@ def lyric_phonemes(lyric: str, known: Collection[str]) -> list[str] | None:
     """
     if all(word in known for word in lyric.split()):
         return lyric.split()
-    kana = _SILENT_MARKS.sub("", unicodedata.normalize("NFKC", lyric)).translate(_HIRAGANA)
+    kana = SILENT_MARK.sub("", unicodedata.normalize("NFKC", lyric)).translate(_HIRAGANA)
     if not all(character in _MORAE for character in kana):
         return None
     return [phoneme for mora in _MORA.findall(kana) for phoneme in _mora(*mora) if phoneme]
@@ -91,7 +91,7 @@ def is_kana(lyric: str) -> bool:
 def divide_kana(word: str, notes: int) -> list[str]:
     """Divide a word between at most `notes` notes: by morae if each gets one, else by syllables."""
     word = unicodedata.normalize("NFKC", word)
-    word = "".join(x for x in word if x == "ー" or not _SILENT_MARKS.match(x))
+    word = "".join(x for x in word if x == "ー" or not SILENT_MARK.match(x))
     parts, morae = _WRITTEN_SYLLABLE.findall(word), _WRITTEN_MORA.findall(word)
     if len(parts) > 1 and len(morae) <= notes:
         return morae
@@ -102,7 +102,7 @@ def divide_kana(word: str, notes: int) -> list[str]:
 
 def stray_marks(lyric: str) -> bool:
     """Tell whether kana come with punctuation, or with a look-alike of the long-vowel mark."""
-    marks = _SILENT_MARKS.findall(unicodedata.normalize("NFKC", lyric))
+    marks = SILENT_MARK.findall(unicodedata.normalize("NFKC", lyric))
     return not lyric.isascii() and any(mark not in "ー " for mark in marks)
 
 

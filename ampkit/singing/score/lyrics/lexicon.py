@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ampkit.singing.score.lyrics import arpabet
 from ampkit.singing.score.lyrics.english import English, plain_word
-from ampkit.singing.score.lyrics.kana import divide_kana, is_kana
+from ampkit.singing.score.lyrics.kana import divide_kana, is_kana, lyric_phonemes
 from ampkit.singing.score.lyrics.romaji import Romaji, is_japanese
 from ampkit.singing.score.lyrics.syllables import count_syllables, divide
 from ampkit.singing.score.lyrics.tables import Table, look_up
@@ -130,8 +130,11 @@ class Lexicon:
     def _entry(self, text: str) -> Sequence[str] | None:
         """Return the table's phonemes, unless they are CMUdict's, which `English` reads."""
         entry = look_up(self._table, text)
-        if not entry or self._notation is None:
-            return entry
+        if not entry:
+            return None
+        if self._notation is None:
+            # An entry may be a reading in kana, as in "桜 さくら".
+            return lyric_phonemes(" ".join(entry), self._known) or entry
         is_word = _is_latin(text) and entry is self._table.get(plain_word(text))
         if is_word and arpabet.has_stress(entry) and self._table_has_words:
             return None
@@ -144,6 +147,8 @@ class Lexicon:
             return self._notation.fit(names) if self._notation else names
         if self._english and text.lower() in _ALSO_WORDS:
             return None
+        if self._romaji and "l" in self._known and re.fullmatch("l[aiueo]", plain_word(text)):
+            return list(plain_word(text))
         if self._romaji and (text == "n" or (self._romaji.words and text in tuple("AIUEO"))):
             return None
         return names if text in self._known else None

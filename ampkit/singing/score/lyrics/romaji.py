@@ -9,8 +9,7 @@ import jaconv
 
 from ampkit.singing.phonemes import UNDEFINED
 from ampkit.singing.score.lyrics.kana import is_kana, lyric_phonemes
-from ampkit.singing.score.lyrics.tables import APOSTROPHES, PUNCTUATION
-from ampkit.singing.score.lyrics.words import PAUSES
+from ampkit.singing.score.lyrics.words import APOSTROPHES, PAUSES, PUNCTUATION
 
 _PHONEMES = {*"aiueokstnhmyrwgzdbpfjv", "sh", "ch", "ts", *(f"{x}y" for x in "ktnhmrgdbpfv")}
 _SYLLABLE = r"(?:[kgnhbpmrsztdjf]y[auo]|(?:sh|ch|ts|dz|[kgsztdnhbpmyrwfjv])?[aiueo])"
@@ -21,11 +20,8 @@ _MORA = re.compile(
     r"|(?P<nasal>nn(?![aiueoy])|n'?|m(?=[bpm]))"
     r"|(?P<closure>(?P<doubled>[kstpgzdbfhj])(?=(?P=doubled))|t(?=ch))"
 )
-_MISREAD = {
-    "we": "うぇ",
-    "dzu": "づ",
-    "yi": "い",
-}  # jaconv has no kana, or the wrong ones, for these.
+# jaconv has no kana, or the wrong ones, for these.
+_MISREAD = {"we": "うぇ", "dzu": "づ", "yi": "い"}
 _LOANS = {"ti": "てぃ", "tu": "とぅ", "di": "でぃ", "du": "どぅ", "dyu": "でゅ", "tyu": "てゅ"}
 _HEPBURN = re.compile("sh|ch|tsu|j[aiuo]|fu")
 _KUNREI = re.compile("[sz][iy]|ty[ao]|(?<![sc])hu")
@@ -54,7 +50,9 @@ def to_kana(word: str, *, hepburn: bool = False) -> str | None:
             return exceptions.get(mora[0]) or jaconv.alphabet2kana(mora[0])
         return "ん" if mora["nasal"] else "っ"
 
-    kana, morae = _MORA.subn(convert, word.strip(PUNCTUATION).lower())
+    # "la" is sung as ら. A longer word with an l, such as "love", is not Japanese.
+    word = re.sub("^l(?=[aiueo]$)", "r", word.strip(PUNCTUATION).lower())
+    kana, morae = _MORA.subn(convert, word)
     return kana if morae and is_kana(kana) else None
 
 

@@ -15,7 +15,13 @@ from ampkit.singing.score.lyrics.kana import is_kana, lyric_phonemes
 from ampkit.singing.score.lyrics.lexicon import Lexicon
 from ampkit.singing.score.lyrics.romaji import is_japanese
 from ampkit.singing.score.lyrics.tables import Table, look_up
-from ampkit.singing.score.lyrics.words import AS_PHONEMES, Remark, gather_words, holds_vowel
+from ampkit.singing.score.lyrics.words import (
+    AS_PHONEMES,
+    Remark,
+    gather_words,
+    holds_vowel,
+    join_at_hyphens,
+)
 from ampkit.singing.score.melody import ELISION, Note
 
 _LONGEST_NAME = 40  # Characters of a word that a message shows.
@@ -35,6 +41,7 @@ def spell_lyrics(
     vowels = vowels or set(filter(is_vowel, known))
     notes, remarks = resolve_aliases(notes, table, known, japanese=is_japanese(known, vowels))
     remarks += [Remark(_NUMBERED, x.lyric, x) for x in notes if re.fullmatch(r"\+\d+", x.lyric)]
+    notes = join_at_hyphens(notes, table)
     words = gather_words(notes, partial(_split, table=table, known=known, vowels=vowels))
     lexicon = Lexicon(table, known, vowels, words)
     sounds: dict[int, list[str]] = defaultdict(list)
@@ -62,6 +69,10 @@ def _split(lyric: str, table: Table, known: Collection[str], vowels: Collection[
     """Cut a lyric at its elisions, and at its spaces unless they are between phonemes."""
     if lyric in table or lyric.startswith(AS_PHONEMES):
         return [lyric]
+    # In MuseScore the space bar moves on, so phonemes are typed with no-break spaces between them.
+    names = lyric.split(ELISION)
+    if all(name in known for name in names) and not all(name in vowels for name in names):
+        return [" ".join(names)]
     texts = []
     for part in lyric.split(ELISION):
         tokens = part.split()

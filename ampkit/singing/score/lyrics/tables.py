@@ -12,6 +12,7 @@ from ampkit import limits
 from ampkit.errors import BadFile
 from ampkit.io import content_lines, open_file, read_text, unquote
 from ampkit.singing.score.lyrics.arpabet import Notation, has_stress, is_arpabet
+from ampkit.singing.score.lyrics.words import APOSTROPHES, PUNCTUATION
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +20,9 @@ log = logging.getLogger(__name__)
 Table = Mapping[str, Sequence[str]]
 Entry = tuple[int, str, list[str]]  # The line, the lyric and its phonemes.
 
-PUNCTUATION = ' ,.!?;:"“”„«»¿¡()-–—…_*'
-APOSTROPHES = str.maketrans("’‘ʼ`´", "'''''")
-
 _CMUDICT_COMMENT = ";;;"
 # A header or title is recognised by a word of five letters or more, which no phoneme has.
-_HEADING = re.compile(r"\S{5,}|\S+ (.* )?[^\W\d_]{5,}( .*)?")
+_HEADING = re.compile(r"\S{5,}|\S+ (.* )?[^\W\d_ぁ-ー]{5,}( .*)?")
 _BARRED = re.compile(r"\|?\s*+[^\s|]++\s*+\|(?!\\)")  # "|\" is a phoneme of X-SAMPA.
 _RULE = re.compile(r"(sep=)?\|[-:| ]*")  # An empty row, or a line of Markdown's or of Excel's.
 _YAML_DEPTH = 10  # A dictionary needs 4.
@@ -65,10 +63,11 @@ def look_up(table: Table, lyric: str) -> Sequence[str] | None:
     """Return a lyric's phonemes, ignoring punctuation and capitals if need be."""
     bare = lyric.strip(PUNCTUATION)
     plain = bare.lower().translate(APOSTROPHES)
-    for form in (lyric, bare, bare.lower(), plain):
-        if form in table:
-            return table[form]
-    return None
+    forms = [lyric, bare, bare.lower(), plain, plain.strip(PUNCTUATION + "'")]
+    # In a short entry, such as `A` or `AP`, the capitals matter.
+    if len(plain) > 2:
+        forms += [plain.upper(), plain.capitalize(), plain.replace("'", "’")]
+    return next((table[form] for form in forms if form in table), None)
 
 
 def variants(table: Table, word: str) -> list[Sequence[str]]:

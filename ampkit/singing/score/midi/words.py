@@ -23,7 +23,7 @@ _LANGUAGE_TAG = re.compile(rb"\{@\w+\}")
 # A backslash and a letter is an escape only at the end: in a .kar file, "\never" starts a verse.
 _LINE_END = re.compile(r"\\[rn]\Z")
 _BOUNDARIES = " \u3000/\\"
-# Spaces are taken to mark the words if they, or line breaks, follow this share of the syllables.
+# Spaces are taken to mark the words if that makes this many words for each syllable, or more.
 _SPACED_SHARE = 0.2
 _REACH = 0.5  # How far a syllable may be from the start of its note, in quarter notes.
 
@@ -65,8 +65,8 @@ def decode_texts(texts: Sequence[bytes], path: Path, encoding: str | None) -> li
 def syllables(events: Sequence[tuple[float, str]]) -> list[Syllable]:
     """Read one track's lyric events.
 
-    A hyphen joins two syllables, as in "man-" "y". Where spaces mark the words, so does the lack
-    of one, as in "man" "y ". In a track that has neither, every syllable is a word.
+    Where spaces mark the words, the lack of one joins two syllables, as in "man" "y ". Hyphens
+    stay in the text, since they mean the same in every format.
     """
     found: list[tuple[float, str, bool]] = []  # The last item says if a boundary comes before.
     boundary, has_spaces = True, False
@@ -80,23 +80,20 @@ def syllables(events: Sequence[tuple[float, str]]) -> list[Syllable]:
             boundary = not marked.endswith(text)
         elif marked:
             boundary = True
-    boundaries = sum(boundary for _, _, boundary in found[1:])
-    spaced = has_spaces and boundaries >= _SPACED_SHARE * (len(found) - 1)
+    words = sum(boundary for _, _, boundary in found)
+    spaced = has_spaces and words >= _SPACED_SHARE * len(found)
 
     result = []
-    last, apart = "", True
+    apart = True
     for beat, text, boundary in found:
         apart = apart or boundary
         if not any(character.isalnum() for character in text):
             # A mark that holds the vowel, such as - or +, does not end the word around it.
             result.append(Syllable(beat, text, continues_word=False))
             continue
-        hyphenated = _ends_in_hyphen(last) or _starts_with_hyphen(text)
-        joined = hyphenated or (spaced and not apart and not _is_syllabic(text))
-        bare = text[:-1] if _ends_in_hyphen(text) else text
-        bare = bare[1:] if _starts_with_hyphen(text) else bare
-        result.append(Syllable(beat, bare, joined and bool(last)))
-        last, apart = text, False
+        joined = spaced and not apart and not _is_syllabic(text)
+        result.append(Syllable(beat, text, joined))
+        apart = False
     return result
 
 
@@ -139,15 +136,6 @@ def _nearest(onsets: Sequence[float], beat: float) -> int:
     if after == len(onsets) or (after and beat - onsets[after - 1] < onsets[after] - beat):
         return after - 1
     return after
-
-
-def _ends_in_hyphen(text: str) -> bool:
-    """Tell "man-" from UTAU's "a -", and from a kana with a hyphen for its long-vowel mark."""
-    return text.endswith("-") and not text.endswith(" -") and not _is_syllabic(text)
-
-
-def _starts_with_hyphen(text: str) -> bool:
-    return text.startswith("-") and not text.startswith("- ") and not _is_syllabic(text)
 
 
 def _is_syllabic(text: str) -> bool:

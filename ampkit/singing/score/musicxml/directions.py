@@ -15,16 +15,12 @@ from ampkit.singing.score.musicxml.measures import Mark, Measure, decimal
 
 _TYPES = {"long": 16, "breve": 8, "whole": 4, "half": 2, "quarter": 1, "eighth": 0.5, "8th": 0.5}
 _TYPES |= {"16th": 0.25, "32nd": 0.125, "64th": 0.0625, "doublewhole": 8}
-_WORDS = _TYPES | {
-    "w": 4,
-    "h": 2,
-    "q": 1,
-    "e": 0.5,
-    "x": 0.25,
-}  # As in Finale's and Sibelius's fonts.
+# The letters are notes in Finale's and Sibelius's fonts, and a scanner takes ♩ for J.
+_WORDS = _TYPES | {"w": 4, "h": 2, "q": 1, "e": 0.5, "x": 0.25, "j": 1, "qtr": 1}
 _WORDS |= {"semibreve": 4, "minim": 2, "crotchet": 1, "quaver": 0.5, "semiquaver": 0.25}
 _WORDS |= {"halbe": 2, "viertel": 1, "achtel": 0.5, "blanche": 2, "noire": 1, "croche": 0.5}
 _WORDS |= {"1/2": 2, "1/4": 1, "3/8": 1.5, "1/8": 0.5, "sixteenth": 0.25}
+_WORDS |= {"blanca": 2, "negra": 1, "corchea": 0.5, "minima": 2, "semiminima": 1, "croma": 0.5}
 _WORDS |= {
     "二分音符": 2,
     "四分音符": 1,
@@ -43,16 +39,18 @@ _GLYPHS = {
     "♫": "{0.5}{0.5}",
     "♬": "{0.25}{0.25}",
     "\U0001d16d|\uecb7|\ue1e7|[·・]|(?:met)?augmentationdot": ".",
-    "≈|≒|≃|≅": "=",
+    "≈|≒|≃|≅|\\bequals\\b": "=",
+    "⁄": "/",
 }
 _SMUFL_NAME = re.compile(rf"(?:met)?note({'|'.join(_TYPES)})(?:up|down)?")
 _NAMED = rf"(dotted[- ]|付点)?({'|'.join(sorted(_WORDS, key=len, reverse=True))})([dk]|[- ]note)?"
-_NAME_ON_LEFT = re.compile(rf"(?<![a-z\d/]){_NAMED}(?=[ .]{{0,4}}=)")
+_NAME_ON_LEFT = re.compile(rf"(?<![a-z\d/]){_NAMED}(?=[ .]{{0,4}}=|(?<=note) \d)")
 _NAME_ON_RIGHT = re.compile(rf"(?<== ){_NAMED}(?![\w/]|\.? ?\d)")
 
 _NOTE = r"\{([\d.]{1,20})\}((?: ?\.){0,3})"
 _NOTES = r"(?:\{[\d.]{1,20}\}[ .+‿⁀_3]{0,8}){1,4}"
-_ABOUT = r"(?:(?:c|ca|cca|circa|approx|approximately|about|around|env|environ|etwa|約|~)\.? ?)?"
+_CIRCA = r"(?:c|ca|cca|circa|approx|approximately|about|around|env|environ|etwa|約|~)\.? ?"
+_ABOUT = f"(?:{_CIRCA})?"
 _NUMBER = r"(?P<number>\d{1,9}(?:[.,]\d{1,9})?)(?![\d/:%]|st|nd|rd|th)"
 _RANGE = r"(?: ?(?:[-–—~〜]|to) ?\d{1,4})?"
 _EQUATION = re.compile(rf"(?P<left>{_NOTES})\s?=\s?(?P<right>{_NOTES})")
@@ -60,12 +58,15 @@ _EQUATION = re.compile(rf"(?P<left>{_NOTES})\s?=\s?(?P<right>{_NOTES})")
 _LIKELY = rf"{_ABOUT}(?=\d{{2,3}}(?!\d)){_NUMBER}"
 _RATES = [
     re.compile(rf"(?P<notes>{_NOTES})\s?{_ABOUT}=\s{{0,2}}[(\[]?{_ABOUT}{_NUMBER}"),
-    re.compile(rf"(?P<notes>\{{[\d.]{{1,20}}\}}[ .]{{0,4}}){_LIKELY}"),
+    # Every language has its own words and signs for "about".
+    re.compile(rf"(?P<notes>{_NOTES})=[^\d{{\n]{{0,12}}{_LIKELY}"),
+    re.compile(rf"(?P<notes>\{{[\d.]{{1,20}}\}}[ .]{{0,4}})(?:[-–:] ?)?{_LIKELY}"),
     re.compile(rf"(?<![\d.,]){_LIKELY}{_RANGE} = (?P<notes>{_NOTES})"),
-    re.compile(rf"(?<![\d.,]){_NUMBER}{_RANGE} ?(?:b\.?p\.?m|beats per min)"),
-    re.compile(rf"(?<![a-z])(?:bpm|m\. ?m\.?|mm|tempo|テンポ) ?[=:]? ?{_LIKELY}"),
+    re.compile(rf"(?<![\d.,]){_NUMBER}{_RANGE} ?(?:b\.?p\.?m|(?:beats|quarter notes) per min)"),
+    re.compile(rf"(?<![a-z])(?:bpm|m\. ?m\.?|mm|tempo|テンポ|速度) ?[=:]? ?{_LIKELY}"),
     # The note is in a font that was lost, or was never typed.
     re.compile(rf"(?:^|[^\w\s]) ?= ?{_LIKELY}", re.MULTILINE),
+    re.compile(rf"^\(?(?={_CIRCA}){_LIKELY}{_RANGE}\)?$", re.MULTILINE),
 ]
 # "mm. 12-16" are bars, where "M.M. 60" is Maelzel's metronome.
 _BARS = re.compile(r"\bmm\.? ?(?=\d)")

@@ -18,12 +18,15 @@ _AS_A_RHYTHM = (
     r"(?![a-z])(?! (?!feel|beat|time|tempo|style|rhythm|groove|eighth|quaver|sixteenth|semiquaver"
     r"|ballad|waltz|blues|rock|jazz|the |bpm)[a-z])"
 )
-_SWING = re.compile(rf"\b(?:swing|swung|shuffle){_AS_A_RHYTHM}|ス[ウ]?[ィイ]ング|シャッフル")
+_SWING = re.compile(
+    rf"\b(?:swing(?:ing)?|swung|shuffle|triplet feel){_AS_A_RHYTHM}|ス[ウ]?[ィイ]ング|シャッフル"
+)
 _STRAIGHT = re.compile(
     rf"\bstraight{_AS_A_RHYTHM}|\b(?:no|not|non|end|without|don't)[- ](?:sw[iu]ng|shuffle)"
     r"|\bswing off|\beven (?:8th|eighth|quaver|16th|sixteenth)"
 )
 _SIXTEENTHS = re.compile("16th|sixteenth|semiquaver|16分")
+_RATIO = re.compile(r"\b(?:(?P<long>[1-9]):(?P<short>[1-9])\b|(?P<percent>[5-8]\d) ?%)")
 _COMPOUND = Kind("swing in a metre that is already in threes", "It is sung as written")
 
 
@@ -85,8 +88,18 @@ def _printed(text: str) -> _Feel | None:
     if _STRAIGHT.search(text):
         return _EVEN
     if _SWING.search(text):
-        return _Feel(0.5 if _SIXTEENTHS.search(text) else 1.0, 2 / 3)
+        return _Feel(0.5 if _SIXTEENTHS.search(text) else 1.0, _share(text))
     return None
+
+
+def _share(text: str) -> float:
+    """Read the ratio in "Swing 3:2" or "Swing 60%". The usual one is 2:1."""
+    ratio = _RATIO.search(text)
+    if ratio is None:
+        return 2 / 3
+    if ratio["percent"]:
+        return int(ratio["percent"]) / 100
+    return int(ratio["long"]) / (int(ratio["long"]) + int(ratio["short"]))
 
 
 def _has_pairs(measure: Measure, feel: _Feel) -> bool:

@@ -9,7 +9,6 @@ from pathlib import Path
 from ampkit.errors import BadFile, Problem, some_of
 from ampkit.singing.score.melody import DEFAULT_TEMPO, TEMPI
 from ampkit.singing.score.musicxml.directions import Direction, equation, metronome_rate
-from ampkit.singing.score.musicxml.measures import decimal
 from ampkit.singing.score.musicxml.parts import PlayedBar, in_playing_order
 from ampkit.singing.score.musicxml.unfollowed import Kind, Tally
 
@@ -40,7 +39,14 @@ _FIRST_TEMPO = re.compile(
     r"\btempo (?:i|1|primo)(?: ?(?:o|mo))?\b|\b(?:primo|1 ?[o°]) tempo|come prima"
     r"|\b(?:1 ?er|premier) mouv|erstes (?:zeitma|tempo)"
 )
+# What follows a term is its rate if it ends the line, as in "Andante (c. 60)".
+_BEFORE_RATE = re.compile(
+    r" = |(?<=[a-z])(?<!bar)(?<!bars),? \(?"
+    r"(?=(?:ca?\. ?)?(?:[3-9]\d|[12]\d\d)(?:[-–]\d{2,3})?\)?$)",
+    re.MULTILINE,
+)
 _IN_TEMPO = re.compile(r"\b(?:a|in|im) tempo\b|^tempo\W{0,3}$|\bau mouv|stesso tempo", re.MULTILINE)
+_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?")
 _DOUBLE = re.compile(r"doppio movimento")
 # Words that leave the tempo in force, until "a tempo", without saying by how much.
 _DEPARTURE = re.compile(
@@ -78,7 +84,12 @@ class TempoMap:
 def is_about_tempo(text: str) -> bool:
     """Tell whether `read_tempo` either follows `text` or warns of it."""
     patterns = (_TERM, _FIRST_TEMPO, _IN_TEMPO, _DOUBLE, _DEPARTURE)
-    return "{" in text or bool(metronome_rate(text)) or any(x.search(text) for x in patterns)
+    is_mark = _has_note_and_sign(text) or bool(metronome_rate(text))
+    return is_mark or any(x.search(text) for x in patterns)
+
+
+def _has_note_and_sign(text: str) -> bool:
+    return "{" in text and "=" in text
 
 
 def read_tempo(
@@ -123,7 +134,7 @@ class _Conductor:
         is_alone = marks[0].index not in self._last_number and not _IN_TEMPO.search(text)
         if term and is_alone and not tempo:
             tempo = self._usual(term[1], marks[0])
-        if not tempo and "{" in text and "=" in text and not equation(text):
+        if not tempo and _has_note_and_sign(text) and not equation(text):
             self._tally.add(_UNREADABLE, marks[0].measure, marks[0].quote)
         if departs and not self._is_measured(marks[0]):
             quote = next(x.quote for x in marks if _DEPARTURE.search(x.text))
@@ -203,14 +214,16 @@ class _Conductor:
 
 
 def _rate(text: str) -> tuple[float | None, float] | None:
-    """Find a metronome mark. After a term, as in "Adagio = 60", it needs no note."""
+    """Find a metronome mark. After a term, as in "Adagio = 60" or "Adagio 60", it needs no note."""
     rate = metronome_rate(text)
     if rate is None and _TERM.search(text):
-        return metronome_rate(text.replace(" = ", "\n= "))
+        return metronome_rate(_BEFORE_RATE.sub("\n= ", text))
     return rate
 
 
 def _sounding(direction: Direction) -> float | None:
     """Return the tempo that the editor played. It writes 0 if it has none."""
-    tempi = [decimal(sound.get("tempo")) for sound in direction.sounds]
+    # A converter may copy the printed "c. 60" into the attribute.
+    numbers = (_NUMBER.search(sound.get("tempo", "")) for sound in direction.sounds)
+    tempi = [float(number[0].replace(",", ".")) for number in numbers if number]
     return next(filter(None, reversed(tempi)), None)

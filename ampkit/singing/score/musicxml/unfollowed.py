@@ -138,6 +138,8 @@ def _of_note(note: Element, sung: Collection[Element]) -> Iterator[Kind]:
             yield _SPOKEN
         if decimal(note.get("attack")) or decimal(note.get("release")):
             yield _SHIFTED
+        if note.get("dynamics"):
+            yield _DYNAMIC
     elif note.find("pitch") is not None and is_optional(note):
         yield _OPTIONAL
 

@@ -9,7 +9,13 @@ from pathlib import Path
 from ampkit.errors import Problem
 from ampkit.singing.score.musicxml.measures import Chord, Measure
 from ampkit.singing.score.musicxml.parts import PlayedBar
-from ampkit.singing.score.musicxml.syllables import CHORUS, Syllable, read_syllables
+from ampkit.singing.score.musicxml.syllables import (
+    CHORUS,
+    Label,
+    Syllable,
+    number_lines,
+    read_syllables,
+)
 
 # This many syllables in a row that a verse lacks are a refrain, which is printed only once. Fewer
 # are the extra syllables of another verse.
@@ -36,9 +42,10 @@ def choose_verses(
     turns = Counter(bar.index for bar in played)
     underlays: dict[int, dict[Chord, Syllable | None]] = {x: {} for x in {x.turn for x in played}}
     unreached: list[int] = []
+    numbers = number_lines(measures)
     for passage in _passages(played):
         passes = turns[passage[0]]
-        notes = [note for index in passage for note in _worded(measures[index], index)]
+        notes = [note for index in passage for note in _worded(measures[index], index, numbers)]
         lines = sorted({line for note in notes for line in note.lines} - {CHORUS}) or [CHORUS]
         verses = [_verse(lines, turn, passes) for turn in range(1, passes + 1)]
         for turn, verse in enumerate(verses, start=1):
@@ -69,10 +76,10 @@ def _passages(played: Sequence[PlayedBar]) -> list[list[int]]:
     return passages
 
 
-def _worded(measure: Measure, index: int) -> Iterator[_Worded]:
+def _worded(measure: Measure, index: int, numbers: Mapping[Label, int]) -> Iterator[_Worded]:
     for chord in sorted(measure.chords, key=lambda chord: chord.beat):
         sounds = any(x.pitch and x.element.find("cue") is None for x in chord.heads)
-        lines = read_syllables(chord) if sounds else {}
+        lines = read_syllables(chord, numbers) if sounds else {}
         if lines:
             yield _Worded(chord, index, lines)
 

@@ -13,7 +13,7 @@ MOST_TICKS = 10**9
 PITCHES = (1, 127)
 
 # A rest's lyric is empty, R or a breath. VCV banks may add the last vowel and a pitch suffix.
-_REST = re.compile(r"|r|([-aiueon] )?(R|br\d+|[息吸吐]\S*?)(_\S*|[A-G]#?\d)?|[aiueon] -")
+_REST = re.compile(r"|r|([-aiueon] )?(R|br\d+|ブレス\d*|[息吸吐]\S*?)(_\S*|[A-G]#?\d)?|[aiueon] -")
 _HANZI = re.compile("[一-鿿]")
 # The editors' slowest preset glides from 60 ms before a note to 60 ms into it.
 _PORTAMENTO_MS = 100
