@@ -25,6 +25,7 @@ from ampkit.singing.labels import TICKS_PER_SECOND, by_note, read_labels
 from ampkit.singing.labels.contexts import SCORE_FIELDS, full_context_labels
 from ampkit.singing.labels.timing import note_lags
 from ampkit.singing.score import read_score
+from ampkit.singing.transcripts import audacity
 from tests.singing import converters
 from tests.singing.songs import JAPANESE, annotate, ust
 from tests.test_variants import EVERYWHERE, IN_LINES, TITLE, WHOLE, cells, quoted, saved
@@ -93,6 +94,20 @@ def test_a_list_with_no_notes_takes_them_from_a_score(tmp_path):
     assert melody(song(tmp_path, "transcriptions.csv", text, SCORE)[0]) == SUNG
 
 
+def test_durations_in_another_unit_are_named(tmp_path):
+    in_beats = without().replace(".5 .5 .5 .5 .3 .2", "1 1 1 1 .6 .4")
+    _, problems = song(tmp_path, "transcriptions.csv", in_beats)
+    assert problems[0].cause == "has 5.00 s in note_dur, but 2.50 s in ph_dur"
+    in_milliseconds = without().replace(".4 .1 .9 .1 .5 .3 .2", "400 100 900 100 500 300 200")
+    with pytest.raises(BadFile, match=r"ends at 2500 s.*Give times in seconds"):
+        song(tmp_path, "transcriptions.csv", in_milliseconds)
+
+
+def test_a_small_gap_between_audacitys_regions_is_closed_and_named(tmp_path):
+    found = audacity.read(saved(tmp_path / "s.txt", "0.0\t0.49\tk\n0.5\t1.0\ta\n"), None)
+    assert (found.labels[0].end, found.remarks) == (5e6, ["Gaps of up to 20 ms are closed"])
+
+
 def test_opencpops_equal_notes_stay_apart_and_codas_stay_with_their_notes(tmp_path):
     row = "s||k a t k a t|" + "|".join(["C4 " * 6, ".5 " * 6, ".1 .3 .1 " * 2, "0 " * 6])
     assert melody(song(tmp_path, "transcriptions.txt", row)[0]) == "k a t 60 @0.1 | k a t 60 @0.6"
@@ -122,6 +137,7 @@ def test_a_hummed_note_and_a_vowel_on_a_rest(tmp_path):
         (ROW, ".9", "9000", "the limit is 60. Give durations in seconds"),
         (ROW, "2 2 1 1 1", "2 2 1 1", "counts 6 phonemes in ph_num, but has 7"),
         (ROW, "0 0 1", "0 0 0", "has 5 items in ph_num, but 6 notes that are not slurs"),
+        (ROW, ".5 .5 .5 .5 .3 .2", "", "has no note_dur for its note_seq"),
         (ROW, "Eb4", "H4", "'H4' is not a note"),
         (ROW, "k a", "k,a", "has more cells than the header"),
         (CPOP, "|歌", "", "has 6 columns, and not 7"),

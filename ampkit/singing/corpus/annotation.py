@@ -27,10 +27,11 @@ from ampkit.singing.phonemes import REST, PhonemeClasses
 from ampkit.singing.score import read_recorded_score
 from ampkit.singing.score.lyrics import Table, lyric_phonemes, spell_lyrics
 from ampkit.singing.score.melody import Note
+from ampkit.singing.transcripts import HTS
 from ampkit.singing.transcripts.transcript import Transcript
 
 # The cache key. Raise its number when the evidence, the labels or their warnings change.
-_KIND = "contexts-7"
+_KIND = "contexts-8"
 _MOST_WRONG_VOWELS = 0.35
 _ODD_PITCH = re.compile(rb"/[DEF]:((?:[A-G]#|[CF]b)\d)")
 _OTHER_UNIT = 100  # If labels and audio differ in length by this factor, the time unit is wrong.
@@ -204,7 +205,8 @@ def _fitted(transcript: Transcript, files: SongFiles, seconds: float) -> Transcr
     end = last.end / TICKS_PER_SECOND
     if not seconds / _OTHER_UNIT <= end <= seconds * _OTHER_UNIT:
         cause = f"ends at {end:.4g} s, but {files.audio.name} lasts {seconds:.2f} s"
-        raise BadFile(files.labels, cause, UNITS, last.line)
+        remedy = UNITS if files.format is HTS else "Give times in seconds"
+        raise BadFile(files.labels, cause, remedy, last.line)
     if not transcript.open_ended:
         return transcript
     last = replace(last, end=max(last.end, round(seconds * TICKS_PER_SECOND)))

@@ -18,7 +18,7 @@ TICKS_PER_SECOND = 10_000_000
 TICKS_PER_FRAME = TICKS_PER_SECOND // FRAMES_PER_SECOND
 UNITS = "Give times in units of 100 ns, or in seconds with a decimal point"
 
-_SLACK = 4 * TICKS_PER_FRAME  # Gaps and overlaps up to this are a labelling tool's rounding.
+SLACK = 4 * TICKS_PER_FRAME  # Gaps and overlaps up to this are a labelling tool's rounding.
 _STEPS = ("C", "Db", "D", "Eb", "E", "F", "Gb", "G", "Ab", "A", "Bb", "B")
 _PHONEME = re.compile(r"[^-]*-([^+]+)\+")
 _PITCH_FIELD = re.compile(r"(?<=/[DEF]:)[A-G][#b]?\d{1,2}(?!\d)")
@@ -233,7 +233,7 @@ def _join(path: Path, previous: Label, label: Label) -> list[Label]:
     if previous.is_full_context != label.is_full_context:
         cause = "mixes plain phonemes with full contexts"
         raise BadFile(path, cause, "Use one kind throughout", label.line)
-    if abs(gap) <= _SLACK and label.start >= previous.start:
+    if abs(gap) <= SLACK and label.start >= previous.start:
         return [replace(previous, end=label.start), label]
     if gap > 0 and not label.is_full_context:
         # Fill the gap with a rest, since Audacity's users leave rests unlabelled.

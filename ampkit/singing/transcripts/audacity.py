@@ -5,7 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ampkit.errors import BadFile, Problem
-from ampkit.singing.labels import Label, join_labels, parse_rows, split_rows
+from ampkit.singing.labels import (
+    SLACK,
+    TICKS_PER_SECOND,
+    Label,
+    join_labels,
+    parse_rows,
+    split_rows,
+)
 from ampkit.singing.phonemes import REST
 from ampkit.singing.transcripts.transcript import Transcript, with_rests
 
@@ -38,7 +45,11 @@ def read(path: Path, encoding: str | None) -> Transcript:
         cause = f"has {len(points)} point labels among its regions"
         problems.append(Problem(path, cause, "They are passed over as comments", points[0]))
     closing = Label(labels[-1].end, labels[-1].end, REST, labels[-1].line)
-    return Transcript(with_rests(path, [*labels, closing]), open_ended=True, problems=problems)
+    remarks = []
+    if any(0 < after.start - before.end <= SLACK for before, after in itertools.pairwise(labels)):
+        remarks.append(f"Gaps of up to {1000 * SLACK // TICKS_PER_SECOND} ms are closed")
+    labels = with_rests(path, [*labels, closing])
+    return Transcript(labels, open_ended=True, problems=problems, remarks=remarks)
 
 
 def _is_point(fields: list[str]) -> bool:

@@ -3,14 +3,15 @@
 import functools
 import itertools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ampkit import limits
-from ampkit.errors import BadFile
+from ampkit.errors import BadFile, Problem
 from ampkit.io import ALL_CODE_PAGES, TITLE_LINES, content_lines, read_text
 from ampkit.singing.align.groups import Group, group_by_time, groups_from
-from ampkit.singing.labels import Label
+from ampkit.singing.labels import TICKS_PER_SECOND, Label
 from ampkit.singing.score.melody import Note
 from ampkit.singing.transcripts.transcript import (
     DELIMITERS,
@@ -24,6 +25,8 @@ from ampkit.singing.transcripts.transcript import (
 SIGNATURE = rb"ph_seq"
 
 _REQUIRED = ("name", "ph_seq", "ph_dur")
+# Notes that are copied from a score may last this much more or less than their phonemes.
+_SLACK_SHARE, _SLACK_SECONDS = 0.2, 0.5
 
 
 def read_rows(path: Path, encoding: str | None) -> Iterator[Row]:
@@ -82,7 +85,13 @@ def _transcript(row: Columns, *, extra: bool) -> Transcript:
         remarks.append("Cents are rounded to the nearest note. The sung pitch comes from the audio")
     if set(row.words("note_glide")) - {"none"}:
         remarks.append("note_glide is not an input. Glides are learned from the audio")
-    return Transcript(labels, notes, _groups(row, labels, notes), remarks=remarks)
+    groups, problems = _groups(row, labels, notes), []
+    written, sung = notes[-1].end, labels[-1].end / TICKS_PER_SECOND
+    if not math.isclose(written, sung, rel_tol=_SLACK_SHARE, abs_tol=_SLACK_SECONDS):
+        cause = f"has {written:.2f} s in note_dur, but {sung:.2f} s in ph_dur"
+        remedy = "The notes' lengths are used as they are. Give both in seconds"
+        problems.append(Problem(row.path, cause, remedy, row.line))
+    return Transcript(labels, notes, groups, problems=problems, remarks=remarks)
 
 
 def _groups(row: Columns, labels: Sequence[Label], notes: Sequence[Note]) -> list[Group]:

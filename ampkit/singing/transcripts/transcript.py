@@ -65,6 +65,8 @@ class Columns:
         """Return a column's items, which must be as many as those of the column `like`."""
         words = self.cells.get(column, "").split()
         count = len(self.words(like)) if like else len(words)
+        if count and not words:
+            raise self.error(f"has no {column} for its {like}", "Add that column")
         if len(words) != count:
             raise self.error(f"has {len(words)} items in {column}, but {count} in {like}")
         return words
