@@ -42,9 +42,17 @@ def spell(line, singer, table=None):
     return "|".join(shown), " ".join(map(str, problems))
 
 
+def labelled(notes, singer, table=None, path=PATH):
+    """Return the labels that a voice is given to sing."""
+    notes, _ = spell_lyrics(notes, table or {}, *singer, path)
+    voice = Repertoire(singer[0], PhonemeClasses(frozenset(singer[1])), 1, 127)
+    return labels_from_score(notes, voice, 0, path)[0]
+
+
+def phonemes_by_note(labels):
+    return "|".join(" ".join(x.phoneme for x in note) for note in by_note(labels) if note[0].pitch)
+
+
 def sing(notes, singer, table=None):
     """Return the phonemes that each sung note gets in the labels."""
-    notes, _ = spell_lyrics(notes, table or {}, *singer, PATH)
-    voice = Repertoire(singer[0], PhonemeClasses(frozenset(singer[1])), 1, 127)
-    labels, _ = labels_from_score(notes, voice, 0, PATH)
-    return "|".join(" ".join(x.phoneme for x in note) for note in by_note(labels) if note[0].pitch)
+    return phonemes_by_note(labelled(notes, singer, table))

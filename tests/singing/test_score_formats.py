@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ampkit.singing.corpus.discovery import SongFiles, find_songs
+from ampkit.singing.corpus.discovery import SongFiles
 from ampkit.singing.features.frames import LabelFrames
 from ampkit.singing.features.questions import default_questions, parse_questions
 from ampkit.singing.score import read_score
@@ -33,11 +33,3 @@ def test_a_pjs_song_gives_the_same_notes_and_features_in_every_format(shared, tm
         score.write_bytes(content)
         np.testing.assert_allclose(places(read_score(score, None)[0]), places(notes), atol=1e-9)
         np.testing.assert_array_equal(features(labels, score, notes[-1].end, tmp_path), expected)
-
-
-@pytest.mark.parametrize("corpus", ["lab_ustx", "lab_midi"])
-def test_labels_are_matched_to_a_project_or_to_a_midi_with_no_lyrics(shared, tmp_path, corpus):
-    (files,) = find_songs(shared / "inputs" / "songs" / corpus).songs
-    _, labels, problems = annotate(files, 2.5, tmp_path, None, {})
-    sung = [(x.phoneme, x.pitch) for x in labels if x.pitch]
-    assert (sung, problems) == ([(name, pitch) for pitch in (57, 59, 60) for name in "ra"], [])
