@@ -1,7 +1,8 @@
 """Check that oversized inputs are refused quickly in 2 GB, and that the readers scale linearly.
 
-    python scripts/checks/limits_check.py
+    python scripts/checks/limits_check.py [READER ...]
 
+With readers' names, such as TextGrid, only their growth is measured.
 The memory cap needs Linux. Run it on an idle machine.
 """
 
@@ -29,10 +30,14 @@ from ampkit.singing.labels.contexts import full_context_labels
 from ampkit.singing.phonemes import PhonemeClasses
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table
+from ampkit.singing.transcripts import audacity, diffsinger, opencpop, textgrid
 from ampkit.speech.corpus.layouts import read_manifest
 from ampkit.speech.corpus.manifest import Source
 
 _CAP, _SECONDS = 2 * 10**9, 5
+_DIFFSINGER_HEADER = "name,ph_seq,ph_dur,ph_num,note_seq,note_dur\n"
+_DIFFSINGER_ROW = "s,SP k a,0.4 0.1 0.5,2 1,rest C4,0.5 0.5\n"
+_OPENCPOP_ROW = "s|ka|SP k a|rest C4 C4|0.4 0.6 0.6|0.4 0.1 0.5|0 0 0\n"
 Reader = Callable[[], object]
 
 
@@ -60,7 +65,8 @@ def refusals() -> bool:
 def readers(folder: Path, times: int) -> dict[str, Reader]:
     """Write inputs of `times` the typical size, and return a reader for each.
 
-    A typical song has 800 notes in five minutes, and a typical transcript list 13,000 clips.
+    A typical song has 800 notes in five minutes, a typical transcript list 13,000 clips, and a
+    list of sung segments 800.
     """
 
     def written(name: str, text: str) -> Path:
@@ -76,12 +82,22 @@ def readers(folder: Path, times: int) -> dict[str, Reader]:
     hed = written("a.hed", "".join(f'QS "q{n}" {{*-p{n}+*}}\n' for n in range(400 * times)))
     table = written("a.table", "".join(f"w{n} k a\n" for n in range(13_000 * times)))
     clips = written("a.csv", "".join(f"c{n}|Line {n} of many.\n" for n in range(13_000 * times)))
+    spans = [f"{n / 4:f}\t{(n + 1) / 4:f}\t" for n in range(notes)]
+    regions = written("a.txt", "".join(f"{span}a\n" for span in spans))
+    tier = f'"IntervalTier" "phones" 0 {notes / 4} {notes}\n' + "".join(f'{x}"a"\n' for x in spans)
+    grid = written("a.TextGrid", f'"ooTextFile" "TextGrid" 0 {notes / 4} <exists> 1\n{tier}')
+    segments = written("b.csv", _DIFFSINGER_HEADER + _DIFFSINGER_ROW * notes)
+    bars = written("b.txt", _OPENCPOP_ROW * notes)
     (folder / "a.mid").write_bytes(midi(notes))
     write_song(folder / "song", seed=0, phrases=8 * times)
     sung, melody = read_labels(labels), read_score(xml, None)[0]
     kinds = PhonemeClasses(frozenset("a"))
     return {
         "labels": partial(read_labels, labels),
+        "Audacity": partial(audacity.read, regions, None),
+        "TextGrid": partial(textgrid.read, grid, None),
+        "DiffSinger": lambda: [row.read() for row in diffsinger.read_rows(segments, None)],
+        "Opencpop": lambda: [row.read() for row in opencpop.read_rows(bars, None)],
         "MusicXML": partial(read_score, xml, None),
         "with repeats": partial(read_score, repeated, None),
         "UST": partial(read_score, written("a.ust", ust(notes, 240)), None),
@@ -114,12 +130,12 @@ def peak_of(read: Reader) -> int:
     return peak
 
 
-def growth() -> None:
-    """Print how each reader's time and memory grow with ten times the input."""
+def growth(names: list[str]) -> None:
+    """Print how these readers' time and memory, or all readers', grow with ten times the input."""
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as ten:
         usual, large = readers(Path(one), 1), readers(Path(ten), 10)
         print("\nAt ten times the size:")
-        for name in usual:
+        for name in names or usual:
             pairs = [(seconds_of(usual[name], 10), seconds_of(large[name], 1)) for _ in range(5)]
             short, long = sorted(pairs, key=lambda pair: pair[1] / pair[0])[2]
             small, big = peak_of(usual[name]), peak_of(large[name])
@@ -130,6 +146,7 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    passed = refusals()
-    growth()
+    wanted = sys.argv[1:]
+    passed = bool(wanted) or refusals()
+    growth(wanted)
     sys.exit(not passed)
