@@ -48,7 +48,7 @@ def test_every_flaw_of_a_speech_corpus_is_listed_by_line_and_training_agrees(
         "paused": "The sun. The sun.",
         "other": "The sun.",
         "long": "The sun rose on the shore, then set.",
-        "odd": "The sun§.",
+        "odd": "The sun¤.",
     }
     wavs = speech / "wavs"
     for name in list(rows)[2:]:
@@ -68,7 +68,7 @@ def test_every_flaw_of_a_speech_corpus_is_listed_by_line_and_training_agrees(
     expected = {
         "error": {6: "is missing", 7: "cannot be read", 8: "is silent", 9: "characters for"},
         "warning": {10: "is clipped", 11: "nearly silent", 12: "s of silence", 13: "is at 32000 Hz"}
-        | {14: "too long for", 15: "rare `§`"},
+        | {14: "too long for", 15: "rare `¤`"},
     }
     for level, causes in expected.items():
         for line, cause in causes.items():
