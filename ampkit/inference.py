@@ -10,11 +10,14 @@ from ampkit.config.schema import Values, assign, parse_list
 from ampkit.config.stored import vet_cache
 from ampkit.engine.registry import built_in, recipe_of, resolve, source_file, stored_values, typed
 from ampkit.engine.run_dir import RunDir
-from ampkit.errors import UsageError, some_of
+from ampkit.errors import BadFile, UsageError, some_of
 from ampkit.io import full_path
 
 if TYPE_CHECKING:
+    import torch
+
     from ampkit.engine.recipe import PretrainedSource, Recipe
+    from ampkit.vocoding import Vocoder
 
 RUN_KEYS = ("run", "checkpoint", "recipe", "device")
 # These settings describe one corpus, so they go back to their defaults if data.root names another.
@@ -48,7 +51,28 @@ def open_for_synthesis(given: Mapping[str, str], kind: "str | type[Recipe] | Non
     from ampkit.precision.isolation import isolated
 
     with isolated(torch.device("cpu"), seed=0):
-        return _open(path, {**given, "data.cache": "null"}, kind).eval()
+        recipe = _open(path, {**given, "data.cache": "null"}, kind).eval()
+        if "vocoder" in given:
+            attach_vocoder(recipe, given["vocoder"])
+    return recipe
+
+
+def attach_vocoder(voice: "Recipe", name: str) -> "Vocoder":
+    """Open what `vocoder=` names on the voice's device, and have the voice use it if it fits."""
+    from ampkit.vocoding import mismatch
+
+    features, device = voice.vocoder_features(), next(voice.parameters()).device
+    if features is None:
+        raise UsageError(f"This run of {voice.config.recipe} takes no vocoder. Leave vocoder out.")
+    vocoder = _open_vocoder(full_path(name), device)
+    difference = mismatch(features, vocoder.features)
+    if difference:
+        raise UsageError(
+            f"vocoder={name} does not fit this voice: {difference}. Train one for it with "
+            "ampkit-train recipe=vocoder voice=RUN."
+        )
+    voice.use_vocoder(vocoder)
+    return vocoder
 
 
 @contextmanager
@@ -64,6 +88,16 @@ def synthesising(recipe: "Recipe", seed: int | None) -> Iterator[None]:
             # A user's hook may import the files beside its own. `isolated` restores the path.
             sys.path.insert(0, str(source[0].parent))
         yield
+
+
+def open_voice(run: str, device: str, root: str | None, cache: str | None) -> "Recipe":
+    """Rebuild a voice, with its corpus, inside another run. `root` is where that corpus is now."""
+    from ampkit.random_state import forked_random
+
+    given = {"run": run, "device": device, "data.root": root, "data.cache": cache}
+    with forked_random():
+        keys = {key: value for key, value in given.items() if value}
+        return _open(find_checkpoint(run, "best"), keys, None, same_corpus=True)
 
 
 def open_pretrained(values: Values, own: str | None) -> tuple["PretrainedSource", dict[str, str]]:
@@ -101,7 +135,34 @@ def find_checkpoint(run: str | None, name: str) -> Path:
     raise UsageError(f"{folder}: holds no checkpoints. Name a folder that ampkit-train made.")
 
 
-def _open(path: Path, given: Mapping[str, str], named: "str | type[Recipe] | None") -> "Recipe":
+def _open_vocoder(path: Path, device: "torch.device") -> "Vocoder":
+    remedy = "Name a run of recipe=vocoder, or a HiFi-GAN generator with its config.json beside it"
+    if not path.exists():
+        raise BadFile(path, "does not exist", remedy)
+    is_run = path.is_dir() and (path.name == "checkpoints" or RunDir(path).last.parent.is_dir())
+    for entry in [] if is_run else built_in().values():
+        imported = entry.vocoder_importer and resolve(entry.vocoder_importer)(path, device)
+        if imported:
+            return imported
+    try:
+        recipe = _open(
+            find_checkpoint(str(path), "best"), {"device": str(device), "data.cache": "null"}, None
+        )
+    except BadFile as error:
+        raise BadFile(error.problem.file, error.problem.cause, remedy) from error
+    vocoder = recipe.eval().make_vocoder()
+    if vocoder is None:
+        raise BadFile(path, f"is a run of {recipe.config.recipe}, and not a vocoder", remedy)
+    return vocoder
+
+
+def _open(
+    path: Path,
+    given: Mapping[str, str],
+    named: "str | type[Recipe] | None",
+    *,
+    same_corpus: bool = False,
+) -> "Recipe":
     """Rebuild a checkpoint's model, with the changes that `given` makes to its settings."""
     from ampkit.engine.checkpoint import load_checkpoint
     from ampkit.engine.recipe import restore
@@ -112,7 +173,7 @@ def _open(path: Path, given: Mapping[str, str], named: "str | type[Recipe] | Non
     kind = recipe_of(values, named, path)
     if "data.cache" not in given:
         vet_cache(values, full_path(given.get("run") or str(path)))
-    if "data.root" in given:
+    if "data.root" in given and not same_corpus:
         shared = vars(typed(values).data)  # A recipe's own data keys are not among these.
         values["data"] |= {key: x for key, x in _OF_A_CORPUS.items() if key in shared}
     for key in given.keys() & set(DATA_KEYS):

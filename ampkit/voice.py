@@ -24,6 +24,7 @@ def load(
     run: PathLike,
     checkpoint: PathLike = "best",
     device: str | torch.device = "auto",
+    vocoder: PathLike | None = None,
     *,
     recipe: str | type[Recipe] | None = None,
 ) -> "Voice":
@@ -33,12 +34,15 @@ def load(
         run: The folder that `ampkit-train` made, or a .pt file.
         checkpoint: "best", "last", or another of the run's checkpoints.
         device: "auto", "cpu", "cuda" or "cuda:N".
+        vocoder: A run of `recipe=vocoder`, or a HiFi-GAN generator beside its config.json.
         recipe: For a run of your own recipe, its class, or "path/to/file.py:Class".
     """
     _check("device", device, (str, torch.device), 'a str such as "cpu", or a torch.device')
     if not (isinstance(recipe, type) and issubclass(recipe, Recipe)):
         _check("recipe", recipe, (str, type(None)), 'a Recipe class, or "file.py:Class"')
     given = {"run": _path("run", run), "checkpoint": _path("checkpoint", checkpoint)}
+    if vocoder is not None:
+        given["vocoder"] = _path("vocoder", vocoder)
     return Voice(open_for_synthesis(given | {"device": str(device)}, recipe))
 
 
@@ -106,7 +110,7 @@ class Voice:
             score_path: A MusicXML, UST, .ustx, MIDI or full-context label file.
             speaker: One of `speakers`.
             transpose: Semitones up, or down if negative.
-            seed: For a model that draws random numbers. The built-in one draws none.
+            seed: For a model or a vocoder that draws random numbers.
             part: The part's name, or its number from 1. By default, the first with lyrics.
             table: A .table file, from lyrics to phonemes, which adds to the voice's own.
             encoding: That of the score and the table. By default it is detected.

@@ -37,6 +37,13 @@ To speak, as in text="Hello, world." out=hello.wav:
 """,
         export_help="  mels         a speech voice's teacher-forced mels, to fine-tune a vocoder",
     ),
+    "vocoder": BuiltIn(
+        purpose="a neural vocoder, for voice=RUN or from a folder of audio",
+        recipe="vocoder.recipe:VocoderRecipe",
+        config="vocoder.config:VocoderConfig",
+        check="vocoder.recipe:corpus_report",
+        vocoder_importer="vocoder.hifigan:open_hifigan",
+    ),
     "minimal": BuiltIn(purpose="a template for your own model", recipe="minimal:Minimal"),
 }
 FAULT_DEMO = "tacotron2"  # What `debug=faults` trains if no recipe is named.

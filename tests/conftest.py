@@ -117,8 +117,8 @@ def train_speech(call, sentences, cache):
 @pytest.fixture
 def no_previews(monkeypatch):
     """Pictures and sound take most of a tiny run's time."""
-    for recipe in ("mdn_svs", "tacotron2"):
-        monkeypatch.setattr(f"ampkit.recipes.{recipe}.recipe.preview", lambda *_: None)
+    for recipe in ("mdn_svs", "tacotron2", "vocoder"):
+        monkeypatch.setattr(f"ampkit.recipes.{recipe}.recipe.preview", lambda *_, **__: None)
 
 
 @pytest.fixture(scope="session")

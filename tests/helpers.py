@@ -18,6 +18,10 @@ TINY_SPEECH = [
     *(f"model.{part}_width=8" for part in ("encoder", "prenet", "attention", "postnet", "coarse")),
     *("model.decoder_width=12", "model.attention_kernel=5", "data.batch_frames=200"),
 ]
+TINY_VOCODER = [
+    *("model.width=8", "model.blocks=1", "model.pitch_width=8", "model.pitch_blocks=1"),
+    *("model.critic_width=2", "data.crop_frames=16", "data.batch_frames=32"),
+]
 PINNED = ["device=cpu", "precision=fp32", "run=run"]  # So that tests do not depend on the hardware.
 SENTENCES = {"a": "The sun.", "b": "She ran, no?", "c": "A rose.", "d": "Not one, she.", "e": "Us?"}
 

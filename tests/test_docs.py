@@ -16,13 +16,23 @@ from torch.distributed.run import get_args_parser
 from ampkit.cli import export, train
 from ampkit.cli.overrides import key_of, key_types
 from ampkit.singing.score import read_score
-from tests.helpers import PINNED, ROOT, SENTENCES, TINY, TINY_SPEECH, blocks, summary, write_speech
+from tests.helpers import (
+    PINNED,
+    ROOT,
+    SENTENCES,
+    TINY,
+    TINY_SPEECH,
+    TINY_VOCODER,
+    blocks,
+    summary,
+    write_speech,
+)
 from tests.mdn_svs.nnsvs_folders import write_dump, write_prepared
 from tests.singing.songs import as_ust
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
-SMALL = {"recipe=mdn_svs": TINY, "recipe=tacotron2": TINY_SPEECH}
+SMALL = {"recipe=mdn_svs": TINY, "recipe=tacotron2": TINY_SPEECH, "recipe=vocoder": TINY_VOCODER}
 # The demos, with no data.root, have tests of their own. Here they would only take time.
 CORPUS = {"recipe=mdn_svs": "data.root=my-songs", "debug=faults": "data.root=my-speech"}
 

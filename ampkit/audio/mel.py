@@ -80,13 +80,13 @@ def log_mel(samples: NDArray[np.float64], preset: MelPreset) -> NDArray[np.float
     frames = sliding_window_view(padded, preset.fft)[:: preset.hop]
     spectrum = np.fft.rfft(frames * np.hanning(preset.fft + 1)[:-1])
     magnitude = np.sqrt(spectrum.real**2 + spectrum.imag**2 + preset.epsilon)
-    return np.log(np.maximum(magnitude @ _filters(preset).T, preset.floor)).astype(np.float32)
+    return np.log(np.maximum(magnitude @ mel_filters(preset).T, preset.floor)).astype(np.float32)
 
 
 def griffin_lim(mel: NDArray[np.float32], preset: MelPreset, seed: int) -> NDArray[np.float64]:
     """Return `hop` samples for each frame of a (frames, mels) log-mel."""
     samples = librosa.griffinlim(
-        _unmix(np.exp(np.minimum(mel, _LOUDEST)).T, _filters(preset)),
+        _unmix(np.exp(np.minimum(mel, _LOUDEST)).T, mel_filters(preset)),
         n_iter=_PHASE_ITERATIONS,
         hop_length=preset.hop,
         center=False,
@@ -101,7 +101,8 @@ def encode_mel(mel: NDArray[np.float32]) -> bytes:
 
 
 @functools.cache
-def _filters(preset: MelPreset) -> NDArray[np.float32]:
+def mel_filters(preset: MelPreset) -> NDArray[np.float32]:
+    """Return the filter bank, (mels, bins)."""
     return librosa.filters.mel(
         sr=preset.sample_rate,
         n_fft=preset.fft,

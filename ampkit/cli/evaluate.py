@@ -8,7 +8,7 @@ from ampkit import outputs
 from ampkit.cli.overrides import split_argument
 from ampkit.cli.shell import RUN_KEYS_HELP, json_path, run_command
 from ampkit.engine.run_dir import to_json
-from ampkit.inference import DATA_KEYS, RUN_KEYS, open_run
+from ampkit.inference import DATA_KEYS, RUN_KEYS, attach_vocoder, open_run
 from ampkit.io import full_path
 
 _HELP = f"""
@@ -20,6 +20,7 @@ Score a trained run, and print its metrics as one JSON object.
 Keys:
 {RUN_KEYS_HELP}
   out             a file to write the JSON to
+  vocoder         also score the sound through this run of recipe=vocoder, or HiFi-GAN generator
   data.cache      where features are kept
   data.root       another corpus; with it, the keys below start from their defaults
   data.exclude    recordings to leave out, as [a,b]
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(arguments: list[str]) -> None:
-    given = dict(split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out")) for x in arguments)
+    given = dict(split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out", "vocoder")) for x in arguments)
     out = json_path(full_path(given["out"])) if "out" in given else None
     outputs.claim([out] if out else [])
     with redirect_stdout(sys.stderr):  # Keep stdout for the JSON, so that it can be piped.
@@ -41,7 +42,14 @@ def _evaluate(arguments: list[str]) -> None:
 
         from ampkit.engine.validation import evaluate
 
-        scores = to_json(evaluate(recipe, "all" if "data.root" in given else "valid"), indent=2)
+        split = "all" if "data.root" in given else "valid"
+        vocoder = attach_vocoder(recipe, given["vocoder"]) if "vocoder" in given else None
+        values = evaluate(recipe, split)
+        if vocoder:
+            from ampkit.analysis.vocoded import score_vocoded
+
+            values |= score_vocoded(recipe, vocoder, split)
+        scores = to_json(values, indent=2)
     try:
         print(scores, end="")
     finally:  # Write the file even if stdout is a closed pipe.

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_KEYS = (*RUN_KEYS, "vocoder")  # The other keys are the recipe's own.
 _HELP = f"""
 Sing a score, or speak a text, with a trained voice.
 
@@ -28,6 +29,7 @@ Sing a score, or speak a text, with a trained voice.
 
 Keys:
 {RUN_KEYS_HELP}
+  vocoder         a run of recipe=vocoder, or a HiFi-GAN generator beside its config.json
   data.encoding   that of the files which are read, if it is not detected
 """
 
@@ -39,13 +41,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _synthesise(arguments: list[str]) -> None:
     # Accept any key for now: the recipe's own keys are known only once the run is open.
-    keys = [*RUN_KEYS, *(key_of(x).lstrip("-").replace("-", "_") for x in arguments)]
+    keys = [*_KEYS, *(key_of(x).lstrip("-").replace("-", "_") for x in arguments)]
     given = dict(split_argument(argument, keys) for argument in arguments)
     if "out" not in given:
         raise UsageError("Name the file to write, as in out=voice.wav.")
-    which = {key: given[key] for key in RUN_KEYS if key in given}
+    which = {key: given[key] for key in _KEYS if key in given}
     recipe = open_for_synthesis(which, given.get("recipe"))
-    own = {key: text for key, text in given.items() if key not in RUN_KEYS}
+    own = {key: text for key, text in given.items() if key not in _KEYS}
     request = _options(recipe.synthesis_options, own, recipe.config.recipe)
 
     from ampkit.engine.recipe import Recipe
@@ -98,7 +100,7 @@ def _options(schema: type[Any], given: dict[str, str], recipe: str) -> Any:
     values: dict[str, Any] = {}
     for key, text in given.items():
         if key not in types:
-            hint = suggest(key, [*types, *RUN_KEYS])
+            hint = suggest(key, [*types, *_KEYS])
             raise UsageError(f"{key} is not for recipe {recipe}. {hint}")
         name, kind = types[key]
         values[name] = _parse(text, kind)

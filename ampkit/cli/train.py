@@ -46,6 +46,7 @@ Prepare a corpus, train on it, validate, and log to TensorBoard.
   ampkit-train recipe=NAME                       on a synthesised demo corpus
   ampkit-train recipe=NAME data.root=DIR         on your own recordings
   ampkit-train recipe=my_model.py:MyModel        your own model
+  ampkit-train recipe=vocoder voice=RUN          a neural vocoder for a trained voice
   ampkit-train init_from=RUN data.root=DIR       fine-tune a voice
   ampkit-train run=DIR train.max_steps=20000     resume a run, with changes
   ampkit-train recipe=NAME optimizer.lr=1e-3,3e-3 --multirun      try each value

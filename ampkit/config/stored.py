@@ -121,10 +121,11 @@ def _follow_a_move(values: Values, run: Path) -> None:
 
     if values["device"] not in devices():
         values["device"] = "auto"
-    for key in _PATHS if values["run"] else ():
-        path = values["data"].get(key)
+    places = [(values, "voice"), *((values["data"], key) for key in _PATHS)]
+    for section, key in places if values["run"] else ():
+        path = section.get(key)
         if path and isinstance(path, str) and not Path(path).exists():
             # relpath raises on Windows if the two paths are on different drives.
             with suppress(ValueError):
                 beside = (run / os.path.relpath(path, values["run"])).resolve()
-                values["data"][key] = str(beside) if beside.exists() else path
+                section[key] = str(beside) if beside.exists() else path

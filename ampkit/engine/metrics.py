@@ -4,12 +4,13 @@ import logging
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, SupportsFloat
 
 from ampkit.config.schema import flatten, plain_values
 from ampkit.data.dataset import SizedDataset
 from ampkit.engine.faults.remedies import command, short
+from ampkit.engine.recipe import Recipe
+from ampkit.engine.registry import source_file
 from ampkit.engine.run_dir import RunDir, to_json
 from ampkit.engine.state import TrainingState
 from ampkit.errors import UsageError
@@ -162,9 +163,7 @@ def write_summary(
     return summary
 
 
-def print_summary(
-    summary: dict[str, Any], run_dir: RunDir, example: Mapping[str, Path], resume: str
-) -> None:
+def print_summary(summary: dict[str, Any], run_dir: RunDir, recipe: Recipe, resume: str) -> None:
     best = summary["best"]
     lines = [
         "",
@@ -185,10 +184,17 @@ def print_summary(
         )
     lines += [f"Listen: {short(path)}" for path in sorted(run_dir.samples.glob("*.wav"))]
     lines.append(f"Look:   {command('tensorboard', '--logdir', str(short(run_dir.path)))}")
+    example = recipe.synthesis_example(run_dir.samples)
     if example:
         keys = {"run": run_dir.path, **example, "out": run_dir.path / "try-me.wav"}
         arguments = (f"{key}={short(path)}" for key, path in keys.items())
         lines.append(f"Try:    {command('ampkit-synth', *arguments)}")
+    folder = short(run_dir.path)
+    if recipe.vocoder_features() and not source_file(type(recipe)):
+        train = command("ampkit-train", "recipe=vocoder", f"voice={folder}")
+        lines.append(f"Next:   {train}    (a neural vocoder, for a more natural sound)")
+    if recipe.make_vocoder():
+        lines.append(f"Use:    add {command(f'vocoder={folder}')} to ampkit-synth or ampkit-eval")
     if summary["status"] == "interrupted":
         lines.append(f"Resume: {resume}")
     log.info("%s", "\n".join(lines))

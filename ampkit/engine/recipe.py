@@ -21,6 +21,7 @@ from ampkit.synthesiser import Synthesiser
 
 if TYPE_CHECKING:
     from ampkit.report.tensorboard import TensorBoardLogger
+    from ampkit.vocoding import Example, Features, Vocoder
 
 Checkpoint = dict[str, Any]
 R = TypeVar("R", bound="Recipe")
@@ -156,6 +157,21 @@ class Recipe(nn.Module, ABC):
             f"{type(self).__name__} has no synthesise method. Add that, or make_synthesiser, to "
             "its class."
         )
+
+    def vocoder_features(self) -> "Features | None":
+        """Describe the frames that this voice predicts, if a neural vocoder can make its sound."""
+        return None
+
+    def vocoder_examples(self, batch: Batch) -> "list[Example]":
+        """Return each item's sound and frames, and the frames that the model predicts for it."""
+        return []
+
+    def use_vocoder(self, vocoder: "Vocoder") -> None:
+        """Make all sound with `vocoder` from now on. Its features are `vocoder_features`."""
+
+    def make_vocoder(self) -> "Vocoder | None":
+        """Return this model as a vocoder, if it is one."""
+        return None
 
     def synthesis_example(self, samples: Path) -> dict[str, Path]:
         """Return input files to try the voice on, by their keys of `ampkit-synth`."""

@@ -37,6 +37,8 @@ class BuiltIn:
     check: str | None = None
     # The function that loads another program's model from `init_from`, or returns None.
     importer: str | None = None
+    # The function that loads another program's vocoder from `vocoder=`, or returns None.
+    vocoder_importer: str | None = None
     synthesis_help: str = ""
     export_help: str = ""
 

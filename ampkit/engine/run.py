@@ -123,8 +123,7 @@ def train(
     stale = f"{config.train.patience} validations in a row brought no better {config.train.monitor}"
     early = state.is_out_of_patience and state.counters.attempted < config.train.max_steps
     summary = report("interrupted" if signal else "finished", signal or (stale if early else None))
-    example = recipe.synthesis_example(run_dir.samples)
-    print_summary(summary, run_dir, example, faults.commands.resume())
+    print_summary(summary, run_dir, recipe, faults.commands.resume())
     return summary
 
 

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ampkit.audio.io import read_audio
 from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams
 from ampkit.data.dataset import Batch, Item
 from ampkit.data.stats import Scaler
+from ampkit.errors import UsageError
 from ampkit.singing.corpus.checks import divide
 from ampkit.singing.corpus.songs import Song
 from ampkit.singing.features.frames import LabelFrames, label_inputs
@@ -64,6 +66,15 @@ class Phrase:
 
     def streams(self) -> Streams:
         return self.acoustics.read(self.frames.start, self.frames.stop)
+
+    def samples(self, sample_rate: int) -> Array:
+        if self.audio is None:
+            raise UsageError(
+                "This voice was trained on an nnsvs dump, which has no recordings for a vocoder "
+                "to learn from. Start a run from it with init_from, on the recordings."
+            )
+        span = (self.frames.start / FRAMES_PER_SECOND, self.frames.stop / FRAMES_PER_SECOND)
+        return read_audio(self.audio, sample_rate, span)
 
     def outputs(self, streams: Streams, layout: Outputs) -> Array:
         written, in_note = self.labels.written_log_f0(self.frames), self.labels.in_note(self.frames)

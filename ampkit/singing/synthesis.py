@@ -21,6 +21,7 @@ from ampkit.singing.phonemes import SILENCES
 from ampkit.singing.score import read_score
 from ampkit.singing.score.lyrics import read_table, spell_lyrics
 from ampkit.synthesiser import SingRequest, Synthesiser
+from ampkit.vocoding import Vocoder
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Singer(Protocol):
     """What this module needs from a recipe's trained models."""
 
     spec: FeatureSpec
+    vocoder: Vocoder | None  # Without one, WORLD makes the sound.
 
     def time(self, notes: Sequence[Sequence[Label]], span: range) -> list[Label]:
         """Predict the sung times of labels, which are grouped by note and have written times."""
@@ -93,7 +95,11 @@ def _perform(voice: Singer, score: Path, request: SingRequest | SingingOptions) 
     # late.
     last = max(x.end for x in labels if x.phoneme not in SILENCES) / TICKS_PER_SECOND
     start, seconds = labels[0].start_frame / FRAMES_PER_SECOND, max(seconds, last)
-    samples = _cut(world.synthesise(streams, rate), start, seconds, rate)
+    if voice.vocoder:
+        samples = voice.vocoder.vocode(streams.packed(), request.seed)
+    else:
+        samples = world.synthesise(streams, rate)
+    samples = _cut(samples, start, seconds, rate)
     return _Performance(samples, seconds, written, labels, streams.f0)
 
 

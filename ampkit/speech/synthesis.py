@@ -25,6 +25,7 @@ from ampkit.speech.dataset import SpeechData
 from ampkit.speech.text.sentences import read_text_file
 from ampkit.speech.vocabulary import Vocabulary
 from ampkit.synthesiser import SpeakRequest, Synthesiser, choose_speaker
+from ampkit.vocoding import Example, Vocoder
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class SpeechVoice(Protocol):
 
     preset: MelPreset
     vocabulary: Vocabulary
+    vocoder: Vocoder | None  # Without one, Griffin-Lim makes the sound.
 
     def infer(self, symbols: list[str], speaker: str | None, seed: int) -> tuple[Mel, bool]:
         """Return one sentence's mel, and whether the model stopped before its length limit."""
@@ -64,6 +66,8 @@ def make_synthesiser(voice: SpeechVoice) -> Synthesiser:
 def synthesise(voice: SpeechVoice, options: SpeechOptions) -> None:
     """Speak a text or a text file. All the text is checked before anything is written."""
     out, preset = _output_pattern(Path(options.out)), voice.preset
+    if voice.vocoder and out.suffix.lower() == ".npy":
+        raise UsageError(f"out={out.name} is a mel, which needs no vocoder. Name a .wav file.")
     speaker = choose_speaker(list(voice.vocabulary.speakers), options.speaker)
     lines = voice.vocabulary.tokenize(_texts(options))
     groups = [[line] for line in lines.items()] if _NUMBER in out.name else [list(lines.items())]
@@ -75,9 +79,19 @@ def synthesise(voice: SpeechVoice, options: SpeechOptions) -> None:
         if path.suffix.lower() == ".npy":
             outputs.write(path, encode_mel(_joined(mels, preset)))
         else:
-            outputs.write(path, encode_wav(_vocode(mels, preset, options.seed), preset.sample_rate))
+            outputs.write(path, encode_wav(_vocode(voice, mels, options.seed), preset.sample_rate))
         frames = sum(map(len, mels)) + (len(mels) - 1) * _pause_frames(preset)
         log.info("Wrote %s, %.1f s.", path, frames / preset.frames_per_second)
+
+
+def vocoder_examples(voice: SpeechVoice, data: SpeechData, batch: Batch) -> list[Example]:
+    """Return each clip's sound and mel, and the voice's mel for it under teacher forcing."""
+    clips = [data.corpus.clips[name] for name in batch["id"]]
+    predictions = voice.aligned_mels(batch).cpu().numpy()
+    return [
+        Example(name, clip.analysis.samples(clip.utterance), clip.mel(), mel[: clip.frames])
+        for name, clip, mel in zip(batch["id"], clips, predictions, strict=True)
+    ]
 
 
 def export_mels(voice: SpeechVoice, data: SpeechData, batches: Iterable[Batch], out: Path) -> None:
@@ -87,16 +101,12 @@ def export_mels(voice: SpeechVoice, data: SpeechData, batches: Iterable[Batch], 
     outputs.claim_export(out, _EXPORT_MANIFEST, [_EXPORT_MANIFEST, *_EXPORT_LISTS.values(), *files])
     manifest = {"format_version": _EXPORT_VERSION, **asdict(voice.preset)}
     outputs.write(out / _EXPORT_MANIFEST, json.dumps(manifest, indent=2) + "\n")
-    predictions = (
-        pair
-        for batch in batches
-        for pair in zip(batch["utterance"], voice.aligned_mels(batch).cpu(), strict=True)
-    )
+    examples = (example for batch in batches for example in vocoder_examples(voice, data, batch))
     lines = {}
-    for utterance, mel in track(predictions, "Exporting", len(stems)):
-        stem, clip = stems[utterance.name], data.corpus.clips[utterance.name]
-        sound = encode_wav(clip.analysis.samples(utterance), voice.preset.sample_rate)
-        outputs.write(out / "mels" / f"{stem}.npy", encode_mel(mel[: clip.frames].numpy()))
+    for example in track(examples, "Exporting", len(stems)):
+        stem, utterance = stems[example.id], data.corpus.clips[example.id].utterance
+        sound = encode_wav(example.samples, voice.preset.sample_rate)
+        outputs.write(out / "mels" / f"{stem}.npy", encode_mel(example.predicted))
         outputs.write(out / "wavs" / f"{stem}.wav", sound)
         lines[utterance.name] = f"{stem}|{utterance.text.replace('|', ' ')}\n"
     for split, names in data.splits.items():
@@ -125,7 +135,7 @@ def _output_pattern(out: Path) -> Path:
 def _speak(voice: SpeechVoice, request: SpeakRequest) -> NDArray[np.float64]:
     lines = voice.vocabulary.tokenize({"text": request.text})
     mels = _mels(voice, lines.items(), request.speaker, request.seed)
-    return _vocode(mels, voice.preset, request.seed)
+    return _vocode(voice, mels, request.seed)
 
 
 def _mels(
@@ -152,12 +162,12 @@ def _infer(
     return mel
 
 
-def _vocode(mels: Iterable[Mel], preset: MelPreset, seed: int) -> NDArray[np.float64]:
+def _vocode(voice: SpeechVoice, mels: Iterable[Mel], seed: int) -> NDArray[np.float64]:
     """Turn each sentence's mel into sound, and join them with pauses."""
+    preset, vocoder = voice.preset, voice.vocoder
     silence = np.zeros(_pause_frames(preset) * preset.hop)
-    return np.concatenate(
-        [x for mel in mels for x in (silence, griffin_lim(mel, preset, seed))][1:]
-    )
+    sounds = (vocoder.vocode(x, seed) if vocoder else griffin_lim(x, preset, seed) for x in mels)
+    return np.concatenate([x for sound in sounds for x in (silence, sound)][1:])
 
 
 def _joined(mels: Iterable[Mel], preset: MelPreset) -> Mel:

@@ -32,6 +32,7 @@ from ampkit.singing.prepare import SongSource, check_corpus, load_source, load_s
 from ampkit.singing.synthesis import make_synthesiser, synthesise
 from ampkit.singing.transfer import PretrainedVoice
 from ampkit.synthesiser import Synthesiser
+from ampkit.vocoding import Example, Vocoder, WorldFeatures
 
 if TYPE_CHECKING:
     from ampkit.report.tensorboard import TensorBoardLogger
@@ -175,6 +176,16 @@ class SingingRecipe(Recipe):
 
     def synthesise(self, request: SingingOptions) -> None:
         synthesise(self.voice, request)
+
+    def vocoder_features(self) -> WorldFeatures | None:
+        is_world = self._spec.layout.codec == "world"
+        return WorldFeatures(self.prepared["sample_rate"]) if is_world else None
+
+    def vocoder_examples(self, batch: Batch) -> list[Example]:
+        return [self.voice.vocoder_example(x.phrase, x.mean) for x in self._sing(batch)]
+
+    def use_vocoder(self, vocoder: Vocoder) -> None:
+        self.voice.vocoder = vocoder
 
     def export(self, format: str, out: Path) -> None:
         export_nnsvs(self.voice, self.config.model, out)

@@ -12,13 +12,14 @@ from ampkit.audio.world import MGC_SIZE, Array, Streams
 from ampkit.errors import UsageError
 from ampkit.numerics.mdn import Mixture
 from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN
-from ampkit.singing.dataset import FeatureSpec, timing_rows
+from ampkit.singing.dataset import FeatureSpec, Phrase, timing_rows
 from ampkit.singing.features.frames import POSITION_COLUMNS, LabelFrames, label_inputs
 from ampkit.singing.features.outputs import fade_rests, restore_variance, smooth_pitch, within
 from ampkit.singing.features.questions import answer_all
 from ampkit.singing.labels import Label
 from ampkit.singing.labels.timing import fit_times
 from ampkit.singing.phonemes import DEVOICED, SILENCES
+from ampkit.vocoding import Example, Vocoder
 
 _BLOCK = 4000  # Frames that go through the acoustic model at once.
 _VOICING_MARGIN = 20  # Frames at each end of a vowel or a rest in which the model decides voicing.
@@ -31,6 +32,7 @@ class Voice:
     acoustic: Conv1dResnetMDN
     timing: Mapping[str, nn.Module]
     spec: FeatureSpec
+    vocoder: Vocoder | None = None
 
     def require_timing(self) -> None:
         if not self.timing:
@@ -70,6 +72,14 @@ class Voice:
         real = scaler.std[:MGC_SIZE]
         mgc = fade_rests(restore_variance(streams.mgc, real, score.in_note(frames)), resting)
         return Streams(mgc, smooth_pitch(streams.f0), streams.bap)
+
+    def vocoder_example(self, phrase: Phrase, predicted: Streams) -> Example:
+        """Pair a phrase's sound with its features, and with the spectra that `sing` would give."""
+        real, in_note = phrase.streams(), phrase.labels.in_note(phrase.frames)
+        mgc = restore_variance(predicted.mgc, self.spec.outputs["acoustic"].std[:MGC_SIZE], in_note)
+        samples = phrase.samples(self.spec.prepared["sample_rate"])
+        sung = Streams(mgc, real.f0, predicted.bap)
+        return Example(phrase.name, samples, real.packed(), sung.packed())
 
     def decode(self, means: NDArray[np.floating], variances: Array, written: Array) -> Streams:
         """Turn normalised (T, outputs) Gaussians into streams."""

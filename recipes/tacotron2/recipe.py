@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
-from ampkit.audio.mel import PRESETS
+from ampkit.audio.mel import PRESETS, MelPreset
 from ampkit.data.dataset import Batch, SizedDataset
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
@@ -20,8 +20,9 @@ from ampkit.recipes.tacotron2.voice import Voice
 from ampkit.speech.config import SpeechOptions
 from ampkit.speech.corpus.loading import corpus_report, load_corpus
 from ampkit.speech.dataset import MelScaler, SpeechData, pad_to_buckets, prepare
-from ampkit.speech.synthesis import export_mels, make_synthesiser, synthesise
+from ampkit.speech.synthesis import export_mels, make_synthesiser, synthesise, vocoder_examples
 from ampkit.synthesiser import Synthesiser
+from ampkit.vocoding import Example, Vocoder
 
 if TYPE_CHECKING:
     from ampkit.report.tensorboard import TensorBoardLogger
@@ -117,6 +118,15 @@ class SpeechRecipe(Recipe):
 
     def synthesise(self, request: SpeechOptions) -> None:
         synthesise(self.voice, request)
+
+    def vocoder_features(self) -> MelPreset:
+        return self.voice.preset
+
+    def vocoder_examples(self, batch: Batch) -> list[Example]:
+        return vocoder_examples(self.voice, self.data, batch)
+
+    def use_vocoder(self, vocoder: Vocoder) -> None:
+        self.voice.vocoder = vocoder
 
     def export(self, format: str, out: Path) -> None:
         # Imported late, since it loads TensorBoard, which synthesis does not need.

@@ -11,6 +11,7 @@ from ampkit.recipes.tacotron2.model import Generated, Prediction, Tacotron2
 from ampkit.speech.dataset import MelScaler
 from ampkit.speech.synthesis import Mel
 from ampkit.speech.vocabulary import Vocabulary, transfer_weights
+from ampkit.vocoding import Vocoder
 
 # Inference is cut off after this many times the text's expected duration, plus one second.
 _MAX_DURATION_FACTOR = 2.5
@@ -25,6 +26,7 @@ class Voice:
     scaler: MelScaler
     vocabulary: Vocabulary
     preset: MelPreset
+    vocoder: Vocoder | None = None
 
     def teacher_force(self, batch: Batch) -> Prediction:
         """Predict under teacher forcing. `postnet` is a log-mel; the other mels stay normalised."""

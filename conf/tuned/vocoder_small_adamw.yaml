@@ -1,0 +1,2 @@
+# @package optimizer
+lr: 2.0e-3

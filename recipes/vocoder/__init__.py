@@ -1,0 +1,1 @@
+"""A source-filter neural vocoder, for speech and for singing."""

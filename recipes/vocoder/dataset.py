@@ -1,0 +1,165 @@
+"""Cached sound, frames and pitch for each piece of a corpus, and the crops that are trained on."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ampkit.data.cache import (
+    cache_root,
+    entry_path,
+    load_array_entry,
+    run_jobs,
+    store_array_entry,
+    usable_cores,
+)
+from ampkit.data.dataset import Item, SizedDataset
+from ampkit.data.stats import RunningMoments
+from ampkit.errors import BadFile
+from ampkit.recipes.vocoder.config import VocoderDataConfig
+from ampkit.recipes.vocoder.inputs import Inputs, continuous_log_f0
+from ampkit.recipes.vocoder.pitch import FULL_SCALE, store_pitch
+from ampkit.recipes.vocoder.sources import Piece, Source
+from ampkit.report.console import track
+from ampkit.vocoding import Example, store_features
+
+_KIND = "vocoder-1"  # Names the cache's entries. Raise the number when their contents change.
+_PIECES_FOR_A_WORKER = 200
+_CROPS_IN_AN_ITEM = 4  # A piece is listed once for each stretch of this many crops.
+_VALID_FRAMES = 128  # Validation takes this much from the middle of each piece.
+_LEAST_STD = 0.01
+
+
+@dataclass(frozen=True)
+class Track:
+    """A piece of a recording, as three arrays in the cache."""
+
+    piece: Piece
+    sound: Path  # (T, hop), as 16-bit samples.
+    pitch: Path  # (T, 2) in Hz, 0 where unvoiced.
+    rows: Path  # (T, 2, columns): the analysed rows, and the predicted ones.
+
+    @classmethod
+    def locate(cls, cache: Path, source: Source, name: str, piece: Piece) -> "Track":
+        key = {**store_features(source.features), "id": name, "recording": piece.identity.digest}
+        # Only the rows depend on the voice, so a voice that has trained further keeps the rest.
+        extras = ({"array": "sound"}, {"array": "pitch"}, {"predictor": source.predictor})
+        return cls(piece, *(entry_path(cache, _KIND, key | extra, []) for extra in extras))
+
+    def store(self, example: Example, inputs: Inputs) -> None:
+        """Write all but a pitch that has yet to be tracked."""
+        rows = np.stack([inputs.rows(example.frames), inputs.rows(example.predicted)], axis=1)
+        count = min(len(rows), max(len(example.samples) // inputs.hop, 1))
+        sound = np.resize(example.samples, (count, inputs.hop)).clip(-1, 1) * FULL_SCALE
+        store_array_entry(self.sound, sound.round().astype(np.int16), {})
+        pitch = inputs.pitch(example.frames)
+        if pitch is not None:
+            store_array_entry(self.pitch, pitch[:count], {})
+        store_array_entry(self.rows, rows[:count], {})
+
+    def __len__(self) -> int:
+        return len(self.read(self.pitch))
+
+    def read(self, entry: Path) -> NDArray[Any]:
+        try:
+            return np.load(entry.with_suffix(".npy"), mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            remedy = "Run the command again, which computes it afresh"
+            raise BadFile(entry.with_suffix(".npy"), "is gone from the cache", remedy) from error
+
+    def crop(self, start: int, frames: int) -> dict[str, torch.Tensor]:
+        """Return some frames. A piece that is too short for them is repeated."""
+        pitch = self.read(self.pitch)
+        chosen = np.arange(start, start + frames) % len(pitch)
+        rows = self.read(self.rows)[chosen]
+        arrays = {
+            "samples": self.read(self.sound)[chosen].ravel().astype(np.float32) / FULL_SCALE,
+            "rows": rows[:, 0],
+            "predicted": rows[:, 1],
+            "log_f0": continuous_log_f0(pitch)[chosen],
+            "voiced": pitch[chosen] > 0,
+        }
+        return {key: torch.from_numpy(np.ascontiguousarray(x)) for key, x in arrays.items()}
+
+
+@dataclass(frozen=True)
+class Crops:
+    """A dataset of crops of one length. Training crops are random, and some are predicted."""
+
+    ids: Sequence[str]
+    tracks: Sequence[Track]
+    frames: int
+    predicted_share: float | None  # None for validation, which takes the middle of each piece.
+
+    def __len__(self) -> int:
+        return len(self.tracks)
+
+    def __getitem__(self, index: int) -> Item:
+        track = self.tracks[index]
+        spare = max(len(track) - self.frames, 0)
+        if self.predicted_share is None:
+            return {"id": self.ids[index], "track": track, **track.crop(spare // 2, self.frames)}
+        item = track.crop(int(torch.randint(spare + 1, ())), self.frames)
+        predicted = item.pop("predicted")
+        if torch.rand(()) < self.predicted_share:
+            item["rows"] = predicted
+        return {"id": self.ids[index], **item}
+
+
+def load_tracks(source: Source, split: str, inputs: Inputs, data: VocoderDataConfig) -> list[Track]:
+    """Return a split's pieces, and compute what the cache lacks of them."""
+    cache = cache_root(data.cache)
+    tracks = {
+        name: Track.locate(cache, source, name, piece)
+        for name, piece in source.pieces(split).items()
+        if piece.recording not in data.exclude
+    }
+    no_pitch = [name for name, x in tracks.items() if not load_array_entry(x.pitch)]
+    missing = dict.fromkeys(no_pitch if inputs.has_pitch else [])
+    for name, each in tracks.items():
+        if not (load_array_entry(each.sound) and load_array_entry(each.rows)):
+            missing[name] = None
+    for example in track(source.examples(split, missing), "Reading", len(missing)):
+        tracks[example.id].store(example, inputs)
+    jobs = {
+        name: functools.partial(
+            store_pitch, tracks[name].sound, tracks[name].pitch, inputs.sample_rate
+        )
+        for name in ([] if inputs.has_pitch else no_pitch)
+    }
+    workers = min(data.prepare_workers or usable_cores(), len(jobs) // _PIECES_FOR_A_WORKER)
+    for _ in track(run_jobs(jobs, workers), "Tracking pitch", len(jobs), warm_up=workers):
+        pass
+    return list(tracks.values())
+
+
+def make_dataset(
+    tracks: Sequence[Track], data: VocoderDataConfig, excluded: int, *, training: bool
+) -> SizedDataset:
+    """List each piece once for validation, and in proportion to its length for training."""
+    frames = data.crop_frames if training else _VALID_FRAMES
+    if training:
+        stretch = _CROPS_IN_AN_ITEM * frames
+        tracks = [x for x in tracks for _ in range(max(round(len(x) / stretch), 1))]
+    ids = [f"{x.piece.recording}#{number}" for number, x in enumerate(tracks)]
+    items = Crops(ids, tracks, frames, data.predicted_share if training else None)
+    # A recording is known by its first piece.
+    recordings = {x.piece.recording: x.piece.identity for x in reversed(tracks)}
+    return SizedDataset(items, ids, [frames] * len(ids), recordings, excluded, padded=False)
+
+
+def statistics(tracks: Sequence[Track]) -> Mapping[str, Any]:
+    """Return each column's mean and standard deviation, and the range of the log pitch."""
+    moments, pitches = RunningMoments(), []
+    for each in tracks:
+        moments.add(each.read(each.rows)[:, 0])
+        pitches.append(continuous_log_f0(each.read(each.pitch))[::8, 0])
+    found = moments.statistics()
+    low, high = np.percentile(np.concatenate(pitches), [0.5, 99.5])
+    std = [max(x, _LEAST_STD) for x in found["std"]]
+    return {"mean": found["mean"], "std": std, "log_f0_range": [float(low), float(high)]}

@@ -1,0 +1,198 @@
+"""Where a vocoder's recordings come from: a trained voice's corpus, or a folder of audio."""
+
+import functools
+import hashlib
+import itertools
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ampkit.audio.io import READABLE, SUFFIXES, Span, probe, read_audio
+from ampkit.audio.levels import measure_levels
+from ampkit.audio.mel import PRESETS, MelPreset, log_mel
+from ampkit.data.cache import cache_root, file_digest
+from ampkit.data.dataset import SizedDataset
+from ampkit.data.identity import Recording
+from ampkit.data.split import HashSplit, check_names
+from ampkit.engine.recipe import Recipe, load_split
+from ampkit.engine.validation import batches_of, evaluating
+from ampkit.errors import BadFile, Problem, UsageError
+from ampkit.inference import open_voice
+from ampkit.io import is_litter, plain_name
+from ampkit.recipes.vocoder.config import VocoderConfig
+from ampkit.speech.corpus.demo import demo_corpus
+from ampkit.vocoding import Example, Features
+
+_SPLIT = HashSplit(0.04)
+_LONGEST_PIECE = 20.0  # A longer file is cut into equal pieces, in seconds.
+_SHORTEST_SECONDS = 0.1
+_SILENT = 1e-3  # A piece with a lower peak holds nothing to learn.
+
+
+class Piece(NamedTuple):
+    """A stretch of a recording, which may be all of it."""
+
+    recording: str  # Its name in `data.exclude`.
+    identity: Recording
+
+
+class Source(Protocol):
+    """Recordings with their features."""
+
+    # What the predicted frames depend on, besides the recording. It is empty if there are none.
+    predictor: str
+
+    @property
+    def features(self) -> Features: ...
+
+    def pieces(self, split: str) -> dict[str, Piece]:
+        """List the pieces of "train", "valid" or "all" by their ids, without reading them."""
+
+    def examples(self, split: str, ids: Collection[str]) -> Iterator[Example]:
+        """Read some of a split's pieces."""
+
+
+class VoiceSource:
+    """A voice's corpus and split, with the voice's own prediction of each piece."""
+
+    def __init__(self, voice: Recipe) -> None:
+        features = voice.vocoder_features()
+        if features is None:
+            raise UsageError(
+                f"{voice.config.run}: is a run of {voice.config.recipe}, which takes no vocoder. "
+                "Name a speech or a singing voice."
+            )
+        self.features, self._voice = features, voice
+        weights = hashlib.sha256()
+        for tensor in voice.state_dict().values():
+            weights.update(tensor.cpu().numpy().tobytes())
+        self.predictor = weights.hexdigest()
+        self._splits: dict[str, SizedDataset] = {}
+
+    def pieces(self, split: str) -> dict[str, Piece]:
+        clips = self._split(split)
+        names = {piece: self._voice.recording_of(piece) for piece in clips.ids}
+        return {piece: Piece(name, clips.recordings[name]) for piece, name in names.items()}
+
+    def examples(self, split: str, ids: Collection[str]) -> Iterator[Example]:
+        voice, clips = self._voice, self._split(split)
+        wanted = clips.select([index for index, piece in enumerate(clips.ids) if piece in ids])
+        for batch in batches_of(voice, wanted, voice.config.data.batch_frames):
+            with evaluating(voice):
+                examples = voice.vocoder_examples(batch)
+            yield from examples
+
+    def _split(self, split: str) -> SizedDataset:
+        if split not in self._splits:
+            self._splits[split] = load_split(self._voice, split)
+        return self._splits[split]
+
+
+class FolderSource:
+    """Every audio file under a folder. Long files are cut up, and their silences left out."""
+
+    predictor = ""
+
+    def __init__(self, config: VocoderConfig, preset: MelPreset, held_out: Mapping[str, bool]):
+        self.features = preset
+        self.excluded: dict[str, Problem] = {}
+        self.warnings: list[Problem] = []
+        self._data, self._held_out = config.data, held_out
+        root = config.data.root
+        self._root = Path(root) if root else demo_corpus(cache_root(config.data.cache))
+        self._spans: dict[str, tuple[Path, Span]] = {}
+        self._pieces: dict[str, Piece] = {}
+        files = _audio_files(self._root)
+        for name in check_names("data.exclude", config.data.exclude, files):
+            self.excluded[name] = Problem(files[name], "is in data.exclude", "Left out as asked")
+        for name in sorted(files.keys() - self.excluded.keys()):
+            try:
+                self._add(name, files[name])
+            except BadFile as error:
+                self.excluded[name] = error.problem
+
+    @functools.cached_property
+    def splits(self) -> dict[str, list[str]]:
+        """The ids of "train" and "valid". A corpus of a few long files is split by its pieces."""
+        identities = {piece: x.identity for piece, x in self._pieces.items()}
+        names = {x.recording for x in self._pieces.values()}
+        chosen = check_names("data.valid", self._data.valid, names)
+        listed = [piece for piece, x in self._pieces.items() if x.recording in chosen]
+        return _SPLIT.divide(
+            identities, {}, listed, self._held_out, name_copies=bool(self._data.root)
+        )
+
+    def pieces(self, split: str) -> dict[str, Piece]:
+        return self._pieces if split == "all" else {x: self._pieces[x] for x in self.splits[split]}
+
+    def examples(self, split: str, ids: Collection[str]) -> Iterator[Example]:
+        preset = self.features
+        for piece in ids:
+            path, span = self._spans[piece]
+            samples = read_audio(path, preset.sample_rate, span)
+            peak = max(np.abs(samples).max(), _SILENT)
+            samples = samples * (preset.peak or min(peak, 1.0)) / peak
+            mel = log_mel(samples, preset)
+            yield Example(piece, samples, mel, mel)
+
+    def seconds(self) -> dict[str, float]:
+        """Return how much of each recording is used."""
+        seconds = dict.fromkeys((x.recording for x in self._pieces.values()), 0.0)
+        for piece, (_, (start, end)) in self._spans.items():
+            seconds[self._pieces[piece].recording] += (end or 0.0) - start
+        return seconds
+
+    def _add(self, name: str, path: Path) -> None:
+        seconds = probe(path).seconds
+        if seconds < _SHORTEST_SECONDS:
+            raise BadFile(path, f"lasts only {seconds:.2f} s", "Record it again, or remove it")
+        edges = np.linspace(0, seconds, math.ceil(seconds / _LONGEST_PIECE) + 1).tolist()
+        levels = {span: measure_levels(path, span) for span in itertools.pairwise(edges)}
+        loud = [span for span, level in levels.items() if level.loudest >= _SILENT]
+        if not loud:
+            raise BadFile(path, "is silent", "Record it again, or remove it")
+        flaws = [levels[span].flaws(path) for span in loud]
+        self.warnings.extend(next(filter(None, flaws), []))
+        digest = file_digest(path)
+        for span in loud:
+            piece = name if len(levels) == 1 else f"{name}@{span[0]:.1f}s"
+            identity = hashlib.sha256(f"{digest} {span}".encode()).hexdigest()
+            self._spans[piece], self._pieces[piece] = (path, span), Piece(name, Recording(identity))
+
+
+def open_source(config: VocoderConfig, held_out: Mapping[str, bool]) -> Source:
+    """Open `voice`, or else `data.root`. `held_out` is a folder's split at the start of the run."""
+    mel, data = config.features.mel, config.data
+    if not config.voice:
+        return FolderSource(config, PRESETS[mel or "hifigan"], held_out)
+    if data.valid:
+        raise UsageError(
+            "A vocoder holds out the recordings that its voice does. Unset data.valid."
+        )
+    source = VoiceSource(open_voice(config.voice, config.device, data.root, data.cache))
+    if mel and PRESETS[mel] != source.features:
+        raise UsageError(f"features.mel={mel}: the voice has other features. Leave it out.")
+    return source
+
+
+def _audio_files(root: Path) -> dict[str, Path]:
+    """Name each file by its path from `root`. Of one name's formats, the best is taken."""
+    if not root.is_dir():
+        cause = "is not a folder" if root.exists() else "does not exist"
+        raise BadFile(root, cause, "Set data.root to a folder of audio")
+    found = []
+    for folder, subfolders, names in os.walk(root):
+        # A run's folder holds generated samples, which are no recordings.
+        subfolders[:] = [
+            x for x in subfolders if not (is_litter(x) or Path(folder, x, "checkpoints").is_dir())
+        ]
+        paths = (Path(folder, name) for name in names if not is_litter(name))
+        found += [path for path in paths if path.suffix.lower() in SUFFIXES]
+    if not found:
+        raise BadFile(root, "holds no audio", f"Add files such as {', '.join(READABLE[:2])}")
+    found.sort(key=lambda path: SUFFIXES.index(path.suffix.lower()), reverse=True)
+    return {plain_name(x.relative_to(root).with_suffix("").as_posix()): x for x in found}
