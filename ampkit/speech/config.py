@@ -30,7 +30,7 @@ class FeatureConfig:
     trim_db: Positive | None
     lowercase: bool
     english: bool | None
-    phonemes: bool
+    phonemes: bool | None
     espeak: str | None = None
 
 

@@ -155,7 +155,7 @@ def _describe(rules: TextRules) -> str:
     if rules.espeak:
         return f"espeak-ng's phonemes for {rules.espeak}"
     if rules.phonemes:
-        return "English phonemes"
+        return "English phonemes (features.phonemes=false would keep the letters)"
     if rules.english:
         return "English, with numbers in words (features.english=false turns that off)"
     return "written (features.english=true would put numbers in English words)"

@@ -12,7 +12,7 @@ features:
   trim_db: 35.0
   lowercase: true
   english: null
-  phonemes: false
+  phonemes: null
   espeak: null
 
 model:

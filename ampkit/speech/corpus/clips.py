@@ -25,13 +25,11 @@ from ampkit.data.cache import (
 from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.split import HashSplit
 from ampkit.data.stats import count_symbols
-from ampkit.dictionary import entries
 from ampkit.errors import BadFile, NothingUsable, Problem, UsageError
 from ampkit.speech.config import FeatureConfig, SpeechDataConfig
 from ampkit.speech.corpus.discovery import Utterance
 from ampkit.speech.text.english import looks_english
-from ampkit.speech.text.espeak import check_language
-from ampkit.speech.text.symbols import TextRules, format_symbols
+from ampkit.speech.text.symbols import TextRules, format_symbols, suits_phonemes
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +156,7 @@ class Corpus:
     def text_rules(self, features: FeatureConfig) -> TextRules:
         """Choose the text rules from the settings and from the language of the transcripts."""
         texts = [clip.utterance.text for clip in self.clips.values()]
-        phonemes = features.phonemes and not features.espeak
+        phonemes = bool(features.phonemes) and not features.espeak
         if features.english is not None:
             english = features.english
         elif features.espeak:
@@ -171,19 +169,13 @@ class Corpus:
                     "For another language, set features.espeak to its code, such as de."
                 )
         english = english or phonemes
+        if features.phonemes is None and english and not features.espeak:
+            phonemes = suits_phonemes(texts)
         # Detect Turkish, where ı is half as common as i. The threshold ignores a few Turkish names
         # in other text.
         whole = "".join(texts)
         dotless_i = not english and 10 * whole.count("ı") > whole.count("i")
         return TextRules(features.lowercase, english, phonemes, dotless_i, features.espeak)
-
-
-def check_phonemes(features: FeatureConfig) -> None:
-    """Raise if the source of phonemes is missing, so that a run fails before the slow analysis."""
-    if features.espeak:
-        check_language(features.espeak)
-    elif features.phonemes:
-        entries()
 
 
 def require_clips(clips: Mapping[str, Clip], problems: Mapping[str, Problem]) -> None:

@@ -15,9 +15,10 @@ from ampkit.data.stats import CorpusReport
 from ampkit.errors import BadFile, Problem
 from ampkit.report.console import report_excluded, track
 from ampkit.speech.config import FeatureConfig, SpeechConfig, SpeechDataConfig
-from ampkit.speech.corpus.clips import Analysis, Clip, Corpus, check_phonemes, require_clips
+from ampkit.speech.corpus.clips import Analysis, Clip, Corpus, require_clips
 from ampkit.speech.corpus.demo import demo_corpus
 from ampkit.speech.corpus.discovery import Utterance, list_corpus
+from ampkit.speech.text.espeak import check_language
 from ampkit.speech.text.symbols import is_spoken
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,8 @@ def load_corpus(
     `report` is called with the excluded clips twice: before the mels are computed, which may take
     minutes, and afterwards with the clips that failed only then.
     """
-    check_phonemes(features)
+    if features.espeak:
+        check_language(features.espeak)  # Fail before the slow analysis.
     cache, analysis = cache_root(data.cache), Analysis(PRESETS[features.mel], features.trim_db)
     listing = list_corpus(
         Path(data.root) if data.root else demo_corpus(cache),

@@ -28,6 +28,8 @@ _PLAIN = str.maketrans(
 _PLACEHOLDERS = 0xF0000
 _WORD = re.compile(r"([^\W\d_]+(?:'[^\W\d_]+)*)")
 _SPELLED_ONE_IN = 8  # One training word in this many keeps its letters.
+_WORDS_FOR_PHONEMES = 3000  # About 20 minutes of speech.
+_ARPABET_PHONEMES = 39
 # A capital A is the letter, and not the article, in `plan A` and in `U S A` or `A M`.
 _LETTER_A = re.compile(r"(?:(?<=[a-z] )|(?<=\b[A-Z] ))A\b(?!')|\bA(?= [A-Z]\b(?![-']))")
 # espeak-ng drops punctuation, so a text is given to it in clauses.
@@ -130,6 +132,15 @@ class TextRules:
                     yield from _spaced(espeak.phonemize(part, language))
                 else:
                     yield from self._letters(part)
+
+
+def suits_phonemes(texts: Iterable[str]) -> bool:
+    """Tell whether English transcripts can teach all of CMUdict's phonemes, and some spelling."""
+    words = [word for text in texts for word in _WORD.findall(text.translate(_PLAIN).lower())]
+    if len(words) < _WORDS_FOR_PHONEMES:
+        return False
+    used = {phoneme.rstrip("012") for word in set(words) for phoneme in pronounce(word) or []}
+    return len(used) == _ARPABET_PHONEMES
 
 
 def is_spoken(symbol: str) -> bool:

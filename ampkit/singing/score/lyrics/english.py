@@ -75,7 +75,6 @@ class English:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._installed = dictionary.is_installed()
 
     def pronounce(self, syllables: Sequence[str], notes: int) -> Reading | None:
         """Read a word that is written in `syllables`, and has `notes` notes for them."""
@@ -161,7 +160,7 @@ class English:
         found = variants(self._table, word)
         if not found and word in _POETIC:
             return [_POETIC[word].split()]
-        if not found and self._installed:
+        if not found:
             return dictionary.entries().get(word, [])
         return [cmudict_form(phonemes) for phonemes in found]
 

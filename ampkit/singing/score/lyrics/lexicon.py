@@ -47,10 +47,6 @@ class Lexicon:
             if any(self._needs_dictionary(text) for word in words for text in word.syllables):
                 self._english = English(table)
 
-    @property
-    def reads_english(self) -> bool:
-        return self._english is not None
-
     def spell(self, word: Word) -> Spelling:
         if len(word.syllables) > 1:
             return self._spell_syllables(word)
