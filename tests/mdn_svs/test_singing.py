@@ -89,7 +89,7 @@ def test_a_ust_a_table_a_part_and_labels_give_the_same_song(sing, singer, tmp_pa
     [
         ("score=chord.xml", "bar 2 has a chord"),
         ("score=none.ust", "none.ust: cannot be read"),
-        ("score=x.mid", "Export MusicXML or UST"),
+        ("score=x.mscz", "Export it from there as MusicXML"),
         ("part=alto", "has no part alto. Choose from 1"),
         ("transpose=36", "Set transpose=0"),
         ("transpose=up", "transpose must be a whole number"),
