@@ -101,6 +101,14 @@ def test_an_exception_of_half_precision_alone_is_placed():
     assert report.endswith("keep 1 in fp32, with fp32_island")
 
 
+def test_a_nan_in_another_guarded_model_is_not_blamed():
+    other = nn.Linear(8, 8)
+    guard = StepGuard(other, torch.optim.SGD(other.parameters(), 0.1), precision="fp32")
+    guard.step(lambda: other(torch.ones(8)).sum())
+    other.bias.data.fill_(math.nan)
+    assert "Where:    1," in diagnose(lambda x: torch.linalg.cholesky(0 * x.T @ x) + x)
+
+
 def test_an_exception_is_traced_to_what_made_the_nan(device):
     def check(x):
         return torch.distributions.Normal(x, 1.0).mean

@@ -71,8 +71,11 @@ def trace(
 ) -> tuple[PassResult, Origin | None, Place]:
     """Run a step on the plain path. Return its result, its fault's origin, and where it ended."""
     tracer, losses = _Tracer(runner.model), list[Tensor]()
+    # A probe first restores every guarded model, and a NaN in another one is not this step's fault.
+    tracer.is_tracing = False
 
     def recording(closure: Closure) -> Tensor | Loss:
+        tracer.is_tracing = True
         value = closure()
         losses.extend(value.terms.values() if isinstance(value, Loss) else [value])
         return value
@@ -108,7 +111,7 @@ class _Tracer(TorchDispatchMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._model, self._count = model, 0
+        self._model, self._count, self.is_tracing = model, 0, True
         self._tags: dict[int, Origin] = {}
         self._stack = [Place("")]  # The modules whose forward pass is running, outermost first.
         # Autograd's node numbers. `_places` holds where each node was made.
@@ -145,7 +148,7 @@ class _Tracer(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func.is_view:
+        if func.is_view or not self.is_tracing:
             return func(*args, **(kwargs or {}))
         # With gradients enabled, this is a forward operation, even inside the backward pass:
         # activation checkpointing runs such operations.
