@@ -2,6 +2,7 @@
 
     python scripts/dev.py demo [key=value ...]     train the demo voice
     python scripts/dev.py test [pytest options]    run the tests
+    python scripts/dev.py test-slow [options]      run the few slow tests that `test` leaves out
     python scripts/dev.py test-cuda [options]      run the CUDA tests on a simulated device
     python scripts/dev.py lint                     run ruff, mypy and the checks of imports
 
@@ -77,7 +78,11 @@ def test(*options: str) -> None:
     # A process to a core beats torch's threads on models this small.
     os.environ["OMP_NUM_THREADS"] = "1"
     workers = ("--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal")
-    run("python", "-m", "pytest", *workers, *options)
+    run("python", "-m", "pytest", *workers, "-m", "not slow", *options)
+
+
+def test_slow(*options: str) -> None:
+    test("-m", "slow", *options)
 
 
 def test_cuda(*options: str) -> None:
@@ -106,7 +111,7 @@ if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"ampkit needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
     task, *rest = sys.argv[1:] or [""]
-    if task not in ("demo", "test", "test-cuda", "lint"):
+    if task not in ("demo", "test", "test-slow", "test-cuda", "lint"):
         sys.exit(__doc__)
     set_up()
     globals()[task.replace("-", "_")](*rest)

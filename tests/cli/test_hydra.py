@@ -347,6 +347,7 @@ def test_optuna_names_the_best_job_and_never_a_failed_one(train):
     assert not Path("bad/optimization_results.yaml").exists()
 
 
+@pytest.mark.slow
 def test_joblib_goes_on_past_a_killed_job_and_passes_on_overwrite(capfd):
     write("out/1_loss.fate-fine/config.yaml", "mine")
     words = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "loss.fate=killed,fine", "-m"]
@@ -361,6 +362,7 @@ def test_joblib_goes_on_past_a_killed_job_and_passes_on_overwrite(capfd):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="submitit needs POSIX signals")
+@pytest.mark.slow
 def test_submitit_fails_when_every_job_does_and_gives_the_cause(train):
     status, output = train("-m", "hydra/launcher=submitit_local", "loss.fate=empty", "run=out")
     assert (status, table(output), "The train set is empty" in output) == (2, {"0": "failed"}, True)

@@ -86,6 +86,7 @@ def test_sigterm_saves_and_stops_though_it_comes_twice_and_to_the_loaders_too(tm
     assert last_checkpoint(tmp_path)["steps_attempted"] == 4
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, sentences, cache):
     check = runpy.run_path(str(ROOT / "scripts" / "checks" / "kill_check.py"))["check"]
     overrides = [f"data.root={sentences}", f"data.cache={cache}", "data.batch_frames=200"]

@@ -246,6 +246,7 @@ def test_a_mistake_in_a_manual_step_is_named(after, message):
         fit(Mistaken(), GuardedPrecision("bf16"), batches(1))
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     result = torchrun("tests.integrations.modules", tmp_path)
     assert result.returncode == 0, result.stderr

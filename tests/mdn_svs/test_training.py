@@ -119,6 +119,7 @@ def test_islands_hold_on_the_fast_path(train, monkeypatch):
     assert dtypes[:2] == [torch.float32, torch.bfloat16]
 
 
+@pytest.mark.slow
 def test_a_five_minute_song_is_split_at_rests_within_the_budget(corpus, cache, monkeypatch):
     write_song(corpus / "long", seed=9, phrases=75)
     # Harvest would take minutes over it.

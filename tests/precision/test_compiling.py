@@ -48,6 +48,7 @@ def test_one_compiled_mdn_loss_equals_the_plain_one_at_any_length(device):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_one_compiled_decoder_step_equals_the_plain_one_at_any_size(device):
     allow_tf32(device, False)
     aligner = make_recipe().tacotron.decoder.aligner.to(device)
@@ -60,6 +61,7 @@ def test_one_compiled_decoder_step_equals_the_plain_one_at_any_size(device):
         assert counters["stats"]["unique_graphs"] in (2, 3)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_a_run_says_so_once_and_goes_on(train, no_previews, tmp_path):
     with inductor.patch({"cpp.cxx": (None, "no-such-compiler"), "force_disable_caches": True}):
         status, output = train("train.compile=true", "train.max_steps=3")
