@@ -40,6 +40,7 @@ jobs:
       - run: python -m venv .venv
       - run: .venv/bin/pip install "${{ matrix.torch }}" --index-url https://download.pytorch.org/whl/cpu
       - run: python scripts/dev.py test
+      - run: python scripts/dev.py test-slow
       - run: python scripts/dev.py test-cuda
 
   quick:

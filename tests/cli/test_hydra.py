@@ -231,7 +231,7 @@ def test_hydras_flags_print_and_write_nothing(train, call, tmp_path):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("recipe=", "recipe=mdn_svs recipe=minimal recipe=tacotron2"),
+        ("recipe=", "recipe=mdn_svs recipe=minimal recipe=tacotron2 recipe=vocoder"),
         ("run=歌 train.max_s", "train.max_steps="),
         ("--config-dir conf +experiment=m", "+experiment=mine"),
         (f"{RECIPE} model.generator.c", "model.generator.channels="),

@@ -111,7 +111,7 @@ def test_the_demo_prints_a_command_that_sings_its_score(train, call, tmp_path, m
         lambda x, rate, low, high, ms: pyworld.dio(x, rate, low, high, 2.0, ms, 4),
     )
     output = train("data.root=null", "train.max_steps=1", f"data.cache={tmp_path}")[1]
-    _, *arguments = shlex.split(output.partition("Try:")[2])
+    _, *arguments = shlex.split(output.partition("Try:")[2].partition("\n")[0])
     assert call(synthesise, *arguments)[0] == 0
     assert soundfile.info(tmp_path / "run" / "try-me.wav").duration == 8
 

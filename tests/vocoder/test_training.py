@@ -9,6 +9,7 @@ import soundfile
 import ampkit
 from ampkit.cli import check, evaluate, synthesise, train
 from ampkit.recipes.vocoder.model import Generator
+from tests.distributed.launch import torchrun
 from tests.helpers import (
     PINNED,
     TINY,
@@ -92,7 +93,8 @@ def test_it_learns_from_a_folder_of_audio_and_names_what_it_cannot_use(
     status, output = train_vocoder(*keys, "train.max_steps=20", "train.validate_every=5")
     assert (status, "ffmpeg -i" in output, "is silent" in output) == (0, True, True)
     errors = list(logged(tmp_path / "run", "valid/spectral_error").values())
-    assert errors[-1] < 0.8 * errors[0]
+    assert errors == sorted(errors, reverse=True)
+    assert errors[-1] < 0.9 * errors[0]
     assert call(check, "recipe=vocoder", f"data.root={speech}", "out=check")[0] == 0
     report = json.loads((tmp_path / "check" / "check.json").read_text())
     assert (report["clips_usable"], report["clips_excluded"]) == (5, 2)
@@ -142,3 +144,14 @@ def test_a_hifigan_speaks_and_what_does_not_fit_is_refused(runs, call, tmp_path)
 
 def test_a_voices_summary_gives_the_command_for_its_vocoder(train_speech, no_previews):
     assert "ampkit-train recipe=vocoder voice=run" in train_speech()[1]
+
+
+@pytest.mark.slow
+def test_two_ranks_match_one_process_that_accumulates(runs, train_vocoder, cache, tmp_path):
+    voice, ranks = f"voice={runs / 'speaker'}", tmp_path / "ranks"
+    keys = ["recipe=vocoder", voice, f"data.cache={cache}", *TINY_VOCODER, *PINNED[:2], *STEPS]
+    result = torchrun("ampkit", *keys, f"run={ranks}")
+    assert result.returncode == 0, result.stderr
+    train_vocoder(voice, "train.accumulate=2")
+    for tag in ("train/mel", "train/critic_real"):
+        assert logged(ranks, tag) == pytest.approx(logged(tmp_path / "run", tag), rel=1e-3)
