@@ -95,9 +95,14 @@ def open_voice(run: str, device: str, root: str | None, cache: str | None) -> "R
     from ampkit.random_state import forked_random
 
     given = {"run": run, "device": device, "data.root": root, "data.cache": cache}
+    try:
+        path = find_checkpoint(run, "best")
+    except UsageError as error:
+        raise UsageError(
+            f"{error} If the voice has moved, give its new place as voice=."
+        ) from error
     with forked_random():
-        keys = {key: value for key, value in given.items() if value}
-        return _open(find_checkpoint(run, "best"), keys, None, same_corpus=True)
+        return _open(path, {key: x for key, x in given.items() if x}, None, same_corpus=True)
 
 
 def open_pretrained(values: Values, own: str | None) -> tuple["PretrainedSource", dict[str, str]]:
@@ -173,7 +178,13 @@ def _open(
     kind = recipe_of(values, named, path)
     if "data.cache" not in given:
         vet_cache(values, full_path(given.get("run") or str(path)))
+    if "voice" in given and not values.get("voice"):
+        raise UsageError("voice is for a vocoder that was trained with one. Leave it out.")
+    if "voice" in given:
+        values["voice"] = given["voice"]
     if "data.root" in given and not same_corpus:
+        if values.get("voice") and checkpoint["prepared"]["features"]["kind"] == "mel":
+            values["voice"] = None  # A vocoder of mels is scored on any folder of audio.
         shared = vars(typed(values).data)  # A recipe's own data keys are not among these.
         values["data"] |= {key: x for key, x in _OF_A_CORPUS.items() if key in shared}
     for key in given.keys() & set(DATA_KEYS):

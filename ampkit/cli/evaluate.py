@@ -21,6 +21,7 @@ Keys:
 {RUN_KEYS_HELP}
   out             a file to write the JSON to
   vocoder         also score the sound through this run of recipe=vocoder, or HiFi-GAN generator
+  voice           for a vocoder's run, where its voice is now
   data.cache      where features are kept
   data.root       another corpus; with it, the keys below start from their defaults
   data.exclude    recordings to leave out, as [a,b]
@@ -34,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(arguments: list[str]) -> None:
-    given = dict(split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out", "vocoder")) for x in arguments)
+    given = dict(
+        split_argument(x, (*RUN_KEYS, *DATA_KEYS, "out", "vocoder", "voice")) for x in arguments
+    )
     out = json_path(full_path(given["out"])) if "out" in given else None
     outputs.claim([out] if out else [])
     with redirect_stdout(sys.stderr):  # Keep stdout for the JSON, so that it can be piped.

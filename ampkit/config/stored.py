@@ -86,7 +86,9 @@ def check_same_job(stored: Values, job: RunConfig, overridden: Collection[str], 
     for key, value in after.items():
         # A job that fine-tunes takes its parent's settings wherever the sweep gives none.
         inherited = after["init_from"] and not is_within(key, overridden)
-        is_path = key in [f"data.{name}" for name in _PATHS] and isinstance(before.get(key), str)
+        is_path = key in ["voice", *(f"data.{x}" for x in _PATHS)] and isinstance(
+            before.get(key), str
+        )
         moved = is_path and not Path(before[key]).exists()
         if before.get(key, value) != value and not (inherited or moved or key in _INCIDENTAL):
             raise UsageError(

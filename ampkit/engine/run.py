@@ -85,7 +85,8 @@ def train(
     state = TrainingState(recipe, config, precision.name, checkpoint, group)
     _identify_corpus(state, clips, valid, checkpoint, run_dir)
     if config.data.exclude and not clips.excluded + valid.excluded:
-        log.warning("data.exclude leaves out nothing. Its ids are such as %s.", clips.ids[0])
+        example = recipe.recording_of(clips.ids[0])
+        log.warning("data.exclude leaves out nothing. Its ids are such as %s.", example)
     if ranks.size > 1:
         ranks.broadcast((on_cpu(state.checkpoint()), clips.ids))
         ranks.gather(None)  # Wait while the other machines fill their caches.

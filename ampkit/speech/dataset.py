@@ -139,6 +139,10 @@ def prepare(
     rules = corpus.text_rules(config.features)
     if inherited:
         rules = replace(rules, jamo=rules_implied_by(inherited["symbols"])["jamo"])
+    if inherited and config.features.phonemes is None and rules.english and not rules.espeak:
+        # English goes on in the symbols that were learned, however much of it the new corpus has.
+        before = inherited["text_rules"]
+        rules = replace(rules, phonemes=before["phonemes"]) if before["english"] else rules
     _, rare_symbols = corpus.symbol_counts(rules)
     report_warnings([*corpus.warnings, *rare_symbols])
     lengths = [len(rules.symbols(clip.utterance.text)) for clip in train]

@@ -66,9 +66,7 @@ class SpeechRecipe(Recipe):
 
     def inherited_config(self) -> dict[str, Any]:
         model = asdict(self.config.model) | {"r": [self.tacotron.r]}
-        # A smaller corpus would not choose phonemes by itself.
-        features = asdict(self.config.features) | {"phonemes": self.data.vocabulary.rules.phonemes}
-        return {"model": model, "features": features}
+        return {"model": model, "features": asdict(self.config.features)}
 
     def init_from(self, config: Tacotron2Config) -> Self:
         if PRESETS[config.features.mel] != self.voice.preset:

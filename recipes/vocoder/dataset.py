@@ -1,7 +1,9 @@
 """Cached sound, frames and pitch for each piece of a corpus, and the crops that are trained on."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -146,7 +148,9 @@ def make_dataset(
     if training:
         stretch = _CROPS_IN_AN_ITEM * frames
         tracks = [x for x in tracks for _ in range(max(round(len(x) / stretch), 1))]
-    ids = [f"{x.piece.recording}#{number}" for number, x in enumerate(tracks)]
+    # Items are numbered within each recording, so that their ids outlast changes to the corpus.
+    numbers = defaultdict[str, Iterator[int]](itertools.count)
+    ids = [f"{x.piece.recording}#{next(numbers[x.piece.recording])}" for x in tracks]
     items = Crops(ids, tracks, frames, data.predicted_share if training else None)
     # A recording is known by its first piece.
     recordings = {x.piece.recording: x.piece.identity for x in reversed(tracks)}

@@ -69,7 +69,7 @@ def preview(
     crop = {key: x.to(device) for key, x in track.crop(0, min(len(track), _PREVIEW_FRAMES)).items()}
     log_f0 = crop["log_f0"] if inputs.has_pitch else None
     sounds = {
-        "recording": crop["samples"].double().cpu().numpy(),
+        "recording": crop["samples"].cpu().double().numpy(),
         "vocoded": vocoder.generate(crop["rows"], log_f0, _SEED),
     }
     if has_voice:

@@ -121,9 +121,9 @@ class HifiGan(nn.Module):
 
 
 def open_hifigan(path: Path, device: torch.device) -> HifiGan | None:
-    """Load a generator from its file or its folder. Return None if no config.json is there."""
+    """Load a generator from its file or its folder. Return None if it has no config.json."""
     config = (path if path.is_dir() else path.parent) / _CONFIG
-    if not config.is_file():
+    if not config.is_file() or "upsample_rates" not in read_text(config, None):
         return None
     settings = _read_settings(config)
     if path.is_dir():
@@ -150,8 +150,8 @@ def _read_settings(path: Path) -> Settings:
         values = json.loads(read_text(path, None))
     except json.JSONDecodeError as error:
         raise BadFile(path, f"is not JSON ({error.msg})", remedy, error.lineno) from error
-    if not isinstance(values, dict) or "upsample_rates" not in values:
-        raise BadFile(path, "is not a HiFi-GAN's config: it has no upsample_rates", remedy)
+    if not isinstance(values, dict):
+        raise BadFile(path, "is not a HiFi-GAN's config", remedy)
     values["resblock"] = str(values.get("resblock"))
     try:
         return build(

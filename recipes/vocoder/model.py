@@ -162,8 +162,11 @@ class Generator(nn.Module):
         return self.source_filter(rows, cepstra.reshape(len(rows), -1, sum(_ORDERS)), pulses, noise)
 
     def cycles_of(self, log_f0: Tensor) -> Tensor:
-        """Count the periods up to each sample. In fp32, the count would drift within a second."""
-        return self._frequency(log_f0).double().cumsum(-1)
+        """Return the phase at each sample, in periods from 0 to 1."""
+        # The sum needs fp64, or it would drift within a second. Apple's GPUs lack that.
+        frequency = self._frequency(log_f0)
+        wide = (frequency.cpu() if frequency.is_mps else frequency).double()
+        return (wide.cumsum(-1) % 1).float().to(frequency.device)
 
     def pitch_logits(self, rows: Tensor) -> Tensor:
         """Score each of `pitch_bins` for each frame of a mel, in fp32."""
@@ -195,6 +198,6 @@ def doubled(frames: Tensor) -> Tensor:
 @fp32_island
 def _pulses(cycles: Tensor, frequency: Tensor) -> Tensor:
     """Return a band-limited pulse train with a power of 1 and no DC."""
-    offset = (cycles - cycles.round()).float()
+    offset = cycles - cycles.round()
     pulses = torch.sinc(offset / frequency) * torch.cos(math.pi * offset).square()
     return (pulses - frequency) * frequency.rsqrt()

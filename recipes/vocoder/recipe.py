@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ampkit.data.stats import CorpusReport
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import NothingUsable, UsageError
 from ampkit.loss import Loss
+from ampkit.random_state import forked_random
 from ampkit.recipes.vocoder.config import VocoderConfig
 from ampkit.recipes.vocoder.dataset import Track, load_tracks, make_dataset, statistics
 from ampkit.recipes.vocoder.evaluation import METRICS, preview, score
@@ -55,8 +56,10 @@ class VocoderRecipe(Recipe):
 
     @classmethod
     def from_corpus(cls, config: VocoderConfig) -> Self:
-        source = _checked(open_source(config, {}))
-        tracks = load_tracks(source, "train", inputs_for(source.features), config.data)
+        # Reading a voice's corpus seeds the generators, which would hide this run's own seed.
+        with forked_random():
+            source = _checked(open_source(config, {}))
+            tracks = load_tracks(source, "train", inputs_for(source.features), config.data)
         if not tracks:
             raise UsageError("The train set is empty. Check data.root and data.exclude.")
         splits = {} if config.voice else {x: source.pieces(x) for x in ("train", "valid")}
@@ -159,16 +162,16 @@ class VocoderRecipe(Recipe):
     def make_vocoder(self) -> SourceFilterVocoder:
         return SourceFilterVocoder(self.generator, self._features)
 
-    def synthesise(self, request: Any) -> None:
+    def make_synthesiser(self) -> NoReturn:
         raise UsageError("This run is a vocoder. Give it as vocoder=, and a voice's run as run=.")
 
     def _open_source(self) -> Source:
         if self._source is None:
-            source = _checked(open_source(self.config, self.prepared["held_out"]))
+            source = _checked(open_source(self.config, self.prepared))
             difference = mismatch(source.features, self._features)
             if difference:
                 raise UsageError(f"This vocoder does not fit its voice any more: {difference}.")
-            if source.predictor != self.prepared["predictor"]:
+            if self.config.voice and source.predictor != self.prepared["predictor"]:
                 log.warning("The voice has changed since this run began. Its new output is used.")
             self._source = source
         return self._source

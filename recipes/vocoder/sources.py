@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from ampkit.inference import open_voice
 from ampkit.io import is_litter, plain_name
 from ampkit.recipes.vocoder.config import VocoderConfig
 from ampkit.speech.corpus.demo import demo_corpus
-from ampkit.vocoding import Example, Features
+from ampkit.vocoding import Example, Features, load_features
 
 _SPLIT = HashSplit(0.04)
 _LONGEST_PIECE = 20.0  # A longer file is cut into equal pieces, in seconds.
@@ -164,11 +164,14 @@ class FolderSource:
             self._spans[piece], self._pieces[piece] = (path, span), Piece(name, Recording(identity))
 
 
-def open_source(config: VocoderConfig, held_out: Mapping[str, bool]) -> Source:
-    """Open `voice`, or else `data.root`. `held_out` is a folder's split at the start of the run."""
+def open_source(config: VocoderConfig, prepared: Mapping[str, Any]) -> Source:
+    """Open `voice`, or else `data.root`. `prepared` is empty for a new run."""
     mel, data = config.features.mel, config.data
     if not config.voice:
-        return FolderSource(config, PRESETS[mel or "hifigan"], held_out)
+        preset = load_features(prepared["features"]) if prepared else PRESETS[mel or "hifigan"]
+        if not isinstance(preset, MelPreset):
+            raise UsageError("A vocoder for singing needs its voice. Set voice.")
+        return FolderSource(config, preset, prepared.get("held_out", {}))
     if data.valid:
         raise UsageError(
             "A vocoder holds out the recordings that its voice does. Unset data.valid."

@@ -180,3 +180,15 @@ def test_fine_tuning_refuses_another_size_or_mel(train_speech):
     for argument in ("size=base", "features.mel=vocos", "recipe=mdn_svs"):
         status, output = train_speech("init_from=run", "run=child", argument)
         assert (status, f"{argument}: the voice in init_from" in output) == (2, True)
+
+
+@pytest.mark.parametrize(("text", "phonemes"), [("She had the rose.", True), ("Die Rose.", False)])
+def test_fine_tuning_keeps_the_default_phonemes_only_for_english(
+    train_speech, no_previews, tmp_path, monkeypatch, text, phonemes
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("ampkit.speech.corpus.clips.suits_phonemes", lambda _: True)
+        train_speech("run=parent")
+    corpus = write_speech(tmp_path / "new", {"a": text, "b": f"{text} So."})
+    assert train_speech("init_from=parent", f"data.root={corpus}")[0] == 0
+    assert last_checkpoint(tmp_path / "run")["prepared"]["text_rules"]["phonemes"] == phonemes

@@ -1,14 +1,19 @@
 import functools
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 import ampkit
 from ampkit.cli import check, evaluate, synthesise, train
+from ampkit.cli.hydra_app import compose
+from ampkit.engine.registry import typed
 from ampkit.recipes.vocoder.model import Generator
+from ampkit.recipes.vocoder.recipe import VocoderRecipe
 from tests.distributed.launch import torchrun
 from tests.helpers import (
     PINNED,
@@ -77,7 +82,9 @@ def test_half_precision_takes_one_generator_pass_a_step(
     )
     train_vocoder(f"voice={runs / 'speaker'}", f"precision={precision}", f"device={device.type}")
     ended, exact = summary(tmp_path / "run"), summary(runs / "speaker-vocoder")
-    assert (sum(passes), ended["steps_skipped"], ended["steps_retried"]) == (4, 0, 0)
+    # While the loss scale settles, a step may be retried, which takes another pass.
+    assert (sum(passes) - ended["steps_retried"], ended["steps_skipped"]) == (4, 0)
+    assert ended["steps_retried"] <= 1
     error = exact["valid"]["spectral_error"]
     assert ended["valid"]["spectral_error"] == pytest.approx(error, rel=0.05)
 
@@ -98,6 +105,26 @@ def test_it_learns_from_a_folder_of_audio_and_names_what_it_cannot_use(
     assert call(check, "recipe=vocoder", f"data.root={speech}", "out=check")[0] == 0
     report = json.loads((tmp_path / "check" / "check.json").read_text())
     assert (report["clips_usable"], report["clips_excluded"]) == (5, 2)
+
+
+def test_the_seed_draws_the_weights_and_an_exclusion_renames_no_item(runs, cache):
+    recipes = []
+    for seed, exclude in ((0, []), (1, ["a"])):
+        keys = ["recipe=vocoder", f"voice={runs / 'speaker'}", f"data.cache={cache}", *TINY_VOCODER]
+        config = typed(compose([*keys, "device=cpu"]))
+        torch.manual_seed(seed)
+        config = replace(config, data=replace(config.data, exclude=exclude))
+        recipes.append(VocoderRecipe.from_corpus(config))
+    assert not torch.equal(*(x.generator.filters.first.weight for x in recipes))
+    every, kept = (x.dataset("all").ids for x in recipes)
+    assert kept == [name for name in every if not name.startswith("a#")] != every
+
+
+def test_a_vocoder_is_scored_on_any_folder_of_audio(runs, call, speech):
+    keys = [f"run={runs / 'speaker-vocoder'}", f"data.root={speech / 'wavs'}"]
+    status, output = call(evaluate, *keys)
+    assert (status, '"clips": 5' in output) == (0, True)
+    assert "give its new place as voice=" in call(evaluate, keys[0], "voice=gone")[1]
 
 
 def test_a_resume_finds_a_voice_that_moved_with_it(runs, train_vocoder, tmp_path):
