@@ -20,6 +20,7 @@ import librosa
 import numpy as np
 import pyworld
 import torch
+from numpy.typing import NDArray
 
 import ampkit
 from ampkit.audio import world
@@ -73,16 +74,29 @@ def word_judge(name: str) -> Callable[[Sequence[Array], Sequence[str]], float]:
     return error_rate
 
 
-def share_in_tune(sounds: Sequence[Array], examples: Sequence[Example], rate: int) -> float:
-    """Return the share of the voiced frames in which Harvest finds the pitch that was given."""
-    cents = []
+def tuning(sounds: Sequence[Array], examples: Sequence[Example], rate: int) -> str:
+    """Say in how many voiced frames Harvest finds the pitch that was given.
+
+    The given pitch is Harvest's own, which also finds one in many consonants. So the share is also
+    taken over the clearly voiced frames, in which DIO finds that pitch in the recording too.
+    """
+
+    def agrees(track: Callable[..., Any], sound: Array, given: Array) -> NDArray[np.bool_]:
+        samples = librosa.resample(sound, orig_sr=rate, target_sr=_RATE)
+        f0, times = track(samples, _RATE, 60.0, 1100.0, frame_period=1000 / FRAMES_PER_SECOND)
+        f0 = pyworld.stonemask(samples, f0, times, _RATE) if track is pyworld.dio else f0
+        found = np.resize(f0, len(given)).clip(min=1.0)[given > 0]
+        return np.abs(1200 * np.log2(found / given[given > 0])) <= _IN_TUNE_CENTS
+
+    kept, clear = [], []
     for sound, example in zip(sounds, examples, strict=True):
         given = Streams.unpack(example.frames).f0
-        samples = librosa.resample(sound, orig_sr=rate, target_sr=_RATE)
-        found = pyworld.harvest(samples, _RATE, 60.0, 1100.0, 1000 / FRAMES_PER_SECOND)[0]
-        found = np.resize(found, len(given)).clip(min=1.0)
-        cents.append(1200 * np.log2(found[given > 0] / given[given > 0]))
-    return float(np.mean(np.abs(np.concatenate(cents)) <= _IN_TUNE_CENTS))
+        kept += agrees(pyworld.harvest, sound, given).tolist()
+        clear += agrees(pyworld.dio, example.samples, given).tolist()
+    share = np.average(kept, weights=clear)
+    return (
+        f"in tune {np.mean(kept):.1%}, and {share:.1%} of the {np.mean(clear):.0%} that are clear"
+    )
 
 
 def parse_options() -> argparse.Namespace:
@@ -114,11 +128,11 @@ def main() -> None:
     def report(name: str, sounds: Sequence[Array], *, at_given_pitch: bool = False) -> None:
         heard = [librosa.resample(x, orig_sr=rate, target_sr=_RATE) for x in sounds]
         scores = mos(heard)
-        line = f"{name:<40}MOS {np.mean(scores):.2f} ± {np.std(scores) / len(scores) ** 0.5:.2f}"
+        line = f"{name:<44}MOS {np.mean(scores):.2f} ± {np.std(scores) / len(scores) ** 0.5:.2f}"
         if words:
             line += f"   WER {words(heard, texts):.1%}"
         if at_given_pitch:
-            line += f"   in tune {share_in_tune(sounds, examples, rate):.1%}"
+            line += f"   {tuning(sounds, examples, rate)}"
         print(line, flush=True)
 
     def built_in(frames: Any, seed: int) -> Array:
@@ -126,16 +140,21 @@ def main() -> None:
             return griffin_lim(frames, features, seed)
         return world.synthesise(Streams.unpack(frames), rate)
 
-    name, vocode = "Griffin-Lim" if speaks else "WORLD", built_in
+    vocoders: dict[str, Callable[[Any, int], Array]] = {
+        "Griffin-Lim" if speaks else "WORLD": built_in
+    }
     if options.vocoder:
-        name, vocode = "the vocoder", attach_vocoder(recipe, options.vocoder).vocode
+        vocoders["the vocoder"] = attach_vocoder(recipe, options.vocoder).vocode
     print(f"{len(examples)} held-out recordings, {sum(len(x.split()) for x in texts)} words")
     if not options.no_recordings:
         report("Recordings", [x.samples for x in examples])
-        sounds = [vocode(x.frames, 0) for x in examples]
-        report(f"Recordings through {name}", sounds, at_given_pitch=not speaks)
+        for name, vocode in vocoders.items():
+            sounds = [vocode(x.frames, 0) for x in examples]
+            report(f"Recordings through {name}", sounds, at_given_pitch=not speaks)
     if not speaks:
-        report(f"Voice at their pitch, through {name}", [vocode(x.predicted, 0) for x in examples])
+        for name, vocode in vocoders.items():
+            sounds = [vocode(x.predicted, 0) for x in examples]
+            report(f"Voice at their pitch, through {name}", sounds)
         return
     voice = ampkit.load(options.run, options.checkpoint, vocoder=options.vocoder)
     speakers = [x.speaker if len(voice.speakers) > 1 else None for x in utterances]
@@ -144,7 +163,7 @@ def main() -> None:
         speakers = [speakers[number % len(speakers)] for number in range(len(texts))]
     for seed in options.seeds:
         sounds = [voice.speak(*x, seed).astype(float) for x in zip(texts, speakers, strict=True)]
-        report(f"Voice through {name}, seed {seed}", sounds)
+        report(f"Voice through {list(vocoders)[-1]}, seed {seed}", sounds)
 
 
 if __name__ == "__main__":
