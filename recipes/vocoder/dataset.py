@@ -108,7 +108,8 @@ class Crops:
             return {"id": self.ids[index], "track": track, **track.crop(spare // 2, self.frames)}
         item = track.crop(int(torch.randint(spare + 1, ())), self.frames)
         predicted = item.pop("predicted")
-        if torch.rand(()) < self.predicted_share:
+        item["is_predicted"] = torch.rand(()) < self.predicted_share
+        if item["is_predicted"]:
             item["rows"] = predicted
         return {"id": self.ids[index], **item}
 

@@ -140,14 +140,22 @@ class VocoderRecipe(Recipe):
         return Loss(terms, _frames(batch))
 
     def loss(self, batch: Batch) -> Loss:
-        terms, generator = self.spectra.errors(batch["generated"], batch["real"]), self.generator
+        generated, targets, generator = batch["generated"], batch["real"], self.generator
+        if self._inputs.has_pitch and "is_predicted" in batch:
+            # A singing voice predicts from the score alone, so its frames are far from those of
+            # the recording. Spectral losses would teach the generator to blur them, so only the
+            # critic judges these crops.
+            is_predicted = batch["is_predicted"][:, None, None]
+            pairs = zip(generated, targets, strict=True)
+            targets = [torch.where(is_predicted, ours.detach(), real) for ours, real in pairs]
+        terms = self.spectra.errors(generated, targets)
         if generator.pitch is not None:
             logits, bins = generator.pitch_logits(batch["rows"]), generator.pitch_bins
             terms["pitch"] = pitch_loss(logits, bins, batch["log_f0"], batch["voiced"])
         if self._adversarial:
             # The critic's weights are detached, which saves computing gradients that are not used.
             frozen = {name: x.detach() for name, x in self.critic.named_parameters()}
-            arguments = (batch["generated"], 1.0)
+            arguments = (generated, 1.0)
             terms["adversarial"] = torch.func.functional_call(self.critic, frozen, arguments)
         weights = self.config.loss
         return Loss({name: getattr(weights, name) * x for name, x in terms.items()}, _frames(batch))

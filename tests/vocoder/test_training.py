@@ -12,6 +12,7 @@ import ampkit
 from ampkit.cli import check, evaluate, synthesise, train
 from ampkit.cli.hydra_app import compose
 from ampkit.engine.registry import typed
+from ampkit.inference import open_run
 from ampkit.recipes.vocoder.model import Generator
 from ampkit.recipes.vocoder.recipe import VocoderRecipe
 from tests.distributed.launch import torchrun
@@ -118,6 +119,14 @@ def test_the_seed_draws_the_weights_and_an_exclusion_renames_no_item(runs, cache
     assert not torch.equal(*(x.generator.filters.first.weight for x in recipes))
     every, kept = (x.dataset("all").ids for x in recipes)
     assert kept == [name for name in every if not name.startswith("a#")] != every
+
+
+@pytest.mark.parametrize(("voice", "is_compared"), [("speaker", True), ("singer", False)])
+def test_predicted_frames_are_compared_with_the_recording_only_for_speech(runs, voice, is_compared):
+    recipe = open_run({"run": str(runs / f"{voice}-vocoder"), "device": "cpu"})
+    batch = recipe.collate([recipe.dataset("train")[0]]) | {"is_predicted": torch.tensor([True])}
+    terms = recipe.loss(batch | recipe.shared_forward(batch)).terms
+    assert (terms["mel"].item() > 0, terms["adversarial"].item() > 0) == (is_compared, True)
 
 
 def test_a_vocoder_is_scored_on_any_folder_of_audio(runs, call, speech):
