@@ -192,7 +192,7 @@ def print_summary(summary: dict[str, Any], run_dir: RunDir, recipe: Recipe, resu
     folder = short(run_dir.path)
     if recipe.vocoder_features() and not source_file(type(recipe)):
         train = command("ampkit-train", "recipe=vocoder", f"voice={folder}")
-        lines.append(f"Next:   {train}    (a neural vocoder, for a more natural sound)")
+        lines.append(f"Next:   {train}    (trains its neural vocoder)")
     if recipe.make_vocoder():
         lines.append(f"Use:    add {command(f'vocoder={folder}')} to ampkit-synth or ampkit-eval")
     if summary["status"] == "interrupted":
