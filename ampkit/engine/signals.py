@@ -17,6 +17,8 @@ class StopRequest:
     """Records that a signal has asked training to stop after the current step."""
 
     signal: str | None = None  # The name of the first signal received.
+    # Set when the process is about to exit with a message, which SIGTERM must not cut off.
+    is_exiting: bool = False
 
 
 @contextmanager
@@ -46,4 +48,5 @@ def stop_requests() -> Iterator[StopRequest]:
         yield request
     finally:
         for number in usual:
-            restore(number)
+            if not (request.is_exiting and number == signal.SIGTERM):
+                restore(number)

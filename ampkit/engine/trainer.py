@@ -85,6 +85,8 @@ class Trainer:
                 signal = self._loop(stop, bar)
                 self._finish()
             except BaseException as error:
+                # When one rank fails, torchrun sends SIGTERM to the others at any moment.
+                stop.is_exiting = self._ranks.size > 1
                 if self._reporting:
                     self._reporting.metrics.flush()
                 if not isinstance(error, TrainingDiverged):
