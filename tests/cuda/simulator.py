@@ -55,7 +55,19 @@ syncs = []  # The name of each operation that has made the host wait for the dev
 _CPU = torch.device("cpu")
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _HALF = (torch.float16, torch.bfloat16)
-_alias_on = torch.ops.simulated.alias_on.default
+
+
+def _alias_on(tensor, device):
+    """View a tensor's memory as another device's. A lazy conjugate or negation stays lazy."""
+    if not (tensor.is_conj() or tensor.is_neg()):
+        return torch.ops.simulated.alias_on.default(tensor, device)
+    keys, key = torch._C.DispatchKeySet, torch._C.DispatchKey
+    with torch._C._ExcludeDispatchKeyGuard(keys(key.Conjugate) | keys(key.Negative)):
+        alias = torch.ops.simulated.alias_on.default(tensor, device)
+    torch._C._set_conj(alias, tensor.is_conj())
+    torch._C._set_neg(alias, tensor.is_neg())
+    return alias
+
 
 # These change only a tensor's shape and strides, which the CPU's kernel does on any device.
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"}

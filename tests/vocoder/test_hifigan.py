@@ -6,6 +6,7 @@ import torch
 
 from ampkit.audio.mel import PRESETS
 from ampkit.errors import BadFile
+from ampkit.precision.cuda import true_fp32
 from ampkit.recipes.vocoder import synthesis
 from ampkit.recipes.vocoder.hifigan import open_hifigan
 from tests.vocoder.hifigan import CONFIGS, REFERENCE, mel, write_hifigan
@@ -17,7 +18,9 @@ def test_it_makes_the_sound_that_hifigans_own_code_made(tmp_path, monkeypatch, v
     assert vocoder.features == PRESETS["hifigan"]
     monkeypatch.setattr(synthesis, "BLOCK_FRAMES", 7)
     expected = np.load(REFERENCE)[version]
-    assert np.abs(vocoder.vocode(mel(), 0)[::16] - expected).max() < 1e-5 < expected.std()
+    with true_fp32(device):  # As in synthesis.
+        sound = vocoder.vocode(mel(), 0)
+    assert np.abs(sound[::16] - expected).max() < 1e-5 < expected.std()
 
 
 def test_a_training_folder_gives_its_newest_generator(tmp_path):
