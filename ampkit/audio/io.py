@@ -175,11 +175,11 @@ def _opened(path: Path) -> Iterator[_Sound]:
         start = file.read(64)
         if not start:
             raise BadFile(path, "is empty", COPY_AGAIN)
-        content = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         # Open by name, since libsndfile recognises some MP3 files only by their extension. Pass it
         # as bytes, since it need not be valid Unicode.
         name = str(path) if os.name == "nt" else os.fsencode(path)
         try:
+            content = stack.enter_context(_mapped(file, path, name))
             sound = stack.enter_context(_Sound(content if check_length(path, content) else name))
             limits.check_count(path, sound.samplerate, limits.SAMPLE_RATE, "samples a second")
             sound.has_length = sound.frames != _UNKNOWN_FRAMES
@@ -191,6 +191,20 @@ def _opened(path: Path) -> Iterator[_Sound]:
             yield sound
         except soundfile.LibsndfileError as error:
             raise _unreadable(path, start, error.error_string.rstrip(".")) from error
+
+
+def _mapped(file: io.BufferedReader, path: Path, name: str | bytes) -> mmap.mmap:
+    """Map a private copy of a file, which takes address space and almost no memory."""
+    try:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        # A file that is too large to map is usually over a limit, which is the better message.
+        info = soundfile.info(name)
+        limits.check_count(path, info.samplerate, limits.SAMPLE_RATE, "samples a second")
+        limits.check_seconds(path, info.duration, _TOO_LONG)
+        raise BadFile(
+            path, f"cannot be mapped into memory ({error.strerror})", _TOO_LONG
+        ) from error
 
 
 def _unreadable(path: Path, start: bytes, reason: str) -> BadFile:

@@ -182,3 +182,14 @@ def test_a_file_that_lacks_its_last_byte_is_read_quietly(tmp_path):
     path = saved(tmp_path / "x.wav", TONE)
     path.write_bytes(path.read_bytes()[:-1])
     assert len(read_audio(path, RATE)) == len(TONE) - 1
+
+
+@pytest.mark.parametrize(("rate", "message"), [(RATE, "cannot be mapped"), (1, "limit is 60")])
+def test_a_file_that_is_too_large_to_map_is_named(tmp_path, monkeypatch, rate, message):
+    def refuse(*_, **__):
+        raise OSError(12, "Cannot allocate memory")
+
+    path = saved(tmp_path / "x.wav", TONE, rate)
+    monkeypatch.setattr("mmap.mmap", refuse)
+    with pytest.raises(BadFile, match=message):
+        probe(path)
