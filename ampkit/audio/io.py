@@ -130,8 +130,8 @@ def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArra
     Channels are averaged, unless they cancel. Audio that is over full scale is turned down.
     """
     blocks = read_blocks(path, span, only_channel(path, span))
-    samples = np.concatenate([[], *(block.mean(axis=1) for block in blocks)])
-    samples /= max(1.0, np.abs(samples).max(initial=0.0))
+    mixed = np.concatenate([[], *(block.mean(axis=1) for block in blocks)])
+    samples = np.asarray(without_clipping(mixed), dtype=np.float64)
     native_rate = probe(path).sample_rate
     if native_rate == sample_rate:
         return samples

@@ -27,6 +27,7 @@ PresetName = Literal[
 
 _PHASE_ITERATIONS = 48
 _UNMIXING_ITERATIONS = 30
+_LEAST_PEAK = 1e-4
 _LOUDEST = 10.0  # A cap far above any real log-mel, which keeps exp finite for an untrained model.
 
 
@@ -81,6 +82,12 @@ def log_mel(samples: NDArray[np.float64], preset: MelPreset) -> NDArray[np.float
     spectrum = np.fft.rfft(frames * np.hanning(preset.fft + 1)[:-1])
     magnitude = np.sqrt(spectrum.real**2 + spectrum.imag**2 + preset.epsilon)
     return np.log(np.maximum(magnitude @ mel_filters(preset).T, preset.floor)).astype(np.float32)
+
+
+def at_training_level(samples: NDArray[np.float64], preset: MelPreset) -> NDArray[np.float64]:
+    """Scale sound to the preset's peak. If it has none, sound is only kept within full scale."""
+    peak = max(np.abs(samples).max(), _LEAST_PEAK)
+    return samples * (preset.peak or min(peak, 1.0)) / peak
 
 
 def griffin_lim(mel: NDArray[np.float32], preset: MelPreset, seed: int) -> NDArray[np.float64]:

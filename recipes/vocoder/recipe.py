@@ -1,7 +1,7 @@
 """The `vocoder` recipe."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ampkit.audio.mel import PRESETS
-from ampkit.data.dataset import Batch, Item, SizedDataset
+from ampkit.data.dataset import Batch, SizedDataset
 from ampkit.data.stats import CorpusReport
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import NothingUsable, UsageError
@@ -102,15 +102,6 @@ class VocoderRecipe(Recipe):
         if isinstance(source, FolderSource):
             excluded = len(source.excluded)
         return make_dataset(tracks, data, excluded, training=split == "train")
-
-    @staticmethod
-    def collate(items: Sequence[Item]) -> Batch:
-        return {
-            key: torch.stack([x[key] for x in items])
-            if torch.is_tensor(first)
-            else [x[key] for x in items]
-            for key, first in items[0].items()
-        }
 
     @staticmethod
     def recording_of(item: str) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ampkit.audio.io import READABLE, SUFFIXES, Span, probe, read_audio
 from ampkit.audio.levels import measure_levels
-from ampkit.audio.mel import PRESETS, MelPreset, log_mel
+from ampkit.audio.mel import PRESETS, MelPreset, at_training_level, log_mel
 from ampkit.data.cache import cache_root, file_digest
 from ampkit.data.dataset import SizedDataset
 from ampkit.data.identity import Recording
@@ -30,7 +30,7 @@ from ampkit.vocoding import Example, Features, load_features
 _SPLIT = HashSplit(0.04)
 _LONGEST_PIECE = 20.0  # A longer file is cut into equal pieces, in seconds.
 _SHORTEST_SECONDS = 0.1
-_SILENT = 1e-3  # A piece with a lower peak holds nothing to learn.
+_SILENT = 1e-3  # A piece whose loudest RMS is lower holds nothing to learn.
 
 
 class Piece(NamedTuple):
@@ -133,9 +133,7 @@ class FolderSource:
         preset = self.features
         for piece in ids:
             path, span = self._spans[piece]
-            samples = read_audio(path, preset.sample_rate, span)
-            peak = max(np.abs(samples).max(), _SILENT)
-            samples = samples * (preset.peak or min(peak, 1.0)) / peak
+            samples = at_training_level(read_audio(path, preset.sample_rate, span), preset)
             mel = log_mel(samples, preset)
             yield Example(piece, samples, mel, mel)
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ampkit.audio.io import read_audio
 from ampkit.audio.levels import Levels, measure_levels
-from ampkit.audio.mel import MelPreset, log_mel
+from ampkit.audio.mel import MelPreset, at_training_level, log_mel
 from ampkit.audio.world import MIN_SAMPLE_RATE, rough_pitch
 from ampkit.data.cache import (
     entry_path,
@@ -71,8 +71,7 @@ class Analysis:
             cause = f"holds only {len(samples) / preset.sample_rate:.2f} s of sound"
             raise BadFile(path, cause, "Record it again, or remove the line")
         samples = samples[: len(samples) - len(samples) % preset.hop]
-        peak = max(np.abs(samples).max(), _SILENT)
-        return samples * (preset.peak or min(peak, 1.0)) / peak
+        return at_training_level(samples, preset)
 
     def entry(self, cache: Path, utterance: Utterance, digest: Digest = file_digest) -> Path:
         """Return the path in the cache for a clip's mel, by its audio and these settings."""
