@@ -1,5 +1,7 @@
 """Every use of a private name of torch. Each has a test that fails if torch changes it."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +27,12 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Tell whether one of the module's own buffers goes in its state dict."""
     return buffer not in module._non_persistent_buffers_set
+
+
+def c_interface() -> ctypes.CDLL:
+    """Return the library that has torch's stable C functions, such as `torch_parallel_for`."""
+    # Except on Windows, a library also gives the names of those that it links to.
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -1,0 +1,132 @@
+"""What the recipes' CPU kernels share. numba compiles them, so that no C compiler is needed.
+
+A kernel fuses elementwise work that torch would do in many passes over memory. The guard must see
+every NaN and inf, so nothing here assumes that a number is finite. Constants are written as
+`f32(...)`, since numba would otherwise widen the arithmetic to float64.
+"""
+
+import ctypes
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ampkit.torch_private import c_interface
+
+F = TypeVar("F", bound=Callable[..., Any])
+Floats = NDArray[np.float32]
+f32 = np.float32
+
+# "contract" allows fused multiply-adds and nothing else. Division by 0 gives inf, as in torch.
+_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
+_VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_torch = c_interface()
+_torch.torch_parallel_for.argtypes = [*[ctypes.c_int64] * 3, _Task, ctypes.c_void_p]
+
+
+def kernel(function: F) -> F:
+    """Compile a function at its first call, and keep the machine code on disk for later runs."""
+    # numba notices a change only in a kernel's own file, so put this file's hash in its name.
+    function.__qualname__ += f"_{_VERSION}"
+    try:
+        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
+        return cast(F, numba.njit(**_OPTIONS)(function))
+
+
+def inlined(function: F) -> F:
+    """Mark a function that only kernels call. It is inlined, so that their loops vectorise."""
+    return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def in_parallel(function: Callable[..., object], count: int, least: int, *args: Any) -> None:
+    """Call `function(start, stop, *args)` for ranges of at least `least` that cover `count`.
+
+    The ranges run on torch's own threads. A second pool would compete with those, which spin for
+    a while after each matmul. Tensors are passed as arrays, and bf16 ones as their bits.
+    """
+    arrays = [_array(x) if isinstance(x, Tensor) else x for x in args]
+    parts = min(torch.get_num_threads(), count // least)
+    if parts <= 1:
+        function(0, count, *arrays)
+        return
+    # An empty range compiles the kernel here, where Ctrl-C and errors can be raised as usual.
+    function(0, 0, *arrays)
+    finished, errors = [], []
+
+    def task(first: int, last: int, _: object) -> None:
+        try:
+            function(first * count // parts, last * count // parts, *arrays)
+            finished.append(last - first)
+        except BaseException as error:  # It cannot pass through torch's C code.
+            errors.append(error)
+
+    _torch.torch_parallel_for(0, parts, 1, _Task(task), None)
+    if errors:
+        raise errors[0]
+    if sum(finished) != parts:  # Only a signal can end a task before its `try`.
+        raise KeyboardInterrupt
+
+
+def _array(x: Tensor) -> NDArray[Any]:
+    x = x.detach()
+    return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
+
+
+def _bitcast(source: Any, target: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(target))
+
+    return intrinsic(lambda _, value: (target(source), generate))
+
+
+_bits = _bitcast(numba.float32, numba.int32)
+_from_bits = _bitcast(numba.int32, numba.float32)
+
+
+@inlined
+def exp(x: f32) -> f32:
+    """Return exp(x) within 3e-7 of its size. It is 0 below -87, and inf above 88.3."""
+    # Adding this constant rounds to a whole number, which is then in the sum's low bits.
+    magic = f32(1.5 * 2**23)
+    rounded = x * f32(1.442695041) + magic
+    power = rounded - magic
+    r = x - power * f32(0.693359375) + power * f32(2.12194440e-4)  # log(2), in two parts.
+    tail = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail)))
+    result = series * _from_bits(np.int32((_bits(rounded) + 127) << 23))
+    result = f32(0) if x < f32(-87) else result
+    return f32(np.inf) if x > f32(88.3) else result
+
+
+@inlined
+def log(x: f32) -> f32:
+    """Return log(x) for a positive, normal x. NaN and inf give NaN."""
+    power = np.int32(np.int32(_bits(x) - 0x3F3504F3) >> 23)  # The constant is sqrt(1 / 2).
+    fraction = _from_bits(np.int32(_bits(x) - (power << 23)))
+    s = (fraction - f32(1)) / (fraction + f32(1))
+    q = s * s
+    series = f32(2) + q * (f32(2 / 3) + q * (f32(2 / 5) + q * (f32(2 / 7) + q * f32(2 / 9))))
+    return f32(power) * f32(0.6931471806) + s * series + (x - x)
+
+
+@inlined
+def to_bf16(x: f32) -> np.uint16:
+    """Round to the nearest bf16, with ties to even, and return its bits."""
+    bits = _bits(x)
+    rounded = np.uint16(np.int32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return rounded if x == x else np.uint16(0x7FC0)
+
+
+@inlined
+def from_bf16(bits: np.uint16) -> f32:
+    return _from_bits(np.int32(np.int32(bits) << 16))

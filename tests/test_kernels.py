@@ -1,0 +1,99 @@
+"""What the recipes' numba kernels share."""
+
+import math
+import threading
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+from ampkit.recipes import kernels
+from ampkit.recipes.kernels import exp, from_bf16, in_parallel, log, to_bf16
+
+
+@numba.njit
+def _all_of(x, exps, logs, rounded):
+    for i in range(len(x)):
+        exps[i], logs[i], rounded[i] = exp(x[i]), log(x[i]), from_bf16(to_bf16(x[i]))
+
+
+def functions_of(values):
+    x = torch.as_tensor(values, dtype=torch.float32)
+    results = torch.empty(3, len(x))
+    _all_of(x.numpy(), *results.numpy())
+    return x, *results
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_exp_is_accurate_and_keeps_what_is_not_finite():
+    x, result, _, _ = functions_of(torch.linspace(-87, 88.3, 100_001))
+    assert (result / x.double().exp() - 1).abs().max() < 3e-7
+    _, result, _, _ = functions_of([math.nan, math.inf, 89, 1e30, -math.inf, -1e30, -88, 0])
+    expected = torch.tensor([math.nan, math.inf, math.inf, math.inf, 0, 0, 0, 1])
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_log_is_accurate_and_does_not_hide_nan_or_inf():
+    x, _, result, _ = functions_of(torch.logspace(-37, 38, 100_001))
+    torch.testing.assert_close(result.double(), x.double().log(), rtol=3e-7, atol=1e-9)
+    assert functions_of([math.nan, math.inf])[2].isnan().all()
+
+
+def test_bf16_is_rounded_as_torch_rounds_it():
+    ties = 1 + torch.arange(8) * 2.0**-8
+    largest_nan = torch.tensor([0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
+    extremes = torch.tensor([math.inf, -math.inf, 3.4e38, 1e-40])
+    x, _, _, result = functions_of(torch.cat([torch.randn(999), ties, largest_nan, extremes]))
+    torch.testing.assert_close(result, x.bfloat16().float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("least", "threads"), [(1, 3), (40, 2), (200, 1)])
+def test_ranges_cover_the_work_once_on_torchs_threads(three_threads, least, threads):
+    counts, seen = torch.zeros(100), set()
+
+    def work(start, stop, array):
+        array[start:stop] += 1
+        seen.add(threading.get_native_id())
+
+    in_parallel(work, 100, least, counts)
+    assert (counts.tolist(), len(seen)) == ([1] * 100, threads)
+
+
+def test_an_error_on_another_thread_is_raised(three_threads):
+    def work(start, stop):
+        if stop == 9:
+            raise MemoryError("on the last thread")
+
+    with pytest.raises(MemoryError, match="on the last thread"):
+        in_parallel(work, 9, 1)
+
+
+def test_a_kernel_is_compiled_once_and_again_when_its_helpers_change(tmp_path, monkeypatch):
+    source = tmp_path / "doubling.py"
+    source.write_text("def double(x):\n    return 2 * x\n")
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def compilations():
+        names = {"__name__": "builtins"}
+        exec(compile(source.read_text(), source, "exec"), names)
+        double = kernels.kernel(names["double"])
+        assert double(np.float32(2)) == 4
+        return sum(double.stats.cache_misses.values())
+
+    assert [compilations(), compilations()] == [1, 0]
+    monkeypatch.setattr(kernels, "_VERSION", "edited")
+    assert compilations() == 1
+
+
+def test_a_kernel_works_where_no_cache_can_be_written():
+    names = {}
+    exec("def double(x):\n    return 2 * x\n", names)  # With no file, numba has no place for it.
+    assert kernels.kernel(names["double"])(2) == 4
