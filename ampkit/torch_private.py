@@ -17,6 +17,8 @@ foreach_mul_ = torch._foreach_mul_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
+# Takes v, g and a dimension, and is one kernel each way.
+weight_norm = torch._weight_norm
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

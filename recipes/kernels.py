@@ -119,6 +119,14 @@ def log(x: f32) -> f32:
     return f32(power) * f32(0.6931471806) + s * series + (x - x)
 
 
+@numba.njit(fastmath={"reassoc"})  # Any order will do, so the sum vectorises.
+def total(x: Floats) -> f32:
+    result = f32(0)
+    for n in range(len(x)):
+        result += x[n]
+    return result
+
+
 @inlined
 def to_bf16(x: f32) -> np.uint16:
     """Round to the nearest bf16, with ties to even, and return its bits."""

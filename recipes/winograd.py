@@ -8,94 +8,138 @@ the direct one by about 1e-6 of its size. Half precision and TF32 have too few d
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
 
 from ampkit.precision.memory import scratch
 
 TILE_OUTPUTS = {3: 6, 5: 4, 7: 4}  # The outputs of one tile, for each number of taps.
-ZEROS = -1  # An index in `reads` that stands for a frame of zeros.
+ZEROS = -1  # An index that stands for a frame of zeros, or for an output that is not wanted.
 # The evaluation points for each tile size are these, their negatives, 0 and infinity. Among sets
 # that include each point's reciprocal, these give nearly the smallest rounding error.
 _POINTS = {8: (1.0, 2.0, 0.5), 10: (1.25, 0.8, 2.4, 1 / 2.4)}
+_THREAD_WORK = 2**16  # The fewest numbers that are worth a thread of their own.
 
 
 def suits_tiles(x: Tensor, weight: Tensor) -> bool:
-    """Tell whether `convolve_tiles` applies: on a CPU, without autocast, for 3, 5 or 7 taps."""
-    in_full = x.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-    return in_full and weight.shape[2] in TILE_OUTPUTS
+    """Tell whether `Tiles` apply: to training in fp32 on a CPU, with 3, 5 or 7 taps.
+
+    Inference does without them, so that it never waits for a kernel to be compiled.
+    """
+    in_fp32 = x.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return in_fp32 and torch.is_grad_enabled() and weight.shape[2] in TILE_OUTPUTS
+
+
+class Tiles(NamedTuple):
+    """A convolution of (frames, inputs) with (outputs, inputs, taps), outside autograd.
+
+    A slope is that of a leaky ReLU, `before` or `after` the convolution. With 1 there is none.
+    """
+
+    reads: Tensor  # (tiles, tile size): the frames that each tile takes.
+    writes: Tensor  # (tiles, `TILE_OUTPUTS`): the frames that it gives.
+
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor, before: float, after: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the result, and what `backward` needs besides `x`."""
+        to_points, weight_to_points, from_points = _transforms(weight.shape[2])
+        own, first, second = self._spaces(weight, 2)
+        signal = _spread(x, self.reads, to_points, before, first)
+        products = _multiply(signal, _filters(weight_to_points, weight, own).mT, second)
+        out = x.new_empty(len(x), len(weight))
+        return _collect(products, self.writes, from_points, bias, after, out, out), x
+
+    def backward(
+        self, gradient: Tensor, x: Tensor, weight: Tensor, _: Tensor, before: float, wanted: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        """Take the gradient ahead of `after`, and return x's, if it is `wanted`, and weight's."""
+        to_points, weight_to_points, from_points = _transforms(weight.shape[2])
+        own, first, second = self._spaces(weight, 2)
+        d_products = _spread(gradient, self.writes, from_points.T, 1.0, first)
+        signal = _spread(x, self.reads, to_points, before, second)
+        d_filters = _multiply(d_products.mT, signal, own)
+        d_weight = (d_filters.flatten(1).T @ weight_to_points).view(weight.shape)
+        if not wanted:
+            return None, d_weight
+        d_signal = _multiply(d_products, _filters(weight_to_points, weight, own), second)
+        zeros, d_x = x.new_zeros(x.shape[1]), x.new_empty(x.shape)
+        return _collect(d_signal, self.reads, to_points.T, zeros, before, x, d_x), d_weight
+
+    def _spaces(self, weight: Tensor, count: int) -> list[Tensor]:
+        """Return one scratch buffer for the transformed filters, and `count` for the tiles."""
+        outputs, inputs, _ = weight.shape
+        tiles = [self.reads.numel() * max(outputs, inputs)]
+        return scratch(weight.dtype, [self.reads.shape[1] * outputs * inputs], *[tiles] * count)
 
 
 def convolve_tiles(x: Tensor, weight: Tensor, reads: Tensor, writes: Tensor) -> Tensor:
-    """Convolve (frames, inputs) with (outputs, inputs, taps), with no bias.
-
-    `reads`, (tile size, tiles), gives the frames in each tile. The results are (`TILE_OUTPUTS`,
-    tiles), and `writes` gives the places among them, flattened, of the rows to return.
-    """
-    return _Winograd.apply(x, weight, reads, writes)
+    places = torch.full((TILE_OUTPUTS[weight.shape[2]] * reads.shape[1],), ZEROS)
+    places[writes] = torch.arange(len(writes))
+    tiles = Tiles(reads.T.contiguous(), places.view(-1, reads.shape[1]).T.contiguous())
+    return _Winograd.apply(x, weight, tiles)
 
 
 class _Winograd(torch.autograd.Function):
-    """Has its own backward pass, so that it saves only its inputs and reuses scratch memory."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, reads: Tensor, writes: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight, reads, writes)
-        to_points, weight_to_points, from_points = _transforms(weight.shape[2], weight.dtype)
-        own, first, second = _spaces(weight, reads, 2)
-        filters = _apply(weight_to_points, weight.movedim(2, 0), own)
-        signal = _apply(to_points, _gather(x, reads, first), second)
-        results = _apply(from_points, _multiply(signal, filters.mT, first), second)
-        return results.flatten(0, 1).index_select(0, writes)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, tiles: Tiles) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.tiles = tiles
+        return tiles.forward(x, weight, x.new_zeros(len(weight)), 1.0, 1.0)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, reads, writes = ctx.saved_tensors
-        to_points, weight_to_points, from_points = _transforms(weight.shape[2], weight.dtype)
-        own, first, second, third = _spaces(weight, reads, 3)
-        d_results = _shaped(first, len(from_points), reads.shape[1], len(weight)).zero_()
-        d_results.flatten(0, 1).index_add_(0, writes, gradient)
-        d_products, d_x = _apply(from_points.T, d_results, third), None
-        signal = _apply(to_points, _gather(x, reads, first), second)
-        d_weight = _multiply(d_products.mT, signal, own).flatten(1).T @ weight_to_points
-        if ctx.needs_input_grad[0]:
-            filters = _apply(weight_to_points, weight.movedim(2, 0), own)
-            d_tiles = _apply(to_points.T, _multiply(d_products, filters, first), second)
-            rows = _blank(d_tiles, reads).flatten(0, 1)
-            d_x = x.new_zeros(x.shape).index_add_(0, reads.flatten().clamp_min(0), rows)
-        return d_x, d_weight.view_as(weight), None, None
+        x, weight = ctx.saved_tensors
+        return *ctx.tiles.backward(gradient, x, weight, x, 1.0, ctx.needs_input_grad[0]), None
 
 
-def _spaces(weight: Tensor, reads: Tensor, count: int) -> list[Tensor]:
-    """Return one scratch buffer for the transformed filters, and `count` for the tiles."""
-    outputs, inputs, _ = weight.shape
-    tiles = [reads.numel() * max(outputs, inputs)]
-    return scratch(weight.dtype, [len(reads) * outputs * inputs], *[tiles] * count)
+def _spread(x: Tensor, frames: Tensor, matrix: Tensor, slope: float, space: Tensor) -> Tensor:
+    # Imported late, since numba takes a while and a GPU has no use for it.
+    from ampkit.recipes.kernels import in_parallel
+    from ampkit.recipes.winograd_kernels import spread
+
+    out = _shaped(space, len(matrix), len(frames), x.shape[1])
+    least = -(-_THREAD_WORK // (len(matrix) * x.shape[1]))
+    arguments = (x.contiguous(), frames, _padded(matrix), np.float32(slope), out)
+    in_parallel(spread, len(frames), least, *arguments)
+    return out
+
+
+def _collect(
+    points: Tensor,
+    frames: Tensor,
+    matrix: Tensor,
+    bias: Tensor,
+    slope: float,
+    signs: Tensor,
+    out: Tensor,
+) -> Tensor:
+    from ampkit.recipes.kernels import in_parallel
+    from ampkit.recipes.winograd_kernels import collect
+
+    arguments = (points, frames, _padded(matrix), bias, np.float32(slope), signs.contiguous(), out)
+    in_parallel(collect, len(out), -(-_THREAD_WORK // out.shape[1]), *arguments)
+    return out
+
+
+def _padded(matrix: Tensor) -> Tensor:
+    return pad(matrix, (0, -matrix.shape[1] % 4)).contiguous()
 
 
 def _shaped(space: Tensor, *shape: int) -> Tensor:
     return space[: math.prod(shape)].view(shape)
 
 
-def _gather(x: Tensor, reads: Tensor, space: Tensor) -> Tensor:
-    tiles = _shaped(space, *reads.shape, x.shape[1])
-    torch.index_select(x, 0, reads.flatten().clamp_min(0), out=tiles.flatten(0, 1))
-    return _blank(tiles, reads)
-
-
-def _blank(tiles: Tensor, reads: Tensor) -> Tensor:
-    tiles.flatten(0, 1).index_fill_(0, (reads.flatten() == ZEROS).nonzero()[:, 0], 0)
-    return tiles
-
-
-def _apply(matrix: Tensor, x: Tensor, space: Tensor) -> Tensor:
-    """Transform the first of three dimensions."""
-    result = _shaped(space, len(matrix), *x.shape[1:])
-    torch.mm(matrix, x.flatten(1), out=result.flatten(1))
+def _filters(matrix: Tensor, weight: Tensor, space: Tensor) -> Tensor:
+    """Return the filters at the points, as (points, outputs, inputs)."""
+    result = _shaped(space, len(matrix), *weight.shape[:2])
+    torch.mm(matrix, weight.flatten(0, 1).T, out=result.flatten(1))
     return result
 
 
@@ -106,7 +150,7 @@ def _multiply(left: Tensor, right: Tensor, space: Tensor) -> Tensor:
 @functools.cache
 # Leave inference mode, or the cached tensors could not be used in training.
 @torch.inference_mode(False)
-def _transforms(taps: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _transforms(taps: int) -> tuple[Tensor, ...]:
     """Return the matrices that take a tile and a filter to the points, and products back."""
     size = TILE_OUTPUTS[taps] + taps - 1
     signed = [sign * point for point in _POINTS[size] for sign in (1, -1)]
@@ -118,4 +162,4 @@ def _transforms(taps: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         return torch.cat([powers, at_infinity])
 
     matrices = (evaluation(size).inverse().T, evaluation(taps), evaluation(size - taps + 1).T)
-    return tuple(matrix.to(dtype).contiguous() for matrix in matrices)
+    return tuple(matrix.float().contiguous() for matrix in matrices)

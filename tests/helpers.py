@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -81,3 +82,13 @@ def summary(run):
 def logged(run, tag):
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return {row["step"]: row[tag] for row in rows if tag in row}
+
+
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

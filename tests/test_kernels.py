@@ -10,6 +10,7 @@ import torch
 
 from ampkit.recipes import kernels
 from ampkit.recipes.kernels import exp, from_bf16, in_parallel, log, to_bf16
+from tests.helpers import torch_threads
 
 
 @numba.njit
@@ -27,10 +28,8 @@ def functions_of(values):
 
 @pytest.fixture
 def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+    with torch_threads(3):
+        yield
 
 
 def test_exp_is_accurate_and_keeps_what_is_not_finite():

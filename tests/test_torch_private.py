@@ -1,5 +1,7 @@
 """What ampkit relies on in torch's private names. A failure here means that torch has changed."""
 
+import ctypes
+
 import torch
 from private_names import violations
 from torch import nn
@@ -16,6 +18,19 @@ def test_the_foreach_operations_work_on_lists():
     assert x[0].tolist() == [4.5, 6]
     private.foreach_copy_(x, list(copies))
     assert x[0].tolist() == [3, 4]
+
+
+def test_weight_norm_gives_each_row_its_length():
+    weight = private.weight_norm(
+        torch.tensor([[3.0, 4.0], [0.0, 2.0]]), torch.tensor([[10.0], [1.0]]), 0
+    )
+    assert weight.tolist() == [[6, 8], [0, 1]]
+
+
+def test_the_c_interface_is_that_of_the_running_torch():
+    threads = ctypes.c_uint32()
+    assert private.c_interface().torch_get_num_threads(ctypes.byref(threads)) == 0
+    assert threads.value == torch.get_num_threads()
 
 
 def test_a_modules_own_buffers_include_unset_ones_and_can_be_replaced():

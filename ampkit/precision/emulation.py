@@ -19,7 +19,7 @@ from ampkit.precision.kernels import wrap_kernel
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPERATORS = (
-    *("mm", "addmm", "bmm", "baddbmm", "addmv"),
+    *("mm", "addmm", "addmm_", "bmm", "baddbmm", "addmv"),
     *("convolution", "convolution_backward"),
     *(_ATTENTION, f"{_ATTENTION}_backward"),
 )
@@ -55,6 +55,8 @@ def _kernel(name: str, native: Any, keyset: Any, /, *args: Any, **kwargs: Any) -
         return native.call_boxed(keyset, *args, **kwargs)
     wide = {key: _cast(value, half, torch.float32) for key, value in kwargs.items()}
     result = native.call_boxed(keyset, *(_cast(x, half, torch.float32) for x in args), **wide)
+    if name.endswith("_"):
+        return args[0].copy_(result)
     # Leave attention's second result, the logsumexp, in fp32, as real hardware does.
     if name == _ATTENTION:
         return result[0].to(half), result[1]

@@ -9,10 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ampkit.audio.io import read_audio
 from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams
-from ampkit.data.dataset import Batch, Item
+from ampkit.data.dataset import Batch, Item, bucket
 from ampkit.data.stats import Scaler
 from ampkit.errors import UsageError
 from ampkit.singing.corpus.acoustics import Acoustics
@@ -33,6 +34,7 @@ from ampkit.synthesiser import choose_speaker
 TIMING_MODELS = ("timelag", "duration")
 
 _KEPT_BYTES = 2**27  # The size of the item cache: about 20 minutes of singing.
+_FRAME_BITS = 6  # The significant bits in a batch's number of frames. About 1% are then filler.
 
 
 class ScoreFrames(Protocol):
@@ -234,15 +236,38 @@ def song_phrases(
 
 
 def pack(items: Sequence[Item]) -> Batch:
-    """Lay the items' rows end to end, so that no step computes on padding."""
+    """Lay the items' rows end to end, and add a few rows of zeros, so that shapes recur.
+
+    For each new shape, a CPU generates bf16 kernels and a GPU chooses its matmuls again.
+    `real_rows` tells the filler apart.
+    """
     lengths = [len(item["inputs"]) for item in items]
-    keys = [key for key, x in items[0].items() if torch.is_tensor(x)]
-    return {
-        **{key: torch.cat([item[key] for item in items]) for key in keys},
-        "lengths": torch.tensor(lengths),
+    batch = {
+        "lengths": _filled([torch.tensor(lengths)], bucket(len(items), 1)),
         "longest": max(lengths),
+        "clips": len(items),
         "phrases": [item["phrase"] for item in items],
     }
+    for key in (key for key, x in items[0].items() if torch.is_tensor(x)):
+        count = sum(len(item[key]) for item in items)
+        # The timing models' rows cost next to nothing, so they are filled to a power of 2.
+        size = bucket(count, 1 if key.startswith(TIMING_MODELS) else _FRAME_BITS)
+        batch[key] = _filled([item[key] for item in items], size)
+        if key.endswith("targets"):
+            batch[f"real_{key}"] = _filled([torch.ones(count)], size)
+    return batch
+
+
+def real_rows(batch: Batch, targets: str) -> Tensor:
+    """Return 1 for each real row of `batch[targets]`, and 0 for filler."""
+    if f"real_{targets}" in batch:
+        return batch[f"real_{targets}"]
+    return batch[targets].new_ones(len(batch[targets]))  # A stored incident may have no filler.
+
+
+def _filled(parts: list[Tensor], size: int) -> Tensor:
+    filler = parts[0].new_zeros(size - sum(map(len, parts)), *parts[0].shape[1:])
+    return torch.cat([*parts, filler])
 
 
 def _marked(labels: Sequence[Label], speaker: int) -> list[Label]:

@@ -4,20 +4,23 @@ Both take and return the clips' frames end to end, as (frames, channels).
 """
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.functional import leaky_relu
 
-from ampkit.numerics import MDNHead, fp32_island, mdn_nll
+from ampkit.numerics import MDNHead, fp32_island
+from ampkit.numerics.islands import matmul_dtype
 from ampkit.numerics.mdn import Mixture
 from ampkit.precision.execution import on_plain_path
 from ampkit.recipes.mdn_svs.config import ModelConfig
-from ampkit.recipes.winograd import TILE_OUTPUTS, convolve_tiles, suits_tiles
-
-# A CPU generates half-precision kernels for each new shape, so pad frames to a multiple of this.
-_CPU_HALF_FRAMES = 128
+from ampkit.recipes.mdn_svs.fused.head import Costs
+from ampkit.recipes.mdn_svs.fused.trunk import run_trunk
+from ampkit.recipes.mdn_svs.fused.windows import Frames, reflect
+from ampkit.recipes.mdn_svs.losses import head_losses
+from ampkit.torch_private import has_forward_hooks
 
 _SLOPE = 0.2
 _RECTIFIER_GAIN = math.sqrt(2)
@@ -26,74 +29,14 @@ TIMING_WIDTH, TIMING_LAYERS, TIMING_COMPONENTS, TIMING_DROPOUT = 64, 2, 2, 0.1
 _LOG_SIGMA_MIN = -4.0  # Without a floor, a Gaussian collapses on durations rounded to frames.
 
 
-class PackedLayout:
-    """The fast path: (frames, channels), with the clips end to end and no padding between them."""
-
-    def __init__(self, lengths: Tensor, frames: int) -> None:
-        self._frames, self._filler = frames, 0
-        if lengths.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
-            self._filler = -frames % _CPU_HALF_FRAMES
-            lengths = functional.pad(lengths, (0, 1), value=self._filler)
-            frames += self._filler
-        clip, self._position = _locate(lengths, frames)
-        self._length = lengths[clip]
-        self._index = torch.arange(frames, device=lengths.device)
-
-    def arrange(self, frames: Tensor) -> Tensor:
-        return functional.pad(frames, (0, 0, 0, self._filler)) if self._filler else frames
-
-    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
-        if weight.shape[2] == 1:
-            return functional.linear(x, weight[..., 0], bias)
-        if suits_tiles(x, weight):
-            return self._convolve_in_tiles(x, weight, dilation).add_(bias)
-        if x.device.type == "cpu":
-            return self._convolve_as_one_clip(x, weight, bias, dilation)
-        return _project(self._windows(x, self._index, weight.shape[2], dilation), weight, bias)
-
-    def collect(self, x: Tensor) -> Tensor:
-        return x[: self._frames] if self._filler else x
-
-    def _convolve_as_one_clip(
-        self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int
-    ) -> Tensor:
-        """Convolve all clips as one, and then recompute the frames near each clip's ends."""
-        reach = weight.shape[2] // 2 * dilation
-        filters = weight[:, :, None].contiguous(memory_format=torch.channels_last)
-        image = x[None, None].movedim(3, 1)
-        image = functional.conv2d(image, filters, bias, padding=(0, reach), dilation=(1, dilation))
-        ends = self._index[torch.minimum(self._position, self._length - 1 - self._position) < reach]
-        # Use fp32, since a new shape in every batch would need a new half-precision kernel.
-        windows = self._windows(x, ends, weight.shape[2], dilation)
-        again = fp32_island(_project)(windows, weight, bias)
-        image[..., ends] = again.T[None, :, None].to(image.dtype)
-        return image.movedim(1, 3).flatten(0, 2)
-
-    def _windows(self, x: Tensor, frames: Tensor, taps: int, dilation: int) -> Tensor:
-        rows = self._reads(frames, torch.arange(taps, device=x.device) - taps // 2, dilation)
-        return x.index_select(0, rows.flatten()).view(len(frames), -1)
-
-    def _convolve_in_tiles(self, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
-        """Use Winograd's algorithm. A tile is a few frames of one clip, `dilation` apart."""
-        reach, outputs = weight.shape[2] // 2, TILE_OUTPUTS[weight.shape[2]]
-        place = self._position // dilation % outputs
-        starts = self._index[place == 0]
-        rows = self._reads(starts, torch.arange(-reach, outputs + reach), dilation).T
-        tile = torch.searchsorted(starts, self._index - place * dilation)
-        return convolve_tiles(x, weight, rows.contiguous(), place * len(starts) + tile)
-
-    def _reads(self, frames: Tensor, taps: Tensor, dilation: int) -> Tensor:
-        """Return (frames, taps): the frame that each tap reads."""
-        position, length = self._position[frames, None], self._length[frames, None]
-        return frames[:, None] - position + _reflect(position + taps * dilation, length)
-
-
 class PaddedLayout:
     """The plain path: (clips, channels, time), and torch's own convolution."""
 
     def __init__(self, lengths: Tensor, frames: int, longest: int) -> None:
-        self._clip, self._position = _locate(lengths, frames)
-        self._lengths, self._longest = lengths.unsqueeze(1), longest
+        places = Frames(lengths, frames)
+        self._clip, self._position = places.clip, places.position
+        # The filler shares one frame of a further clip.
+        self._lengths, self._longest = functional.pad(lengths, (0, 1)).unsqueeze(1), longest
 
     def arrange(self, frames: Tensor) -> Tensor:
         padded = frames.new_zeros(len(self._lengths), self._longest, frames.shape[1])
@@ -103,14 +46,11 @@ class PaddedLayout:
         reach = weight.shape[2] // 2 * dilation
         if reach:
             times = torch.arange(-reach, self._longest + reach, device=x.device)
-            x = x.gather(2, _reflect(times, self._lengths).unsqueeze(1).expand(-1, x.shape[1], -1))
+            x = x.gather(2, reflect(times, self._lengths).unsqueeze(1).expand(-1, x.shape[1], -1))
         return functional.conv1d(x, weight, bias, dilation=dilation)
 
     def collect(self, x: Tensor) -> Tensor:
         return x.transpose(1, 2)[self._clip, self._position]
-
-
-Layout = PackedLayout | PaddedLayout  # How a batch's clips are held inside the trunk.
 
 
 class Convolution(nn.Module):
@@ -125,7 +65,7 @@ class Convolution(nn.Module):
         self.weight_g = nn.Parameter(torch.full((outputs, 1, 1), gain))
         self.weight_v = nn.Parameter(torch.randn(outputs, inputs, taps) / math.sqrt(inputs * taps))
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, layout: PaddedLayout) -> Tensor:
         norms = torch.linalg.vector_norm(self.weight_v, dim=(1, 2), keepdim=True)
         weight = self.weight_v * (self.weight_g / norms)
         return layout.convolve(x, weight, self.bias, self.dilation)
@@ -143,7 +83,7 @@ class Block(nn.Module):
         self.shortcut = Convolution(width, width, 1, 1.0)
         nn.init.dirac_(self.shortcut.weight_v)
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, layout: PaddedLayout) -> Tensor:
         inner = self.dilated(leaky_relu(x, _SLOPE), layout)
         return self.shortcut(x, layout) + self.pointwise(leaky_relu(inner, _SLOPE), layout)
 
@@ -166,17 +106,31 @@ class Conv1dResnetMDN(nn.Module):
             log_sigma_min=config.log_sigma_min,
         )
 
-    def forward(self, frames: Tensor, lengths: Tensor, longest: int) -> Tensor:
-        """Map (frames, inputs), which holds clips of `lengths` end to end, to (frames, width)."""
-        if on_plain_path():
-            layout: Layout = PaddedLayout(lengths, len(frames), longest)
+    def forward(
+        self, frames: Tensor, lengths: Tensor, longest: int, clips: int | None = None
+    ) -> Tensor:
+        """Map (frames, inputs), which holds clips of `lengths` end to end, to (frames, width).
+
+        Frames after the last clip are filler, as are the lengths after the first `clips`.
+        """
+        layers = [self.first, *(x for block in self.blocks for x in block.children()), self.last]
+        if on_plain_path() or any(map(_must_be_called, [*layers, *self.blocks])):
+            x = self._layer_by_layer(frames, PaddedLayout(lengths[:clips], len(frames), longest))
         else:
-            layout = PackedLayout(lengths, len(frames))
+            dtype = matmul_dtype(self.first, frames.device)
+            x = run_trunk(cast(list[Convolution], layers), frames, lengths, _SLOPE, dtype)
+        return x.relu_() if self._relu else x
+
+    def _layer_by_layer(self, frames: Tensor, layout: PaddedLayout) -> Tensor:
         x = self.first(layout.arrange(frames), layout)
         for block in self.blocks:
             x = block(x, layout)
-        x = layout.collect(self.last(leaky_relu(x, _SLOPE), layout))
-        return x.relu() if self._relu else x
+        return layout.collect(self.last(leaky_relu(x, _SLOPE), layout))
+
+
+def _must_be_called(layer: nn.Module) -> bool:
+    """Tell whether a layer has a hook, or a wrapper such as an fp32 island."""
+    return has_forward_hooks(layer) or "forward" in vars(layer)
 
 
 def nnsvs_keys(blocks: int, *, relu: bool) -> dict[str, str]:
@@ -209,24 +163,10 @@ class TimingModel(nn.Module):
     def forward(self, x: Tensor) -> Mixture:
         return self.model(x)
 
-
-def total_nll(mixture: Mixture, targets: Tensor) -> Tensor:
-    return mdn_nll(*mixture, targets, log_sigma_min=_LOG_SIGMA_MIN).sum()
-
-
-def _project(windows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return functional.linear(windows, weight.mT.flatten(1), bias)
-
-
-def _locate(lengths: Tensor, frames: int) -> tuple[Tensor, Tensor]:
-    """Return each frame's clip, and its position in that clip, without a host sync."""
-    index, ends = torch.arange(frames, device=lengths.device), lengths.cumsum(0)
-    clip = torch.bucketize(index, ends, right=True)
-    return clip, index - (ends - lengths)[clip]
-
-
-def _reflect(position: Tensor, length: Tensor) -> Tensor:
-    """Fold positions into [0, length), as often as a short clip needs."""
-    period = (2 * (length - 1)).clamp_min(1)
-    phase = position % period
-    return torch.minimum(phase, period - phase)
+    @fp32_island
+    def nll(self, x: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        """Return the sum of the rows' negative log-likelihoods, weighted by `shares`."""
+        *layers, head = self.model
+        for layer in layers:
+            x = layer(x)
+        return head_losses(cast(MDNHead, head), x, targets, shares, Costs()).nll

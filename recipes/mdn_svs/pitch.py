@@ -57,13 +57,16 @@ class PitchModel(nn.Module):
             hidden = hidden + functional.glu(block(windows))
         return self.last(hidden).flatten()[: len(x)] + centred * scaled
 
-    def loss(self, contour: Tensor, inputs: Tensor, steps: Tensor) -> Tensor:
-        """Return the velocity's squared error. Phrases may lie end to end: rests separate them."""
+    def loss(self, contour: Tensor, inputs: Tensor, steps: Tensor, shares: Tensor) -> Tensor:
+        """Return the velocity's squared error, summed over frames with the weights `shares`.
+
+        Phrases may lie end to end, since rests separate them.
+        """
         stretches = -(-len(contour) // _STRETCH)
         time = torch.rand(stretches, 1, device=contour.device).expand(-1, _STRETCH)
         time, noise = time.flatten()[: len(contour)], torch.randn_like(contour)
         velocity = self(torch.lerp(noise, contour, time), time, inputs, steps)
-        return functional.mse_loss(velocity, contour - noise)
+        return (functional.mse_loss(velocity, contour - noise, reduction="none") * shares).sum()
 
     def sample(self, inputs: Tensor, steps: Tensor, seed: int) -> Tensor:
         """Draw a contour by the midpoint method. A seed gives the same noise on every device."""

@@ -18,8 +18,9 @@ from ampkit.errors import UsageError
 from ampkit.loss import Loss
 from ampkit.recipes.mdn_svs.config import SingingConfig
 from ampkit.recipes.mdn_svs.evaluation import METRICS, Prediction, preview, score
-from ampkit.recipes.mdn_svs.losses import absolute_error, mixture_losses, tie_voicing
-from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, TimingModel, total_nll
+from ampkit.recipes.mdn_svs.fused.head import Costs
+from ampkit.recipes.mdn_svs.losses import head_losses, tie_voicing
+from ampkit.recipes.mdn_svs.model import Conv1dResnetMDN, TimingModel
 from ampkit.recipes.mdn_svs.nnsvs import export_nnsvs
 from ampkit.recipes.mdn_svs.one_singer import one_singer
 from ampkit.recipes.mdn_svs.pitch import PitchModel
@@ -29,7 +30,7 @@ from ampkit.recipes.mdn_svs.voice import Voice, moments
 from ampkit.report.console import report_excluded, report_warnings
 from ampkit.singing.config import SingingOptions
 from ampkit.singing.corpus.demo import example_score
-from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, pack
+from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, pack, real_rows
 from ampkit.singing.features.outputs import Outputs
 from ampkit.singing.prepare import check_corpus, load_source, load_split, prepare
 from ampkit.singing.split import SongSource
@@ -73,14 +74,7 @@ class SingingRecipe(Recipe):
         self.voice = Voice(self.acoustic, self._timing, self.pitch, self.variance, spec)
         self._voicing = spec.layout.vuv if config.model.tie_voicing else None
         self._tie()
-        # Weight the mgc errors by the variance that normalisation removed, so that they count as in
-        # MCD.
-        weight, variance = np.ones(len(outputs.mean)), outputs.std[1:MGC_SIZE] ** 2
-        weight[1:MGC_SIZE] = variance / variance.mean()
-        squared = config.loss.pitch_error == "squared"
-        weight[spec.layout.lf0] = config.loss.pitch_emphasis if squared else 0
-        scaled = torch.tensor(config.loss.mean_error * weight, dtype=torch.float32)
-        self.register_buffer("error_weight", scaled, persistent=False)
+        self.register_buffer("error_weight", self._error_weight(), persistent=False)
 
     @classmethod
     def prepare(cls, config: SingingConfig) -> dict[str, Any]:
@@ -143,27 +137,27 @@ class SingingRecipe(Recipe):
         return {**self._timing, **({"pitch": self.pitch} if self.pitch else {})}
 
     def loss(self, batch: Batch) -> Loss:
-        hidden, head, weights = self._hidden(batch), self.acoustic.head, self.config.loss
-        targets = batch["targets"]
-        terms = mixture_losses(head, hidden, targets, self.error_weight, self._voicing)
-        if weights.pitch_error == "absolute":
-            share = weights.mean_error * weights.pitch_emphasis / targets.shape[1]
-            error = absolute_error(head, hidden, targets, self._spec.layout.lf0)
-            terms["mean_error"] = torch.add(terms["mean_error"], error, alpha=share)
+        weights, targets, frames = self.config.loss, batch["targets"], batch["lengths"].sum()
+        costs = Costs(self.error_weight, self._voicing, weights.voicing)
+        shares = real_rows(batch, "targets") / frames
+        losses = head_losses(self.acoustic.head, self._hidden(batch), targets, shares, costs)
+        terms = {"nll": losses.nll, "mean_error": losses.mean_error}
         if self._voicing is not None:
-            terms["voicing"] = weights.voicing * terms["voicing"]
+            terms["voicing"] = losses.voicing
         for name, model in self._timing.items():
             # Divide by the expected number of rows, since batches are weighted by frames.
-            rows = len(hidden) / self.prepared["timing"][name]["frames_per_row"]
-            terms[name] = total_nll(model(batch[f"{name}_inputs"]), batch[f"{name}_targets"]) / rows
+            rows = frames / self.prepared["timing"][name]["frames_per_row"]
+            row_shares = real_rows(batch, f"{name}_targets") / rows
+            terms[name] = model.nll(batch[f"{name}_inputs"], batch[f"{name}_targets"], row_shares)
         if self.pitch is not None:
-            terms["pitch"] = self.pitch.loss(
-                batch["contour"], batch["inputs"], batch["pitch_steps"]
-            )
+            contour, steps = batch["contour"], batch["pitch_steps"]
+            terms["pitch"] = self.pitch.loss(contour, batch["inputs"], steps, shares)
         if self.training:
-            self._observe_variance(hidden, batch)
+            some = slice(None, None, _VARIANCE_STRIDE)
+            real, miss = targets[some, :MGC_SIZE], losses.miss[some, :MGC_SIZE]
+            self.variance.observe(real + miss, real, batch["singing"][some])
         off = {name for name in terms if getattr(weights, name, None) == 0}
-        return Loss({name: term for name, term in terms.items() if name not in off}, len(hidden))
+        return Loss({name: term for name, term in terms.items() if name not in off}, frames)
 
     def metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         errors: dict[str, list[float]] = {name: [] for name in TIMING_MODELS}
@@ -173,6 +167,7 @@ class SingingRecipe(Recipe):
                 yield from self._sing(batch)
                 for name, model in self._timing.items():
                     miss = model(batch[f"{name}_inputs"]).heaviest()[0] - batch[f"{name}_targets"]
+                    miss = miss[real_rows(batch, f"{name}_targets") > 0]
                     unit = self._spec.outputs[name].std[0] * 1000 / FRAMES_PER_SECOND
                     errors[name] += (unit * miss.abs()).flatten().tolist()
 
@@ -233,17 +228,35 @@ class SingingRecipe(Recipe):
         """Return what fine-tuning copies. The variance filter's statistics are one corpus's."""
         return {name: x.detach() for name, x in self.named_parameters()}
 
-    @torch.no_grad()
-    def _observe_variance(self, hidden: Tensor, batch: Batch) -> None:
-        some = slice(None, None, _VARIANCE_STRIDE)
-        predicted = self.acoustic.head(hidden.detach()[some]).mean()[:, :MGC_SIZE]
-        self.variance.observe(predicted, batch["targets"][some, :MGC_SIZE], batch["singing"][some])
+    def _error_weight(self) -> Tensor:
+        """Return the weights of each column's squared error, and of its absolute error."""
+        settings, std, lf0 = (
+            self.config.loss,
+            self._spec.outputs["acoustic"].std,
+            self._spec.layout.lf0,
+        )
+        squared, absolute = np.ones(len(std)), np.zeros(len(std))
+        # Give the mgc back the variance that normalisation removed, so that they count as in MCD.
+        squared[1:MGC_SIZE] = std[1:MGC_SIZE] ** 2 / np.mean(std[1:MGC_SIZE] ** 2)
+        if settings.pitch_error == "squared":
+            squared[lf0] = settings.pitch_emphasis
+        else:
+            # The pitch's squared error comes mostly from dips in consonants and from the tracker's
+            # mistakes. They are nearly all downward, and would make the voice sing flat.
+            averaged = len(std) - (self._voicing is not None)
+            squared[lf0], absolute[lf0] = 0, settings.pitch_emphasis * averaged / len(std)
+        return torch.tensor(
+            settings.mean_error * np.stack([squared, absolute]), dtype=torch.float32
+        )
 
     def _hidden(self, batch: Batch) -> Tensor:
-        return self.acoustic(batch["inputs"], batch["lengths"], batch["longest"])
+        return self.acoustic(
+            batch["inputs"], batch["lengths"], batch["longest"], batch.get("clips")
+        )
 
     def _sing(self, batch: Batch, expression: float = 1.0) -> Iterator[Prediction]:
-        mixture, lengths = self.acoustic.head(self._hidden(batch)), batch["lengths"].tolist()
+        lengths = [len(phrase.frames) for phrase in batch["phrases"]]
+        mixture = self.acoustic.head(self._hidden(batch)[: sum(lengths)])
         mu, sigma = mixture.heaviest()
         parts = (x.cpu().split(lengths) for x in (*moments(mixture), mu, sigma**2))
         for phrase, *tensors in zip(batch["phrases"], *parts, strict=True):

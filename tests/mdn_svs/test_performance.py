@@ -13,7 +13,9 @@ from ampkit.audio import world
 from ampkit.cli import synthesise
 from ampkit.errors import UsageError
 from ampkit.inference import open_run
-from ampkit.recipes.mdn_svs.losses import absolute_error
+from ampkit.precision.execution import plain_path
+from ampkit.recipes.mdn_svs.fused.head import Costs
+from ampkit.recipes.mdn_svs.losses import head_losses
 from ampkit.recipes.mdn_svs.pitch import PitchModel
 from ampkit.singing.features.contour import vibrato_depths
 from ampkit.singing.labels import read_labels
@@ -96,7 +98,7 @@ def test_the_pitch_model_learns_a_vibrato_whose_phase_it_cannot_know():
     for _ in range(150):
         optimizer.zero_grad()
         contour = 2**0.5 * torch.sin(2 * torch.pi * (6 * seconds + torch.rand(())))
-        model.loss(contour, inputs, steps).backward()
+        model.loss(contour, inputs, steps, torch.ones_like(steps) / len(steps)).backward()
         optimizer.step()
     with torch.no_grad():
         take = model.sample(inputs, steps, seed=0).numpy()
@@ -117,10 +119,12 @@ def test_dips_do_not_pull_the_acoustic_models_pitch_flat(dim_wise):
     head, hidden = ampkit.numerics.MDNHead(1, 3, 2, dim_wise=dim_wise), torch.zeros(100, 1)
     target = torch.zeros(100, 3)
     target[:20, 1] = -5
+    costs = Costs(torch.tensor([[0.0, 0, 0], [0, 3, 0]]))
     optimizer = torch.optim.SGD(head.parameters(), 0.03)
     for _ in range(150):
         optimizer.zero_grad()
-        absolute_error(head, hidden, target, 1).backward()
+        with plain_path():  # Where a term has a gradient of its own.
+            head_losses(head, hidden, target, torch.full((100,), 0.01), costs).mean_error.backward()
         optimizer.step()
     assert head(hidden).mean()[0, 1].item() == pytest.approx(0, abs=0.05)
 

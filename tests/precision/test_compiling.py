@@ -9,7 +9,9 @@ from torch._inductor import config as inductor
 
 from ampkit.precision.execution import Fusable, compiled_path, plain_path
 from ampkit.precision.hardware import allow_tf32
-from ampkit.recipes.mdn_svs.losses import mixture_losses
+from ampkit.recipes.mdn_svs.fused import head, head_kernel
+from ampkit.recipes.mdn_svs.fused.head import Costs
+from ampkit.recipes.mdn_svs.losses import head_losses
 from tests.helpers import relative_error, summary
 from tests.mdn_svs.test_model import model
 from tests.tacotron2.tiny import make_recipe
@@ -39,11 +41,12 @@ def assert_compiled_equals_plain(module, forward):
 @needs_compiler
 def test_one_compiled_mdn_loss_equals_the_plain_one_at_any_length(device):
     allow_tf32(device, False)
-    head = model().head.to(device)
+    # In fp32, a CPU has a kernel of its own.
+    like = {"device": device, "dtype": torch.float64 if str(device) == "cpu" else torch.float32}
+    mdn, costs = model().head.to(**like), Costs(torch.rand(2, 6, **like), 2, 0.3)
     for frames in (37, 90):
-        inputs = [torch.randn(frames, 8), torch.randn(frames, 6), torch.rand(6)]
-        inputs = [x.to(device) for x in inputs]
-        assert_compiled_equals_plain(head, lambda x=inputs: mixture_losses(head, *x, 2).values())
+        inputs = [torch.randn(frames, *shape, **like) for shape in ([8], [6], [])]
+        assert_compiled_equals_plain(mdn, lambda x=inputs: head_losses(mdn, *x, costs)[:3])
     assert counters["stats"]["unique_graphs"] == 1
 
 
@@ -62,7 +65,11 @@ def test_one_compiled_decoder_step_equals_the_plain_one_at_any_size(device):
 
 
 @pytest.mark.slow
-def test_without_a_compiler_a_run_says_so_once_and_goes_on(train, no_previews, tmp_path):
+def test_without_a_compiler_a_run_says_so_once_and_goes_on(
+    train, no_previews, tmp_path, monkeypatch
+):
+    # Take a GPU's path, since a CPU's kernel needs no compiler.
+    monkeypatch.setattr(head_kernel, "solve_in_chunks", lambda problem, **_: head._solve(problem))
     with inductor.patch({"cpp.cxx": (None, "no-such-compiler"), "force_disable_caches": True}):
         status, output = train("train.compile=true", "train.max_steps=3")
     assert (status, output.count("torch.compile does not work here")) == (0, 1)
