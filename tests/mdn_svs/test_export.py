@@ -262,8 +262,9 @@ def test_enunus_rests_and_breaths_get_the_answers_of_the_voices_own(rest, letter
     assert flags["C-VUV_Voiced"] == ["a"]
 
 
-def test_a_voice_with_no_breath_rests_for_one():
-    table, _ = Dialect(voice_of("a SP")).table({})
+@pytest.mark.parametrize("phonemes", ["a SP", "a SP EP"])
+def test_a_voice_with_no_inhalation_rests_for_a_breath(phonemes):
+    table, _ = Dialect(voice_of(phonemes)).table({})
     assert table["息"] == table["br"] == table["AP"] == ["pau"]
 
 

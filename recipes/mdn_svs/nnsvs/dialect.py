@@ -42,7 +42,7 @@ class Dialect:
 
     def __init__(self, voice: Repertoire) -> None:
         self._voice, known = voice, voice.phonemes
-        breaths = sorted(voice.classes.breaths.intersection(known), key=lambda x: (x != "AP", x))
+        breaths = [name for name in [voice.breath(BREATH)] if name]
         closures = [x for x in CLOSURES if x in voice.classes.noises and x in known]
         candidates = {REST: [voice.rest], "sil": [voice.rest], BREATH: breaths, CLOSURE: closures}
         # The voice's own phoneme, for each standard name that it lacks.
