@@ -2,7 +2,8 @@
 
 A kernel fuses elementwise work that torch would do in many passes over memory. The guard must see
 every NaN and inf, so nothing here assumes that a number is finite. Constants are written as
-`f32(...)`, since numba would otherwise widen the arithmetic to float64.
+`f32(...)`, since numba would otherwise widen the arithmetic to float64. Avoid `x[n] = y if test else
+x[n]`, which becomes a masked store, and is slow on AMD's processors.
 """
 
 import ctypes
@@ -101,8 +102,9 @@ def exp(x: f32) -> f32:
     rounded = x * f32(1.442695041) + magic
     power = rounded - magic
     r = x - power * f32(0.693359375) + power * f32(2.12194440e-4)  # log(2), in two parts.
-    tail = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
-    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail)))
+    q = r * r  # The terms are paired, so that they do not all wait for each other.
+    high = f32(1 / 24) + r * f32(1 / 120) + q * f32(1 / 720)
+    series = f32(1) + (r + q * (f32(1 / 2) + r * f32(1 / 6) + q * high))
     result = series * _from_bits(np.int32((_bits(rounded) + 127) << 23))
     result = f32(0) if x < f32(-87) else result
     return f32(np.inf) if x > f32(88.3) else result
@@ -119,6 +121,13 @@ def log(x: f32) -> f32:
     return f32(power) * f32(0.6931471806) + s * series + (x - x)
 
 
+@inlined
+def fill(out: Floats, value: f32) -> None:
+    """Do `out[:] = value`, which numba does not vectorise."""
+    for n in range(len(out)):
+        out[n] = value
+
+
 @numba.njit(fastmath={"reassoc"})  # Any order will do, so the sum vectorises.
 def total(x: Floats) -> f32:
     result = f32(0)
@@ -131,7 +140,7 @@ def total(x: Floats) -> f32:
 def to_bf16(x: f32) -> np.uint16:
     """Round to the nearest bf16, with ties to even, and return its bits."""
     bits = _bits(x)
-    rounded = np.uint16(np.int32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    rounded = np.uint16(np.uint32(bits + 0x7FFF + np.int32((bits >> 16) & 1)) >> np.uint32(16))
     return rounded if x == x else np.uint16(0x7FC0)
 
 

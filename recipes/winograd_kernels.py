@@ -7,7 +7,7 @@ has its columns padded with zeros to a multiple of 4.
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.recipes.kernels import Floats, f32, inlined, kernel
+from ampkit.recipes.kernels import Floats, f32, fill, inlined, kernel
 
 
 @kernel
@@ -26,7 +26,7 @@ def spread(
         for place in range(frames.shape[1]):
             row = tile[place]
             if frames[t, place] < 0:
-                row[:] = 0
+                fill(row, f32(0))
                 continue
             source = x[frames[t, place]]
             for c in range(len(row)):
@@ -69,7 +69,7 @@ def collect(
             row, sign = out[frame], tile[0]
             _copy(signs[frame], sign)  # A loop over arrays that overlap would not vectorise.
             for c in range(len(row)):
-                row[c] = row[c] if sign[c] > 0 else row[c] * slope
+                row[c] *= f32(1) if sign[c] > 0 else slope
 
 
 @inlined

@@ -14,6 +14,7 @@ from ampkit.recipes.kernels import (
     Floats,
     exp,
     f32,
+    fill,
     in_parallel,
     inlined,
     kernel,
@@ -108,10 +109,12 @@ def _differentiate(
         a, b = block * _BLOCK, min((block + 1) * _BLOCK, rows.shape[1])
         here = slice(first + a, first + b)
         pi, r = np.empty((components, b - a), f32), np.empty((components, b - a), f32)
-        work = np.empty((3, b - a), f32)
-        share, y, slope, d_bias = shares[here], work[0], work[0], d_biases[block]
+        work = np.empty((5, b - a), f32)
+        share, y, slope, d_bias = shares[here], work[2], work[2], d_biases[block]
         for group in range(groups):
-            r[:] = 0
+            for g in range(components):
+                fill(r[g], f32(0))
+                fill(pi[g], f32(0))
             for d in range(group * span, (group + 1) * span):
                 if d != voicing:
                     _gather(target[here], d, y)
@@ -119,15 +122,14 @@ def _differentiate(
                         s, m = sigmas + g * columns + d, means + g * columns + d
                         _score(rows[s, a:b], bias[s], rows[m, a:b], bias[m], y, floor, r[g])
             for g in range(components):
-                pi[g] = 0
                 _add(rows[g * groups + group, a:b], bias[g * groups + group], pi[g])
             _posterior(pi, r, losses[0, here], work)
             for g in range(components):
-                _weigh(pi[g], r[g], share, rows[g * groups + group, a:b])
+                _weigh(pi[g], r[g], work, share, rows[g * groups + group, a:b])
 
             for d in range(group * span, (group + 1) * span):
                 miss = misses[d, here]
-                miss[:] = 0
+                fill(miss, f32(0))
                 if d == voicing:
                     continue
                 for g in range(components):
@@ -145,13 +147,14 @@ def _differentiate(
         if voicing >= 0:
             _gather(target[here], voicing, y)
             logit = work[1]
-            logit[:] = 0
+            fill(logit, f32(0))
             for m in range(means + voicing, len(rows), columns):
                 _add(rows[m, a:b], bias[m], logit)
             _voicing(logit, y, f32(components), voicing_weight, share, losses[2, here])
             for s in range(sigmas + voicing, means, columns):
                 m = s + means - sigmas
-                rows[s, a:b], rows[m, a:b] = 0, 0
+                fill(rows[s, a:b], f32(0))
+                fill(rows[m, a:b], f32(0))
                 _add(logit, f32(0), rows[m, a:b])
                 _finish(s, a, b, rows, narrow, d_bias)
                 _finish(m, a, b, rows, narrow, d_bias)
@@ -194,60 +197,59 @@ def _score(
 
 @inlined
 def _posterior(pi: Floats, r: Floats, nll: Floats, work: Floats) -> None:
-    """Turn logits into weights and log densities into responsibilities, and add to the NLL."""
-    best, prior, evidence = work[0], work[1], work[2]
-    # Subtract the best density first: for a distant target, the weights would be lost in rounding.
+    """Turn logits into weights and log densities into responsibilities, and add to the NLL.
+
+    They are not yet normalised. The first two rows of `work` get the factors that do that.
+    """
+    prior, evidence, top_logit, best, top_score = work[0], work[1], work[2], work[3], work[4]
+    fill(prior, f32(0))
+    fill(evidence, f32(0))
+    _largest(pi, top_logit)
     _largest(r, best)
-    _largest(pi, prior)
     for g in range(len(pi)):
         logit, score = pi[g], r[g]
         for n in range(len(nll)):
-            logit[n] -= prior[n]
-            score[n] = (score[n] - best[n]) + logit[n]
-    _largest(r, evidence)
+            # Subtract the best density first: for a distant target, the weights would be lost in
+            # rounding.
+            shifted = logit[n] - top_logit[n]
+            score[n] = (score[n] - best[n]) + shifted
+            logit[n] = _probability(shifted)
+            prior[n] += logit[n]
+    _largest(r, top_score)
+    for g in range(len(r)):
+        score = r[g]
+        for n in range(len(nll)):
+            score[n] = _probability(score[n] - top_score[n])
+            evidence[n] += score[n]
     for n in range(len(nll)):
-        nll[n] -= best[n] + evidence[n]
-    _softmax(r, evidence, best)
-    prior[:] = 0
-    _softmax(pi, prior, evidence)
-    for n in range(len(nll)):
-        nll[n] += log(best[n] / evidence[n])
+        inverse = f32(1) / evidence[n]
+        nll[n] += log(prior[n] * inverse) - top_score[n] - best[n]
+        prior[n], evidence[n] = f32(1) / prior[n], inverse
 
 
 @inlined
 def _largest(scores: Floats, out: Floats) -> None:
     """A NaN may be left out, since it comes back when the result is subtracted from `scores`."""
-    out[:] = -np.inf
+    fill(out, f32(-np.inf))
     for g in range(len(scores)):
         row = scores[g]
         for n in range(len(out)):
-            out[n] = row[n] if row[n] > out[n] else out[n]
+            out[n] = max(out[n], row[n]) + f32(0)  # The sum keeps it from being a masked store.
 
 
 @inlined
-def _softmax(scores: Floats, largest: Floats, inverse: Floats) -> None:
-    """Normalise in place, and leave 1 / sum(exp(scores - largest)) in `inverse`."""
-    inverse[:] = 0
-    for g in range(len(scores)):
-        row = scores[g]
-        for n in range(len(row)):
-            shifted = row[n] - largest[n]
-            row[n] = f32(0) if shifted < f32(_NEGLIGIBLE) else exp(shifted)
-            inverse[n] += row[n]
-    for n in range(len(inverse)):
-        inverse[n] = f32(1) / inverse[n]
-    for g in range(len(scores)):
-        row = scores[g]
-        for n in range(len(row)):
-            row[n] *= inverse[n]
+def _probability(score: f32) -> f32:
+    return f32(0) if score < f32(_NEGLIGIBLE) else exp(score)
 
 
 @inlined
-def _weigh(pi: Floats, r: Floats, share: Floats, d_logit: Floats) -> None:
-    """Begin the logit's gradient, and weight `r`, which carries the likelihood's other ones."""
+def _weigh(pi: Floats, r: Floats, factors: Floats, share: Floats, d_logit: Floats) -> None:
+    """Normalise, begin the logit's gradient, and weight `r`, which carries the other gradients."""
+    of_pi, of_r = factors[0], factors[1]
     for n in range(len(r)):
-        d_logit[n] = (pi[n] - r[n]) * share[n]
-        r[n] *= share[n]
+        weight, responsibility = pi[n] * of_pi[n], r[n] * of_r[n]
+        d_logit[n] = (weight - responsibility) * share[n]
+        pi[n], r[n] = weight, responsibility * share[n]
 
 
 @inlined
