@@ -64,6 +64,9 @@ def resumed_config(
     # A user's recipe has no schema to reject unknown keys.
     if new and isinstance(config, OwnConfig):
         raise unknown_key(new[0], list(before))
+    # A key that is newer than the run has had its dataclass's default in that run.
+    implied = flatten(plain_values(build(schema, stored)))
+    before = {key: value for key, value in implied if is_within(key, _FIXED)} | before
     changed = [key for key in after if key != "run" and before.get(key, after[key]) != after[key]]
     for key in changed:
         if is_within(key, _FIXED):
