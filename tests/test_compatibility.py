@@ -17,13 +17,17 @@ import torch
 
 import ampkit
 from ampkit import numerics
-from ampkit.cli import audit, evaluate, export, replay, synthesise, train
+from ampkit.audio.analysis import WorldSettings
+from ampkit.cli import audit, check, evaluate, export, replay, synthesise, train
 from ampkit.cli.overrides import GROUPS, key_types
 from ampkit.config.schema import choices
 from ampkit.config.sections import Synthesis
 from ampkit.formats import Format, UnknownVersion
 from ampkit.guard.verdict import StepResult
+from ampkit.inference import open_voice
 from ampkit.numerics.mdn import Mixture
+from ampkit.singing import prepare
+from ampkit.singing.corpus.acoustics import cache_entry
 from tests.guard.rig import Rig
 from tests.helpers import ROOT, last_checkpoint, summary
 
@@ -63,6 +67,32 @@ def test_a_format_1_checkpoint_scores_as_it_did_and_resumes(call, opened, tmp_pa
     for command in (evaluate, audit):
         assert call(command, *keys)[0] == 0
     assert call(train, *keys[1:], "init_from=run", "run=child", "train.max_steps=1")[0] == 0
+
+
+def test_a_stored_voice_keeps_harvest_and_only_a_new_run_is_analysed_quickly(
+    call, opened, songs, cache, monkeypatch
+):
+    keys, methods, read_corpus = opened("mdn_svs"), [], prepare.read_corpus
+    monkeypatch.setattr(
+        prepare, "read_corpus", lambda x: methods.append(x.analysis) or read_corpus(x)
+    )
+    status, output = call(train, *keys, "features.analysis=quick")
+    assert (status, "this run was started with harvest" in output) == (2, True)
+    assert call(evaluate, *keys)[0] == 0
+    assert open_voice("run", "cpu", str(songs), str(cache)).source()  # As a vocoder does.
+    assert call(check, "recipe=mdn_svs", *keys[1:])[0] == 0
+    assert methods == ["harvest", "harvest", "quick"]
+
+
+def test_harvests_features_keep_their_place_in_the_cache(tmp_path):
+    audio = tmp_path / "a.wav"
+    audio.write_bytes(b"any content")
+    stored, quick = (
+        cache_entry(tmp_path, audio, WorldSettings(48_000, 60.0, 1100.0, method))
+        for method in ("harvest", "quick")
+    )
+    assert stored == tmp_path / "world-4" / "525cfe027eafeeb93e5671f5e1bb34ce.json"
+    assert quick.parent != stored.parent
 
 
 @pytest.mark.parametrize(("recipe", "format"), [("mdn_svs", "nnsvs"), ("tacotron2", "mels")])

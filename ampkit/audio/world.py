@@ -1,4 +1,4 @@
-"""WORLD analysis and synthesis, with spectra compressed by WORLD's codec, as in nnsvs."""
+"""WORLD's features and synthesis, with spectra compressed by WORLD's codec, as in nnsvs."""
 
 import itertools
 from dataclasses import dataclass
@@ -11,27 +11,16 @@ FRAMES_PER_SECOND = 200
 MGC_SIZE = 60
 F0_RANGE = (30, 2000)  # In Hz. No voice sings outside it.
 MIN_SAMPLE_RATE = 16_000  # Below this, WORLD has no aperiodicity band and misjudges voicing.
-
-_FRAME_MS = 1000 / FRAMES_PER_SECOND
-# Harvest's memory grows by gigabytes over a whole song, so audio is analysed in blocks.
-_BLOCK_SECONDS = 20
-_MARGIN_SECONDS = 1
-_BANDS = 128
-_OVERLAP = 20  # Frames that a synthesised block shares with the next.
+FRAME_MS = 1000 / FRAMES_PER_SECOND
 # The floor is 10 dB under 16-bit noise. Without it, digital silence would lie 50 dB below every
 # other frame.
-_POWER_FLOOR = 1e-11
+POWER_FLOOR = 1e-11
+
+_BLOCK_SECONDS = 20
+_BANDS = 128
+_OVERLAP = 20  # Frames that a synthesised block shares with the next.
 
 Array = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class WorldSettings:
-    """The sample rate, and the range in Hz in which F0 is sought."""
-
-    sample_rate: int
-    f0_floor: float
-    f0_ceil: float
 
 
 @dataclass(frozen=True)
@@ -53,40 +42,11 @@ class Streams:
     @property
     def silent(self) -> NDArray[np.bool_]:
         """Frames of digital silence. The first coefficient is the mean log power."""
-        return self.mgc[:, 0] < np.log(_POWER_FLOOR) + 0.01
-
-
-@dataclass(frozen=True)
-class Analysis:
-    """A recording's features, and what the analysis found out about its quality."""
-
-    streams: Streams
-    repaired_frames: int  # Frames for which WORLD gave NaN, filled in from their neighbours.
-    bandwidth: float  # How much of the spectrum holds sound, in Hz.
-
-
-def analyse(samples: Array, settings: WorldSettings) -> Analysis:
-    """Analyse mono audio. Frame t is centred on t / FRAMES_PER_SECOND seconds."""
-    rate = settings.sample_rate
-    tables, powers = [], []
-    for start in range(0, -(-len(samples) // rate), _BLOCK_SECONDS):
-        first, last = max(0, start - _MARGIN_SECONDS), start + _BLOCK_SECONDS + _MARGIN_SECONDS
-        table, power = _analyse_block(samples[first * rate : last * rate], settings)
-        skip = (start - first) * FRAMES_PER_SECOND
-        tables.append(table[skip : skip + _BLOCK_SECONDS * FRAMES_PER_SECOND])
-        powers.append(power)
-    table = np.concatenate(tables)
-    sound = np.isfinite(table.sum(axis=1))
-    raw = Streams.unpack(table)
-    f0 = np.where(sound, raw.f0, 0.0)
-    # Interpolate the aperiodicity across unvoiced frames. The voicing flag already marks them, and
-    # a jump to 0 dB would make the model's predictions worse in the voiced frames beside them.
-    streams = Streams(interpolate(raw.mgc, sound), f0, interpolate(raw.bap, f0 > 0))
-    return Analysis(streams, int((~sound).sum()), _bandwidth(np.max(powers, axis=0), rate))
+        return self.mgc[:, 0] < np.log(POWER_FLOOR) + 0.01
 
 
 def rough_pitch(samples: Array, sample_rate: int) -> Array:
-    """Return F0 in Hz every 20 ms, 0 where unvoiced. It is many times quicker than `analyse`."""
+    """Return F0 in Hz every 20 ms, 0 where unvoiced. It is quick, and misses much."""
     return pyworld.dio(samples, sample_rate, f0_floor=60.0, frame_period=20.0)[0]
 
 
@@ -119,7 +79,7 @@ def synthesise_spectra(f0: Array, envelope: Array, aperiodicity: Array, sample_r
     """Synthesise from (T, bins) power and aperiodicity. Frames with no F0 are noise."""
     aperiodicity = np.where(f0[:, None] > 0, aperiodicity, 1.0)
     f0, envelope, aperiodicity = map(np.ascontiguousarray, (f0, envelope, aperiodicity))
-    return pyworld.synthesize(f0, envelope, aperiodicity, sample_rate, _FRAME_MS)
+    return pyworld.synthesize(f0, envelope, aperiodicity, sample_rate, FRAME_MS)
 
 
 def spectral_envelope(mgc: Array, sample_rate: int) -> Array:
@@ -154,22 +114,3 @@ def _synthesise_block(streams: Streams, sample_rate: int) -> Array:
     envelope = spectral_envelope(streams.mgc, sample_rate)
     aperiodicity = pyworld.decode_aperiodicity(bap, sample_rate, 2 * (envelope.shape[1] - 1))
     return synthesise_spectra(streams.f0, envelope, aperiodicity, sample_rate)
-
-
-def _analyse_block(samples: Array, settings: WorldSettings) -> tuple[Array, Array]:
-    """Return the packed streams, and the mean power in each frequency bin."""
-    rate = settings.sample_rate
-    f0, times = pyworld.harvest(samples, rate, settings.f0_floor, settings.f0_ceil, _FRAME_MS)
-    envelope = np.maximum(pyworld.cheaptrick(samples, f0, times, rate), _POWER_FLOOR)
-    aperiodicity = pyworld.d4c(samples, f0, times, rate, threshold=0.15)
-    # Harvest finds a pitch in nearly anything; D4C marks the frames that are really noise.
-    f0 = np.where(aperiodicity[:, 0] < 0.5, f0, 0.0)
-    mgc = pyworld.code_spectral_envelope(envelope, rate, MGC_SIZE)
-    table = np.column_stack([mgc, f0, pyworld.code_aperiodicity(aperiodicity, rate)])
-    return table, np.nan_to_num(envelope, nan=0.0, posinf=0.0).mean(axis=0)
-
-
-def _bandwidth(power: Array, sample_rate: int) -> float:
-    # Sound is whatever is within 80 dB of the peak and 6 dB above 16-bit noise.
-    # Bins are counted, since a cheap resampler leaves a few faint images above the band.
-    return float(np.mean(power > max(power.max() * 1e-8, 3e-10)) * sample_rate / 2)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
+from ampkit.audio.analysis import Method
 from ampkit.audio.world import F0_RANGE
 from ampkit.config.schema import PathText, Rule
 from ampkit.config.sections import Expression, RunConfig, Semitones, SynthesisOptions
@@ -37,6 +38,7 @@ class FeatureConfig:
     vowels: list[str] | None = None
     breaths: list[str] | None = None
     noises: list[str] | None = None
+    analysis: Method = "harvest"  # A stored run that lacks this key was analysed by Harvest.
 
     def __post_init__(self) -> None:
         if self.f0_ceil < 2 * self.f0_floor:

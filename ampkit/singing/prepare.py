@@ -207,7 +207,7 @@ def load_source(
             "WORLD's codec. Set data.root to the dump, or set features.codec=world."
         )
     features, workers = config.features, data.prepare_workers or usable_cores()
-    analysis = (rate, features.f0_floor, features.f0_ceil, workers)
+    analysis = (rate, features.f0_floor, features.f0_ceil, features.analysis, workers)
     # A run that began by excluding songs with no notes resumes on the songs that it began with.
     from_pitch = not voice or voice.get("notes_from_pitch", False)
     settings = CorpusSettings(

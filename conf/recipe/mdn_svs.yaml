@@ -6,6 +6,7 @@ features:
   sample_rate: null
   f0_floor: 60.0
   f0_ceil: 1100.0
+  analysis: quick
   table: null
   deltas: null
   relative_f0: true

@@ -77,7 +77,7 @@ def word_judge(name: str) -> Callable[[Sequence[Array], Sequence[str]], float]:
 def tuning(sounds: Sequence[Array], examples: Sequence[Example], rate: int) -> str:
     """Say in how many voiced frames Harvest finds the pitch that was given.
 
-    The given pitch is Harvest's own, which also finds one in many consonants. So the share is also
+    The given pitch is the analysis's, which also finds one in some consonants. So the share is also
     taken over the clearly voiced frames, in which DIO finds that pitch in the recording too.
     """
 

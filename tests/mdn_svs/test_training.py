@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import pyworld
 import soundfile
 import torch
 
@@ -38,6 +37,7 @@ def test_a_new_a_resumed_and_a_fine_tuned_run_each_read_the_corpus_once(train, m
     ]
     for count, arguments in enumerate(runs, start=1):
         assert (train(*arguments)[0], len(reads)) == (0, count)
+    assert {settings.analysis for settings in reads} == {"quick"}
 
 
 def test_a_run_leaves_curves_pictures_sound_and_scores(train, tmp_path, capsys):
@@ -120,10 +120,8 @@ def test_islands_hold_on_the_fast_path(train, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_five_minute_song_is_split_at_rests_within_the_budget(corpus, cache, monkeypatch):
+def test_a_five_minute_song_is_split_at_rests_within_the_budget(corpus, cache):
     write_song(corpus / "long", seed=9, phrases=75)
-    # Harvest would take minutes over it.
-    monkeypatch.setattr("pyworld.harvest", quick_pitch)
     recipe = build_recipe(corpus, cache, "data.batch_frames=1000")
     clips = recipe.dataset("all")
     phrases = [phrase for phrase in clips.items.phrases if phrase.song == "long"]
@@ -132,10 +130,6 @@ def test_a_five_minute_song_is_split_at_rests_within_the_budget(corpus, cache, m
     sung = sum(phrase.labels.in_note(phrase.frames).sum() for phrase in phrases)
     assert sung == phrases[0].labels.in_note(range(60_000)).sum()
     assert {x for p in phrases for x in p.labels.phonemes(p.frames)[[0, -1]]} == {"pau"}
-
-
-def quick_pitch(samples, rate, floor, ceil, period):
-    return pyworld.dio(samples, rate, floor, ceil, frame_period=period, speed=4)
 
 
 def test_a_phrase_with_no_rest_is_divided(songs, cache):

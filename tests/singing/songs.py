@@ -73,8 +73,9 @@ def match(folder, bars, timeline):
 
 
 def read(root, cache, **changes):
-    settings = {"encoding": None, "exclude": (), "sample_rate": None, "workers": 1} | changes
-    return read_corpus(CorpusSettings(root, cache, f0_floor=60.0, f0_ceil=1100.0, **settings))
+    settings = {"encoding": None, "exclude": (), "sample_rate": None, "workers": 1}
+    settings |= {"f0_floor": 60.0, "f0_ceil": 1100.0, "analysis": "quick"}
+    return read_corpus(CorpusSettings(root, cache, **settings | changes))
 
 
 def spelled(path):

@@ -8,7 +8,7 @@ import pyworld
 import soundfile
 from scipy.signal import resample_poly
 
-from ampkit.audio.world import WorldSettings, analyse
+from ampkit.audio.analysis import WorldSettings, analyse
 from ampkit.errors import UsageError
 from ampkit.singing.corpus import acoustics
 from ampkit.singing.corpus.demo import SAMPLE_RATE, write_song
@@ -40,14 +40,15 @@ def test_a_sound_corpus_needs_no_repair(songs, cache):
     assert corpus.sample_rate == SAMPLE_RATE
 
 
-def test_frames_for_which_world_gives_nan_are_repaired(corpus, tmp_path, monkeypatch):
+@pytest.mark.parametrize("analysis", ["quick", "harvest"])
+def test_frames_for_which_world_gives_nan_are_repaired(corpus, tmp_path, monkeypatch, analysis):
     def flawed(*args, stock=pyworld.d4c, **options):
         aperiodicity = stock(*args, **options)
-        aperiodicity[400] = np.nan
+        aperiodicity[len(aperiodicity) // 2] = np.nan
         return aperiodicity
 
     monkeypatch.setattr(pyworld, "d4c", flawed)
-    result = read(corpus, tmp_path / "cache", exclude=("b", "c"))
+    result = read(corpus, tmp_path / "cache", exclude=("b", "c"), analysis=analysis)
     assert "a.wav: WORLD gave NaN for 1 of its 801 frames" in repairs(result)
     assert np.isfinite(result.songs["a"].acoustics.read(0, 801).packed()).all()
 
@@ -203,10 +204,12 @@ def test_spawned_workers_extract_the_same_features(songs, cache, tmp_path):
     assert tables[0] == tables[1]
 
 
-def test_analysis_in_blocks_has_no_seams(songs, monkeypatch):
-    wave, settings = soundfile.read(songs / "a.wav")[0], WorldSettings(SAMPLE_RATE, 60.0, 1100.0)
+@pytest.mark.parametrize("method", ["quick", "harvest"])
+def test_analysis_in_blocks_has_no_seams(songs, monkeypatch, method):
+    wave = soundfile.read(songs / "a.wav")[0]
+    settings = WorldSettings(SAMPLE_RATE, 60.0, 1100.0, method)
     whole = analyse(wave, settings).streams
-    monkeypatch.setattr("ampkit.audio.world._BLOCK_SECONDS", 2)
+    monkeypatch.setattr("ampkit.audio.analysis._BLOCK_SECONDS", 2)
     blocks = analyse(wave, settings).streams
     assert len(blocks.f0) == 800
     np.testing.assert_allclose(blocks.f0[390:410], whole.f0[390:410], rtol=1e-3)

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from ampkit.audio.analysis import WorldSettings, analyse
 from ampkit.audio.io import read_audio
 from ampkit.audio.levels import Levels, measure_levels
-from ampkit.audio.world import Streams, WorldSettings, analyse
+from ampkit.audio.world import Streams
 from ampkit.data.cache import entry_path, load_array_entry, read_array, store_array_entry
 from ampkit.data.identity import voice_traits
 from ampkit.errors import BadFile, Problem
 
-_KIND = "world-4"
+_KINDS = {"harvest": "world-4", "quick": "world-quick-1"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ class Acoustics:
 
 
 def cache_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:
-    return entry_path(cache, _KIND, asdict(settings), [audio])
+    named = asdict(settings)
+    kind = _KINDS[named.pop("method")]
+    return entry_path(cache, kind, named, [audio])
 
 
 def load(entry: Path, audio: Path, settings: WorldSettings) -> Acoustics | None:

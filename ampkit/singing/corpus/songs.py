@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ampkit import limits
+from ampkit.audio.analysis import Method, WorldSettings
 from ampkit.audio.io import AudioInfo, probe
 from ampkit.audio.levels import measure_levels
-from ampkit.audio.world import MIN_SAMPLE_RATE, WorldSettings
+from ampkit.audio.world import MIN_SAMPLE_RATE
 from ampkit.data.cache import run_jobs
 from ampkit.data.split import check_names
 from ampkit.data.stats import Use, count_symbols
@@ -46,6 +47,7 @@ class CorpusSettings:
     sample_rate: int | None  # None chooses the most common rate in the corpus.
     f0_floor: float
     f0_ceil: float
+    analysis: Method
     workers: int
     table: Table = field(default_factory=dict)
     classes: GivenClasses = field(default_factory=GivenClasses)
@@ -268,7 +270,7 @@ def _commonest_rate(songs: Sequence[_ReadSong], root: Path) -> int:
 def _analyse(
     songs: Sequence[_ReadSong], rate: int, settings: CorpusSettings, excluded: dict[str, Problem]
 ) -> dict[str, Acoustics]:
-    world = WorldSettings(rate, settings.f0_floor, settings.f0_ceil)
+    world = WorldSettings(rate, settings.f0_floor, settings.f0_ceil, settings.analysis)
     loaders, jobs = {}, {}
     # Analyse the longest songs first, so that no core is left with a long one at the end.
     for song in sorted(songs, key=lambda song: -song.info.seconds):

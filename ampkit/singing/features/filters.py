@@ -32,7 +32,7 @@ def voiceless(phonemes: NDArray[np.str_], classes: PhonemeClasses) -> Mask:
 def correct_voicing(predicted: Mask, phonemes: NDArray[np.str_], classes: PhonemeClasses) -> Mask:
     """Voice the vowels, and unvoice rests, breaths and voiceless consonants.
 
-    Harvest finds a pitch in most stops and fricatives, so a model learns to voice them all.
+    A tracker finds a pitch in many stops and fricatives, so a model learns to voice them all.
     """
     silent = voiceless(phonemes, classes)
     edges = np.flatnonzero(np.diff(silent, prepend=False, append=False)).tolist()
