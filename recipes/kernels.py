@@ -2,8 +2,8 @@
 
 A kernel fuses elementwise work that torch would do in many passes over memory. The guard must see
 every NaN and inf, so nothing here assumes that a number is finite. Constants are written as
-`f32(...)`, since numba would otherwise widen the arithmetic to float64. Avoid `x[n] = y if test else
-x[n]`, which becomes a masked store, and is slow on AMD's processors.
+`f32(...)`, since numba would otherwise widen the arithmetic to float64. A loop that sometimes
+keeps an element's old value is compiled to masked stores, which are slow on AMD's processors.
 """
 
 import ctypes
