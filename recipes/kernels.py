@@ -15,13 +15,15 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
-from numba.extending import intrinsic
+from numba.extending import intrinsic, is_jitted
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ampkit.flags import Flag
 from ampkit.torch_private import c_interface
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 Floats = NDArray[np.float32]
 f32 = np.float32
 
@@ -29,6 +31,7 @@ f32 = np.float32
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
 _VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
 
+_in_task = Flag("in_task")
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _torch = c_interface()
 _torch.torch_parallel_for.argtypes = [*[ctypes.c_int64] * 3, _Task, ctypes.c_void_p]
@@ -44,38 +47,51 @@ def kernel(function: F) -> F:
         return cast(F, numba.njit(**_OPTIONS)(function))
 
 
+def compile_now(function: Any, types: str) -> None:
+    """Compile or load a kernel, for numba's `types` of its arguments after `start` and `stop`."""
+    function.compile(f"(i8, i8, {types})")
+    function.disable_compile()
+
+
 def inlined(function: F) -> F:
     """Mark a function that only kernels call. It is inlined, so that their loops vectorise."""
     return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
-def in_parallel(function: Callable[..., object], count: int, least: int, *args: Any) -> None:
+def in_parallel(function: Callable[..., T], count: int, least: int, *args: Any) -> list[T]:
     """Call `function(start, stop, *args)` for ranges of at least `least` that cover `count`.
 
     The ranges run on torch's own threads. A second pool would compete with those, which spin for
     a while after each matmul. Tensors are passed as arrays, and bf16 ones as their bits.
+
+    `function` may use torch, outside autograd and autocast. If there are several ranges, all that
+    it calls stays on its own thread, so the kernels that it calls need `compile_now`. The results
+    are returned in order. Each call of torch passes the GIL on, so make few, and index arrays.
     """
     arrays = [_array(x) if isinstance(x, Tensor) else x for x in args]
-    parts = min(torch.get_num_threads(), count // least)
+    parts = 1 if _in_task.is_on() else min(torch.get_num_threads(), count // least)
     if parts <= 1:
-        function(0, count, *arrays)
-        return
-    # An empty range compiles the kernel here, where Ctrl-C and errors can be raised as usual.
-    function(0, 0, *arrays)
-    finished, errors = [], []
+        return [function(0, count, *arrays)]
+    if is_jitted(function):  # An empty range compiles it here, and not on a thread's small stack.
+        function(0, 0, *arrays)
+    results: dict[int, tuple[int, T]] = {}
+    errors: list[BaseException] = []
+    inference = torch.is_inference_mode_enabled()
 
     def task(first: int, last: int, _: object) -> None:
         try:
-            function(first * count // parts, last * count // parts, *arrays)
-            finished.append(last - first)
+            with _in_task(), torch.inference_mode(inference), torch.no_grad():
+                start, stop = first * count // parts, last * count // parts
+                results[first] = last - first, function(start, stop, *arrays)
         except BaseException as error:  # It cannot pass through torch's C code.
             errors.append(error)
 
     _torch.torch_parallel_for(0, parts, 1, _Task(task), None)
     if errors:
         raise errors[0]
-    if sum(finished) != parts:  # Only a signal can end a task before its `try`.
-        raise KeyboardInterrupt
+    if sum(size for size, _ in results.values()) != parts:
+        raise KeyboardInterrupt  # Only a signal can end a task before its `try`.
+    return [results[first][1] for first in sorted(results)]
 
 
 def _array(x: Tensor) -> NDArray[Any]:

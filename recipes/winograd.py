@@ -4,14 +4,16 @@ A short convolution is a product of polynomials, so it can be done by evaluating
 few points, multiplying there, and interpolating back. For 3 taps, 8 products then give 6 outputs
 where 18 would be needed; for 7 taps, 10 give 4 in place of 28. In fp32 the result differs from
 the direct one by about 1e-6 of its size. Half precision and TF32 have too few digits for it.
+
+The kernels are imported late, since numba takes a while and a GPU has no use for it.
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
@@ -23,7 +25,8 @@ ZEROS = -1  # An index that stands for a frame of zeros, or for an output that i
 # The evaluation points for each tile size are these, their negatives, 0 and infinity. Among sets
 # that include each point's reciprocal, these give nearly the smallest rounding error.
 _POINTS = {8: (1.0, 2.0, 0.5), 10: (1.25, 0.8, 2.4, 1 / 2.4)}
-_THREAD_WORK = 2**16  # The fewest numbers that are worth a thread of their own.
+_THREAD_TILES = 32  # The fewest tiles that are worth a thread of their own.
+_BLOCK_TILES = 160  # The fewest tiles in a block, if a thread has several.
 
 
 def suits_tiles(x: Tensor, weight: Tensor) -> bool:
@@ -48,34 +51,72 @@ class Tiles(NamedTuple):
         self, x: Tensor, weight: Tensor, bias: Tensor, before: float, after: float
     ) -> tuple[Tensor, Tensor]:
         """Return the result, and what `backward` needs besides `x`."""
-        to_points, weight_to_points, from_points = _transforms(weight.shape[2])
-        own, first, second = self._spaces(weight, 2)
-        signal = _spread(x, self.reads, to_points, before, first)
-        products = _multiply(signal, _filters(weight_to_points, weight, own).mT, second)
-        out = x.new_empty(len(x), len(weight))
-        return _collect(products, self.writes, from_points, bias, after, out, out), x
+        from ampkit.recipes.kernels import in_parallel
+        from ampkit.recipes.winograd_kernels import spread, write
+
+        matrices, (reads, writes) = _matrices(weight.shape[2]), self._blocks(weight)
+        rows, out, tiles = _array(x), x.new_empty(len(x), len(weight)), reads.shape[1]
+        filters = _filters(matrices.filter, weight).mT
+        source = (matrices.input, np.float32(before))
+        target = (matrices.output, _array(bias), np.float32(after), _array(out))
+
+        def run(start: int, stop: int) -> None:
+            signal, products = (x.new_empty(len(filters), tiles, n) for n in filters.shape[1:])
+            first, second = signal.numpy(), products.numpy()
+            for block in range(start, stop):
+                in_parallel(spread, tiles, _THREAD_TILES, rows, reads[block], *source, first)
+                torch.bmm(signal, filters, out=products)
+                in_parallel(write, tiles, _THREAD_TILES, second, writes[block], *target)
+
+        in_parallel(run, len(reads), 1)
+        return out, x
 
     def backward(
         self, gradient: Tensor, x: Tensor, weight: Tensor, _: Tensor, before: float, wanted: bool
     ) -> tuple[Tensor | None, Tensor]:
         """Take the gradient ahead of `after`, and return x's, if it is `wanted`, and weight's."""
-        to_points, weight_to_points, from_points = _transforms(weight.shape[2])
-        own, first, second = self._spaces(weight, 2)
-        d_products = _spread(gradient, self.writes, from_points.T, 1.0, first)
-        signal = _spread(x, self.reads, to_points, before, second)
-        d_filters = _multiply(d_products.mT, signal, own)
-        d_weight = (d_filters.flatten(1).T @ weight_to_points).view(weight.shape)
+        from ampkit.recipes.kernels import in_parallel
+        from ampkit.recipes.winograd_kernels import collect, spread
+
+        matrices, (reads, writes) = _matrices(weight.shape[2]), self._blocks(weight)
+        rows, d_rows, tiles = _array(x), _array(gradient), reads.shape[1]
+        filters, slope = _filters(matrices.filter, weight), np.float32(before)
+        d_signal = x.new_empty(len(reads) if wanted else 0, len(filters), tiles, x.shape[1])
+        d_blocks = d_signal.unbind()
+        source, target = (matrices.input, slope), (matrices.d_output, np.float32(1))
+
+        def run(start: int, stop: int) -> Tensor:
+            d_products, signal = (x.new_empty(len(filters), tiles, n) for n in filters.shape[1:])
+            first, second = d_products.numpy(), signal.numpy()
+            d_filters, transposed = torch.empty_like(filters), d_products.mT
+            for block in range(start, stop):
+                in_parallel(spread, tiles, _THREAD_TILES, d_rows, writes[block], *target, first)
+                in_parallel(spread, tiles, _THREAD_TILES, rows, reads[block], *source, second)
+                d_filters.baddbmm_(transposed, signal, beta=int(block > start))
+                if wanted:
+                    torch.bmm(d_products, filters, out=d_blocks[block])
+            return d_filters.flatten(1).T @ matrices.filter
+
+        d_weight = functools.reduce(Tensor.add_, in_parallel(run, len(reads), 1)).view(weight.shape)
         if not wanted:
             return None, d_weight
-        d_signal = _multiply(d_products, _filters(weight_to_points, weight, own), second)
-        zeros, d_x = x.new_zeros(x.shape[1]), x.new_empty(x.shape)
-        return _collect(d_signal, self.reads, to_points.T, zeros, before, x, d_x), d_weight
+        d_x = x.new_empty(x.shape)
+        arguments = (d_signal, reads, matrices.d_input, slope, rows, d_x)
+        in_parallel(collect, len(x), _THREAD_TILES * writes.shape[2], *arguments)
+        return d_x, d_weight
 
-    def _spaces(self, weight: Tensor, count: int) -> list[Tensor]:
-        """Return one scratch buffer for the transformed filters, and `count` for the tiles."""
-        outputs, inputs, _ = weight.shape
-        tiles = [self.reads.numel() * max(outputs, inputs)]
-        return scratch(weight.dtype, [self.reads.shape[1] * outputs * inputs], *[tiles] * count)
+    def _blocks(self, weight: Tensor) -> list[NDArray[np.int64]]:
+        """Return `reads` and `writes`, with the tiles divided among blocks of one size.
+
+        A thread takes a block through every stage while it is in that core's cache. If the filters
+        would outweigh a thread's tiles there is one block, and the threads share each stage.
+        """
+        tiles, threads, channels = len(self.reads), torch.get_num_threads(), max(weight.shape[:2])
+        count = 1
+        if 2 * tiles >= threads * channels:
+            count = threads * max(tiles // (threads * max(_BLOCK_TILES, channels)), 1)
+        filled = (pad(x, (0, 0, 0, -tiles % count), value=ZEROS) for x in self)
+        return [x.unflatten(0, (count, -1)).numpy() for x in filled]
 
 
 def convolve_tiles(x: Tensor, weight: Tensor, reads: Tensor, writes: Tensor) -> Tensor:
@@ -99,59 +140,31 @@ class _Winograd(torch.autograd.Function):
         return *ctx.tiles.backward(gradient, x, weight, x, 1.0, ctx.needs_input_grad[0]), None
 
 
-def _spread(x: Tensor, frames: Tensor, matrix: Tensor, slope: float, space: Tensor) -> Tensor:
-    # Imported late, since numba takes a while and a GPU has no use for it.
-    from ampkit.recipes.kernels import in_parallel
-    from ampkit.recipes.winograd_kernels import spread
-
-    out = _shaped(space, len(matrix), len(frames), x.shape[1])
-    least = -(-_THREAD_WORK // (len(matrix) * x.shape[1]))
-    arguments = (x.contiguous(), frames, _padded(matrix), np.float32(slope), out)
-    in_parallel(spread, len(frames), least, *arguments)
-    return out
+def _array(x: Tensor) -> NDArray[np.float32]:
+    return x.detach().contiguous().numpy()
 
 
-def _collect(
-    points: Tensor,
-    frames: Tensor,
-    matrix: Tensor,
-    bias: Tensor,
-    slope: float,
-    signs: Tensor,
-    out: Tensor,
-) -> Tensor:
-    from ampkit.recipes.kernels import in_parallel
-    from ampkit.recipes.winograd_kernels import collect
-
-    arguments = (points, frames, _padded(matrix), bias, np.float32(slope), signs.contiguous(), out)
-    in_parallel(collect, len(out), -(-_THREAD_WORK // out.shape[1]), *arguments)
-    return out
-
-
-def _padded(matrix: Tensor) -> Tensor:
-    return pad(matrix, (0, -matrix.shape[1] % 4)).contiguous()
-
-
-def _shaped(space: Tensor, *shape: int) -> Tensor:
-    return space[: math.prod(shape)].view(shape)
-
-
-def _filters(matrix: Tensor, weight: Tensor, space: Tensor) -> Tensor:
-    """Return the filters at the points, as (points, outputs, inputs)."""
-    result = _shaped(space, len(matrix), *weight.shape[:2])
+def _filters(matrix: Tensor, weight: Tensor) -> Tensor:
+    """Return the filters at the points, as (points, outputs, inputs), in scratch memory."""
+    (result,) = scratch(weight.dtype, (len(matrix), *weight.shape[:2]))
     torch.mm(matrix, weight.flatten(0, 1).T, out=result.flatten(1))
     return result
 
 
-def _multiply(left: Tensor, right: Tensor, space: Tensor) -> Tensor:
-    return torch.bmm(left, right, out=_shaped(space, *left.shape[:2], right.shape[2]))
+class _Matrices(NamedTuple):
+    """The transforms. Those for the kernels have their columns padded to a multiple of 4."""
+
+    filter: Tensor  # Takes a filter to the points.
+    input: NDArray[np.float32]  # Takes a tile to the points.
+    output: NDArray[np.float32]  # Takes the products back.
+    d_input: NDArray[np.float32]  # These two are the transposes, for the backward pass.
+    d_output: NDArray[np.float32]
 
 
 @functools.cache
 # Leave inference mode, or the cached tensors could not be used in training.
 @torch.inference_mode(False)
-def _transforms(taps: int) -> tuple[Tensor, ...]:
-    """Return the matrices that take a tile and a filter to the points, and products back."""
+def _matrices(taps: int) -> _Matrices:
     size = TILE_OUTPUTS[taps] + taps - 1
     signed = [sign * point for point in _POINTS[size] for sign in (1, -1)]
     points = torch.tensor([0.0, *signed], dtype=torch.float64, device="cpu")
@@ -161,5 +174,6 @@ def _transforms(taps: int) -> tuple[Tensor, ...]:
         at_infinity = torch.eye(coefficients, dtype=points.dtype, device="cpu")[-1:]
         return torch.cat([powers, at_infinity])
 
-    matrices = (evaluation(size).inverse().T, evaluation(taps), evaluation(size - taps + 1).T)
-    return tuple(matrix.float().contiguous() for matrix in matrices)
+    d_input, d_output = evaluation(size).inverse(), evaluation(TILE_OUTPUTS[taps])
+    padded = (pad(x, (0, -x.shape[1] % 4)) for x in (d_input.T, d_output.T, d_input, d_output))
+    return _Matrices(evaluation(taps).float(), *(_array(x.float()) for x in padded))

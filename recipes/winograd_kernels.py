@@ -7,7 +7,7 @@ has its columns padded with zeros to a multiple of 4.
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.recipes.kernels import Floats, f32, fill, inlined, kernel
+from ampkit.recipes.kernels import Floats, compile_now, f32, fill, inlined, kernel
 
 
 @kernel
@@ -36,7 +36,7 @@ def spread(
 
 
 @kernel
-def collect(
+def write(
     start: int,
     stop: int,
     points: Floats,
@@ -44,32 +44,57 @@ def collect(
     matrix: Floats,
     bias: Floats,
     slope: f32,
-    signs: Floats,
     out: Floats,
 ) -> None:
-    """Fill rows `start` to `stop` of `out` with `bias` and all that the tiles hold for them.
+    """Write the outputs of tiles `start` to `stop` of `points`, with `bias` and a leaky ReLU."""
+    tile, total = np.zeros((matrix.shape[1], out.shape[1]), f32), np.empty(out.shape[1], f32)
+    for t in range(start, stop):
+        for point in range(len(points)):
+            _copy(points[point, t], tile[point])
+        for place in range(frames.shape[1]):
+            if frames[t, place] >= 0:
+                _combine(matrix[place], tile, total, False)
+                row = out[frames[t, place]]
+                for c in range(len(row)):
+                    value = total[c] + bias[c]
+                    row[c] = value * slope if value < 0 else value
 
-    They are then multiplied by `slope` where `signs`, which may be `out` itself, is not positive.
-    Tiles may overlap, so a thread has its own rows, and not its own tiles.
+
+@kernel
+def collect(
+    start: int,
+    stop: int,
+    points: Floats,
+    frames: NDArray[np.int64],
+    matrix: Floats,
+    slope: f32,
+    x: Floats,
+    out: Floats,
+) -> None:
+    """Do the backward pass of `spread` for rows `start` to `stop` of `x`.
+
+    `points` and `frames` have a first dimension for blocks. Tiles overlap, so a thread has its own
+    rows, and not its own tiles.
     """
     tile = np.zeros((matrix.shape[1], out.shape[1]), f32)
     for frame in range(start, stop):
-        _copy(bias, out[frame])
-    for t in range(len(frames)):
-        loaded = False
-        for place in range(frames.shape[1]):
-            if start <= frames[t, place] < stop:
-                if not loaded:
-                    for point in range(len(points)):
-                        _copy(points[point, t], tile[point])
-                    loaded = True
-                _combine(matrix[place], tile, out[frames[t, place]], True)
+        fill(out[frame], f32(0))
+    for block in range(len(frames)):
+        for t in range(frames.shape[1]):
+            loaded = False
+            for place in range(frames.shape[2]):
+                frame = frames[block, t, place]
+                if start <= frame < stop:
+                    if not loaded:
+                        for point in range(points.shape[1]):
+                            _copy(points[block, point, t], tile[point])
+                        loaded = True
+                    _combine(matrix[place], tile, out[frame], True)
     if slope != 1:
         for frame in range(start, stop):
-            row, sign = out[frame], tile[0]
-            _copy(signs[frame], sign)  # A loop over arrays that overlap would not vectorise.
+            row, source = out[frame], x[frame]
             for c in range(len(row)):
-                row[c] *= f32(1) if sign[c] > 0 else slope
+                row[c] *= f32(1) if source[c] > 0 else slope
 
 
 @inlined
@@ -89,3 +114,8 @@ def _combine(weights: Floats, tile: Floats, out: Floats, adding: bool) -> None:
         else:
             for c in range(len(out)):
                 out[c] = w * p[c] + x * q[c] + y * r[c] + z * s[c]
+
+
+# These two are called from other threads, which cannot compile.
+compile_now(spread, "f4[:, ::1], i8[:, ::1], f4[:, ::1], f4, f4[:, :, ::1]")
+compile_now(write, "f4[:, :, ::1], i8[:, ::1], f4[:, ::1], f4[::1], f4, f4[:, ::1]")

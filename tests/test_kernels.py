@@ -66,6 +66,20 @@ def test_ranges_cover_the_work_once_on_torchs_threads(three_threads, least, thre
     assert (counts.tolist(), len(seen)) == ([1] * 100, threads)
 
 
+def test_a_task_keeps_to_its_thread_and_outside_autograd(three_threads):
+    weight = torch.ones(1, requires_grad=True)
+
+    def task(start, stop):
+        inner = in_parallel(lambda *_: threading.get_native_id(), 9, 1)
+        return start, inner == [threading.get_native_id()], (2 * weight).requires_grad
+
+    assert in_parallel(task, 9, 1) == [(0, True, False), (3, True, False), (6, True, False)]
+    with torch.inference_mode():
+        x = torch.zeros(9)
+        in_parallel(lambda start, stop: x[start:stop].add_(1), 9, 1)
+    assert x.tolist() == [1] * 9
+
+
 def test_an_error_on_another_thread_is_raised(three_threads):
     def work(start, stop):
         if stop == 9:

@@ -20,7 +20,6 @@ COLUMNS, VOICING = 5, 3
 
 @pytest.fixture(autouse=True, params=["kernel", "torch"])
 def _implementation(request, monkeypatch):
-    monkeypatch.setattr(head_kernel, "_CHUNK", 1)  # A block for each thread.
     if request.param == "torch":
         monkeypatch.setattr(head_kernel, "solve_in_chunks", lambda x, **_: fused._solve(x))
 

@@ -124,7 +124,9 @@ def test_a_clip_is_not_changed_by_its_neighbours_however_short(plain, dtype, tol
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
 def test_the_fast_path_equals_the_plain_one(monkeypatch, device, dim_wise, tied, dtype, tolerance):
-    monkeypatch.setattr(head_kernel, "_CHUNK", 1)  # Several chunks, the last of them short.
+    monkeypatch.setattr(
+        head_kernel, "_BLOCKS_A_THREAD", 1
+    )  # Several chunks, the last of them short.
     allow_tf32(device, False)
     recipe, batch = recipe_and_batch(
         device, f"model.dim_wise={dim_wise}", f"model.tie_voicing={tied}", timing=True
@@ -160,7 +162,8 @@ def test_the_two_paths_agree_in_half_precision(device, dtype):
 @pytest.mark.parametrize("kind", ["tiles", torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("taps", "layers"), [(7, 1), (3, 6)])
 def test_each_frame_is_convolved_with_its_own_clip(monkeypatch, threads, kind, taps, layers):
-    monkeypatch.setattr(winograd, "_THREAD_WORK", 1)
+    monkeypatch.setattr(winograd, "_THREAD_TILES", 1)
+    monkeypatch.setattr(winograd, "_BLOCK_TILES", 7)
     monkeypatch.setattr(windows, "_THREAD_FRAMES", 1)
     lengths, dtype = torch.tensor(LENGTHS), torch.float32 if kind == "tiles" else kind
     # Small whole numbers, whose sums are exact in half precision.

@@ -5,13 +5,16 @@ dimension, so that every loop, sums over components included, is a vector loop o
 head.py gives the formulas.
 """
 
+import functools
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ampkit.precision.memory import scratch
 from ampkit.recipes.kernels import (
     Floats,
+    compile_now,
     exp,
     f32,
     fill,
@@ -27,7 +30,7 @@ from ampkit.recipes.mdn_svs.fused.head import Problem, Solution, voicing_weight
 # A thread works on this many frames at a time. A power of 2 would put all rows in the same few sets
 # of the cache.
 _BLOCK = 224
-_CHUNK = 2_000_000  # About the number of head outputs in a chunk.
+_BLOCKS_A_THREAD = 2  # In one chunk.
 # Probabilities under exp of this become 0. They would cause denormals, which slow many CPUs.
 _NEGLIGIBLE = -57.0
 
@@ -40,8 +43,6 @@ def solve_in_chunks(problem: Problem, *, gradients: bool) -> Solution:
     zeros = logits // problem.components
     weight, bias = _shifted(problem.weight, zeros, logits), problem.bias
     narrow_weight, in_bf16 = weight.to(dtype), dtype == torch.bfloat16
-    blocks = max(_CHUNK // (len(weight) * _BLOCK), 1)
-    size = _BLOCK * (blocks + -blocks % torch.get_num_threads())
     error_weight = torch.zeros(2, columns) if costs.error_weight is None else costs.error_weight
     voicing = -1 if costs.voicing is None else costs.voicing
     settings = (
@@ -51,27 +52,45 @@ def solve_in_chunks(problem: Problem, *, gradients: bool) -> Solution:
         f32(voicing_weight(problem)),
     )
 
+    arrays = [x.detach().contiguous().numpy() for x in (bias, target, problem.shares, error_weight)]
     losses, miss = torch.zeros(3, frames), torch.empty(columns, frames)
-    d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(problem.weight)
-    d_biases = torch.zeros(size // _BLOCK, len(problem.bias))  # A row for each block of a chunk.
-    for first in range(0, frames, size):
-        x = hidden[first : first + size]
-        (rows,) = scratch(torch.float32, (len(problem.weight), len(x)))
-        narrow = torch.empty(len(rows) if in_bf16 else 0, len(x), dtype=torch.bfloat16)
-        rows[:zeros] = 0
-        torch.mm(weight, x.T, out=rows[zeros:])
-        inputs = (bias, target, problem.shares.contiguous(), error_weight, *settings)
-        results = (rows, narrow, losses, miss, d_biases)
-        in_parallel(_differentiate, -(-len(x) // _BLOCK), 1, first, *inputs, *results)
-        if gradients:
-            gradient = (narrow if in_bf16 else rows)[zeros:]
-            d_hidden[first : first + size] = gradient.T @ narrow_weight
-            d_weight[zeros:] += gradient @ x.to(dtype)
+    inputs, outputs = (*arrays, *settings), (losses.numpy(), miss.numpy())
+    d_hidden = torch.empty_like(hidden)
+
+    def run(start: int, stop: int, blocks: int) -> tuple[Tensor, Tensor]:
+        """Solve a range of the frames, in chunks of `blocks`. Return the parameters' gradients."""
+        d_weight, d_biases = torch.zeros_like(problem.weight), np.zeros((blocks, len(bias)), f32)
+        d_projection, height = d_weight[zeros:], len(bias)
+        space = torch.empty(height * min(blocks * _BLOCK, stop - start)).numpy()
+        halves = torch.empty(len(space) if in_bf16 else 0, dtype=torch.uint16).numpy()
+        for first in range(start, stop, blocks * _BLOCK):
+            count = min(blocks * _BLOCK, stop - first)
+            x, d_x = hidden[first : first + count], d_hidden[first : first + count]
+            rows = space[: height * count].reshape(height, count)
+            narrow = halves[: height * count].reshape(-1, count)
+            rows[:zeros] = 0
+            gradient = torch.mm(weight, x.T, out=torch.from_numpy(rows[zeros:]))
+            results = (rows, narrow, *outputs, d_biases)
+            in_parallel(_differentiate, -(-count // _BLOCK), 1, first, *inputs, *results)
+            if gradients and in_bf16:
+                gradient = torch.from_numpy(narrow[zeros:]).view(dtype)
+                d_x.copy_(gradient.T @ narrow_weight)
+                d_projection += gradient @ x.to(dtype)
+            elif gradients:
+                torch.mm(gradient.T, weight, out=d_x)
+                d_projection.addmm_(gradient, x)
+        return d_weight, torch.from_numpy(d_biases.sum(0))
+
+    if in_bf16:  # oneDNN's bf16 matmuls plan for all the threads, so those share each stage.
+        d_weight, d_bias = run(0, frames, _BLOCKS_A_THREAD * torch.get_num_threads())
+    else:
+        parts = in_parallel(run, frames, _BLOCK // 2, _BLOCKS_A_THREAD)
+        d_weight, d_bias = (functools.reduce(Tensor.add_, x) for x in zip(*parts, strict=True))
     d_weight[:zeros] = -d_weight[zeros:logits].unflatten(0, (-1, zeros)).sum(0)
-    return Solution(losses @ problem.shares, miss.T, d_hidden, d_weight, d_biases.sum(0))
+    return Solution(losses @ problem.shares, miss.T, d_hidden, d_weight, d_bias)
 
 
-def _shifted(x: torch.Tensor, zeros: int, logits: int) -> torch.Tensor:
+def _shifted(x: Tensor, zeros: int, logits: int) -> Tensor:
     """Subtract the first component's rows of logits from the others', and leave them out."""
     by_component = x[:logits].unflatten(0, (-1, zeros))
     return torch.cat([(by_component[1:] - by_component[0]).flatten(0, 1), x[logits:]])
@@ -302,3 +321,9 @@ def _finish(
         rounded = narrow[row, a:b]
         for n in range(len(gradient)):
             rounded[n] = to_bf16(gradient[n])
+
+
+_INPUTS = "i8, f4[::1], f4[:, ::1], f4[::1], f4[:, ::1], i8, f4, i8, f4"
+compile_now(
+    _differentiate, f"{_INPUTS}, f4[:, ::1], u2[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1]"
+)
