@@ -5,6 +5,9 @@
 The peers (nnsvs, torchaudio and Coqui) are installed from PyPI, once, outside this environment.
 Each contender runs in its own process. After a warm-up they take turns, so that each ratio compares
 steps that ran moments apart. Run it on an idle machine. docs/performance.md has the results.
+
+On a CPU, ampkit has glibc keep freed memory, so the peers get that too. It saves them time and can
+cost them memory, so their fp32 also runs with glibc's defaults. Each ratio takes the better one.
 """
 
 import argparse
@@ -60,8 +63,8 @@ def race(entries: dict[str, Entry], folder: Path, seconds: float) -> dict[str, A
         errors = {name: runner.warm_up(_WARM_UP) for name, runner in runners.items()}
         failures = {name: error for name, error in errors.items() if error}
         ours = entries[_OURS]
-        peer = WORKLOADS[ours.workload].peer
-        fatal = failures.keys() & {_OURS, f"{peer} fp32"}
+        fp32 = [name for name, x in entries.items() if x.peer and x.precision == "fp32"]
+        fatal = failures.keys() & {_OURS, *fp32}
         if fatal:
             sys.exit("\n".join(f"{name} failed: {failures[name]}" for name in fatal))
         times: dict[str, list[float]] = {name: [] for name in runners if name not in failures}
@@ -71,24 +74,37 @@ def race(entries: dict[str, Entry], folder: Path, seconds: float) -> dict[str, A
                 times[name].append(runners[name].step())
             order.reverse()
         facts = {name: {"seconds": spread(x), **runners[name].facts()} for name, x in times.items()}
-    theirs = [name for name in times if entries[name].peer]
-    best = min(theirs, key=lambda name: statistics.median(times[name]))
-    ratios = {
-        key: spread([their / our for their, our in zip(times[name], times[_OURS], strict=True)])
-        for key, name in (("vs_fp32", f"{peer} fp32"), ("vs_best", best))
-    }
-    our_peak, their_peak = (facts[name]["peak_mb"] for name in (_OURS, f"{peer} fp32"))
+    workload = WORKLOADS[ours.workload]
     return {
-        **{key: ratio["median"] for key, ratio in ratios.items()},
-        "memory_ratio": our_peak / their_peak,
-        "quartiles": {key: ratio["quartiles"] for key, ratio in ratios.items()},
-        "peer": f"{peer} {peers.VERSIONS[peer]}",
-        "best_peer": best,
+        **compare(entries, times, {name: x["peak_mb"] for name, x in facts.items()}),
+        "peer": f"{workload.package} {peers.VERSIONS[workload.package]}",
         "precision": ours.precision,
-        "clips_by_frames": WORKLOADS[ours.workload].size(torch.device(ours.device)),
+        "clips_by_frames": workload.size(torch.device(ours.device)),
         "rounds": len(times[_OURS]),
         "contenders": facts,
         "failures": failures,
+    }
+
+
+def compare(
+    entries: dict[str, Entry], times: dict[str, list[float]], peaks: dict[str, float]
+) -> dict[str, Any]:
+    """Return the ratios that are published. Each is against the peer's best entry for it."""
+    theirs = [name for name in times if entries[name].peer]
+    fp32 = [name for name in theirs if entries[name].precision == "fp32"]
+    rivals = {
+        key: min(names, key=lambda name: statistics.median(times[name]))
+        for key, names in (("vs_fp32", fp32), ("vs_best", theirs))
+    }
+    ratios = {
+        key: spread([their / our for their, our in zip(times[name], times[_OURS], strict=True)])
+        for key, name in rivals.items()
+    }
+    return {
+        **{key: ratio["median"] for key, ratio in ratios.items()},
+        "memory_ratio": peaks[_OURS] / min(peaks[name] for name in fp32),
+        "quartiles": {key: ratio["quartiles"] for key, ratio in ratios.items()},
+        "best_peer": rivals["vs_best"],
     }
 
 
@@ -141,14 +157,16 @@ def table(name: str, result: dict[str, Any]) -> str:
 
 def _entries(name: str, device: torch.device, auto: str, *, compiled: bool) -> dict[str, Entry]:
     """List the contenders: ampkit in `auto`, and the peer in each natively supported precision."""
-    ours = Entry(name, str(device), auto)
+    ours, peer, on_cpu = Entry(name, str(device), auto), WORKLOADS[name].peer, device.type == "cpu"
     entries = {_OURS: ours}
     if compiled:
         entries[f"{_OURS}, compiled"] = ours._replace(overrides=("train.compile=true",))
     for precision in ["fp32"] if auto == "fp32" else dict.fromkeys(["fp32", auto, "fp16"]):
         if not choose_precision(precision, device).emulated:
-            entry = ours._replace(precision=precision, peer=True)
-            entries[f"{WORKLOADS[name].peer} {precision}"] = entry
+            entry = ours._replace(precision=precision, peer=True, tuned=on_cpu)
+            entries[f"{peer} {precision}"] = entry
+    if on_cpu:
+        entries[f"{peer} fp32, default malloc"] = entries[f"{peer} fp32"]._replace(tuned=False)
     return entries
 
 

@@ -3,11 +3,13 @@
 import logging
 import math
 import multiprocessing
+import os
 import re
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from workloads import WORKLOADS, our_step, peer_step, seconds_of
@@ -15,6 +17,8 @@ from workloads import WORKLOADS, our_step, peer_step, seconds_of
 from ampkit.precision.hardware import allow_tf32
 
 _STATUS = Path("/proc/self/status")
+# With these, glibc keeps all the memory that is freed, so that no step pays for page faults.
+_KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 class Entry(NamedTuple):
@@ -25,6 +29,11 @@ class Entry(NamedTuple):
     precision: str
     peer: bool = False
     overrides: tuple[str, ...] = ()
+    tuned: bool = False  # Whether malloc is tuned for it. ampkit tunes its own, as in any run.
+
+    def environment(self) -> dict[str, str]:
+        usual = {key: x for key, x in os.environ.items() if not key.startswith("MALLOC_")}
+        return usual | _KEEP_HEAP if self.tuned else usual
 
 
 class Contender(ProcessPoolExecutor):
@@ -32,7 +41,9 @@ class Contender(ProcessPoolExecutor):
 
     def __init__(self, entry: Entry, peers: Path) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"))
-        self._ready = self.submit(_start, entry, peers)
+        # The first job starts the process, and glibc reads its settings only then.
+        with mock.patch.dict(os.environ, entry.environment(), clear=True):
+            self._ready = self.submit(_start, entry, peers)
 
     def warm_up(self, steps: int) -> str | None:
         """Take untimed steps, and return the error if one fails, as some peers do in fp16."""
@@ -60,7 +71,8 @@ class _Runner:
         allow_tf32(device, True)
         batch = workload.batch(workload.size(device), device)
         if entry.peer:
-            model, loss = workload.load_peer(peers, batch)
+            peer = workload.load_peer(peers, batch)
+            model = peer.model
         else:
             model = recipe = workload.recipe(*entry.overrides)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -69,7 +81,7 @@ class _Runner:
         self._idle = _resident("VmRSS") - 4 * self._parameters if device.type == "cpu" else 0
         model.to(device)
         if entry.peer:
-            self._step = peer_step(model, loss, entry.precision)
+            self._step = peer_step(peer, entry.precision)
         else:
             self._step = our_step(recipe, batch, entry.precision)
 

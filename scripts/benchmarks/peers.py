@@ -8,9 +8,10 @@ import importlib
 import importlib.util
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 from unittest.mock import MagicMock
 
 import torch
@@ -30,7 +31,20 @@ _COQUI_NEEDS = (
 _WANTED = [*(f"{name}=={version}" for name, version in VERSIONS.items()), *_COQUI_NEEDS]
 _STAMP = "fetched.txt"
 
-Peer = tuple[nn.Module, Callable[[], Tensor]]  # A model, and its loss on the batch.
+
+class Turn(NamedTuple):
+    """One optimizer's part of a step: the module that it trains, and its loss on the batch."""
+
+    module: nn.Module
+    loss: Callable[[], Tensor]
+
+
+class Peer(NamedTuple):
+    """A peer's model, with the turns of its step in their order."""
+
+    model: nn.Module
+    turns: Sequence[Turn]
+    clips: bool = True  # Whether its gradients are clipped.
 
 
 def are_fetched(folder: Path) -> bool:
@@ -61,7 +75,11 @@ def nnsvs(folder: Path, batch: Batch) -> Peer:
     )
     mdn_loss = importlib.import_module("nnsvs.mdn").mdn_loss
     mask = (torch.arange(x.shape[1], device=x.device) < lengths[:, None])[..., None]
-    return model, lambda: mdn_loss(*model(x, lengths), y, reduce=False).masked_select(mask).mean()
+
+    def loss() -> Tensor:
+        return mdn_loss(*model(x, lengths), y, reduce=False).masked_select(mask).mean()
+
+    return Peer(model, [Turn(model, loss)])
 
 
 def torchaudio(folder: Path, batch: Batch) -> Peer:
@@ -81,15 +99,12 @@ def torchaudio(folder: Path, batch: Batch) -> Peer:
         stop = functional.binary_cross_entropy_with_logits(gate, ended)
         return sum((functional.mse_loss(predicted, mel) for predicted in mels), stop)
 
-    return model, loss
+    return Peer(model, [Turn(model, loss)])
 
 
 def coqui(folder: Path, batch: Batch) -> Peer:
     """Tacotron 2 with double decoder consistency, at r = 2 and 6, with its own losses."""
-    _make_importable(folder, "torchaudio")
-    # Bypass TTS/__init__.py, which requires the dependencies of every model.
-    package = sys.modules["TTS"] = ModuleType("TTS")
-    package.__path__ = [str(folder / "TTS")]
+    _make_coqui_importable(folder)
     config = importlib.import_module("TTS.tts.configs.tacotron2_config").Tacotron2Config(
         num_chars=SYMBOLS, r=2, double_decoder_consistency=True, ddc_r=6
     )
@@ -105,7 +120,39 @@ def coqui(folder: Path, batch: Batch) -> Peer:
         "speaker_ids": None,
         "d_vectors": None,
     }
-    return model, lambda: model.train_step(theirs, criterion)[1]["loss"]
+    return Peer(model, [Turn(model, lambda: model.train_step(theirs, criterion)[1]["loss"])])
+
+
+def hifigan(folder: Path, batch: Batch) -> Peer:
+    """Coqui's HiFi-GAN V1: a step of the period and scale discriminators, then the generator's.
+
+    As in the authors' train.py, the two share one pass of the generator, and nothing is clipped.
+    Coqui's step is the cheaper one: in the generator's turn, the recording's pass has no graph.
+    """
+    _make_coqui_importable(folder)
+    config = importlib.import_module("TTS.vocoder.configs.hifigan_config").HifiganConfig()
+    model = importlib.import_module("TTS.vocoder.models.gan").GAN(config)
+    model.train_disc, device = True, batch["samples"].device
+    of_critic, of_generator = (x.to(device) for x in model.get_criterion())
+    stft = of_generator.l1_spec_loss.stft
+    stft.mel_basis = stft.mel_basis.to(device)  # Otherwise each step would copy it there.
+    theirs = {"input": batch["rows"].mT.contiguous(), "waveform": batch["samples"][:, None]}
+
+    def with_fp32_samples(generated: Tensor, *rest: object) -> dict[str, Tensor]:
+        return of_generator(generated.float(), *rest)  # CUDA has no FFT in bf16.
+
+    turns = [
+        Turn(model.model_d, lambda: model.train_step(theirs, of_critic, 0)[1]["loss"]),
+        Turn(model.model_g, lambda: model.train_step(theirs, with_fp32_samples, 1)[1]["loss"]),
+    ]
+    return Peer(model, turns, clips=False)
+
+
+def _make_coqui_importable(folder: Path) -> None:
+    _make_importable(folder, "torchaudio")
+    # Bypass TTS/__init__.py, which requires the dependencies of every model.
+    package = sys.modules["TTS"] = ModuleType("TTS")
+    package.__path__ = [str(folder / "TTS")]
 
 
 def _make_importable(folder: Path, *unused: str) -> None:

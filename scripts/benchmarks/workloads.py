@@ -1,8 +1,9 @@
 """The benchmark's models and batches, and a full training step for ampkit and for a peer."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ampkit import Recipe
+from ampkit.audio.mel import PRESETS
 from ampkit.audio.world import MGC_SIZE
 from ampkit.cli.hydra_app import compose
 from ampkit.data.dataset import Batch
@@ -20,14 +22,20 @@ from ampkit.data.loader import NamedBatch
 from ampkit.engine.registry import recipe_class, typed
 from ampkit.engine.state import TrainingState
 from ampkit.engine.trainer import take_turn, train_step
+from ampkit.engine.turns import turn_loss, with_shared
+from ampkit.guard.optimizers import MAIN
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import DTYPES
 from ampkit.precision.memory import keep_heap
+from ampkit.singing.dataset import TIMING_MODELS
+from ampkit.vocoding import store_features
 
 Step = Callable[[], None]
 
 _INPUTS, _OUTPUTS, _MELS = 86, 199, 80
 _FRAMES_PER_SYMBOL = 4
+_FRAMES_PER_ROW = 25  # Of the timing models' inputs.
+_HIFIGAN = PRESETS["hifigan"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Workload:
     """A recipe, the peer that it is compared with, and the synthetic batch that both train on."""
 
     peer: str
+    package: str  # The one on PyPI that holds the peer.
     load_peer: Callable[[Path, Batch], peers.Peer]
     overrides: Sequence[str]
     prepared: Mapping[str, Any]
@@ -59,13 +68,17 @@ class Workload:
         meta = torch.device("meta")
         recipe, batch = self.recipe().to(meta), self.batch(size, meta)
         with plain_path(), FlopCounterMode(display=False) as counter:
-            torch.stack(list(recipe.loss(batch).terms.values())).sum().backward()
+            batch = with_shared(recipe, batch)
+            for turn in (*recipe.turns(), MAIN):
+                torch.stack(list(turn_loss(recipe, turn, batch).terms.values())).sum().backward()
         return counter.get_total_flops()
 
 
-def our_step(recipe: Recipe, batch: Batch, precision: str) -> Step:
-    """The trainer's own step, with the guard and every default loss term."""
+def our_step(recipe: Recipe, batch: Batch, precision: str, scale: float | None = None) -> Step:
+    """The trainer's own step, with the guard and every default loss term. `scale` is for fp16."""
     state, named = TrainingState(recipe, recipe.config, precision), NamedBatch([], batch, [])
+    for guard in state.guards.values() if scale else ():
+        guard.load_state_dict(guard.state_dict() | {"scale": scale})
     keep_heap()  # As a run does when it sets up its device.
 
     def step() -> None:
@@ -76,21 +89,23 @@ def our_step(recipe: Recipe, batch: Batch, precision: str) -> Step:
     return step
 
 
-def peer_step(model: nn.Module, loss: Callable[[], torch.Tensor], precision: str) -> Step:
+def peer_step(peer: peers.Peer, precision: str) -> Step:
     """torch's recipe for AMP. The peer is given our fused AdamW, which is faster than its own."""
-    device = next(model.parameters()).device.type
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    device = next(peer.model.parameters()).device.type
+    optimizers = [torch.optim.AdamW(x.module.parameters(), 1e-5, fused=True) for x in peer.turns]
     scaler = torch.amp.GradScaler(device, enabled=precision == "fp16")
     half = None if precision == "fp32" else DTYPES[precision]
 
     def step() -> None:
-        optimizer.zero_grad()
-        with torch.autocast(device, half, enabled=half is not None):
-            value = loss()
-        scaler.scale(value).backward()
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
+        for turn, optimizer in zip(peer.turns, optimizers, strict=True):
+            optimizer.zero_grad()
+            with torch.autocast(device, half, enabled=half is not None):
+                value = turn.loss()
+            scaler.scale(value).backward()
+            if peer.clips:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(turn.module.parameters(), 1.0)
+            scaler.step(optimizer)
         scaler.update()
 
     return step
@@ -113,6 +128,14 @@ def _singing_batch(clips: int, frames: int) -> Batch:
     }
 
 
+def _whole_singing_batch(clips: int, frames: int) -> Batch:
+    batch, count = _singing_batch(clips, frames), clips * frames
+    for name in TIMING_MODELS:
+        batch[f"{name}_inputs"] = torch.rand(count // _FRAMES_PER_ROW, _INPUTS)
+        batch[f"{name}_targets"] = torch.randn(count // _FRAMES_PER_ROW, 1)
+    return batch | {"contour": torch.randn(count), "pitch_steps": torch.randn(count)}
+
+
 def _speech_batch(clips: int, frames: int) -> Batch:
     symbols = frames // _FRAMES_PER_SYMBOL
     return {
@@ -121,6 +144,15 @@ def _speech_batch(clips: int, frames: int) -> Batch:
         "speaker": torch.zeros(clips, dtype=torch.long),
         "mel": torch.randn(clips, frames, _MELS),
         "mel_lengths": torch.full((clips,), frames),
+    }
+
+
+def _sound_batch(clips: int, frames: int) -> Batch:
+    return {
+        "samples": 0.1 * torch.randn(clips, frames * _HIFIGAN.hop),
+        "rows": torch.randn(clips, frames, _MELS) - 5,
+        "log_f0": math.log(200) + 0.1 * torch.randn(clips, frames, 2),
+        "voiced": torch.rand(clips, frames, 2) < 0.8,
     }
 
 
@@ -141,12 +173,19 @@ _SPEAKER = {
     "frames_per_symbol": _FRAMES_PER_SYMBOL,
     "mel": _unit(_MELS) | {"std": 1.0},
 }
+_TIMING = {"inputs": _unit(_INPUTS), "outputs": _unit(1), "frames_per_row": _FRAMES_PER_ROW}
+_SOUND = {
+    "features": store_features(_HIFIGAN),
+    "statistics": _unit(_MELS) | {"mean": [-5.0] * _MELS, "log_f0_range": [4.5, 6.0]},
+}
 _BASE = ("recipe=tacotron2", "size=base")
 _DDC = (*_BASE, "model.r=[2]", "model.ddc=true", "model.coarse_r=6")
 
-# On a GPU: the 20,000 frames of nnsvs's recipes, and 32 clips of LJSpeech's mean length.
+# On a GPU: the 20,000 frames of nnsvs's recipes, and 32 clips of LJSpeech's mean length. The
+# vocoder's is HiFi-GAN's own batch, 16 crops of 8,192 samples.
 WORKLOADS = {
     "mdn_svs": Workload(
+        "nnsvs",
         "nnsvs",
         peers.nnsvs,
         ["recipe=mdn_svs", "model.pitch_width=0"],
@@ -157,6 +196,7 @@ WORKLOADS = {
     ),
     "tacotron2": Workload(
         "torchaudio",
+        "torchaudio",
         peers.torchaudio,
         [*_BASE, "model.r=[1]"],
         _SPEAKER,
@@ -165,6 +205,23 @@ WORKLOADS = {
         (32, 564),
     ),
     "tacotron2_ddc": Workload(
-        "coqui-tts", peers.coqui, _DDC, _SPEAKER, _speech_batch, (16, 120), (32, 564)
+        "coqui-tts", "coqui-tts", peers.coqui, _DDC, _SPEAKER, _speech_batch, (16, 120), (32, 564)
+    ),
+    "vocoder": Workload(
+        "HiFi-GAN",
+        "coqui-tts",
+        peers.hifigan,
+        ["recipe=vocoder", "size=base", "loss.adversarial_from=0"],
+        _SOUND,
+        _sound_batch,
+        (4, 32),
+        (16, 32),
     ),
 }
+# The singing recipe with its timing and pitch models, which the peer's step lacks.
+WHOLE_SINGING = replace(
+    WORKLOADS["mdn_svs"],
+    overrides=["recipe=mdn_svs"],
+    prepared=_SINGER | {"timing": dict.fromkeys(TIMING_MODELS, _TIMING)},
+    make_batch=_whole_singing_batch,
+)

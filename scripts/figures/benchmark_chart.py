@@ -29,7 +29,9 @@ def draw(results: dict[str, Any]) -> Figure:
                 memory.barh(who, facts["peak_mb"], color=colour), fmt="%.0f", padding=4
             )
         clock.set_title(f"{name}: {result['vs_best']:.2f} times the best peer", loc="left")
-        memory.set_title(f"in {result['memory_ratio']:.2f} of the fp32 peer's memory", loc="left")
+        memory.set_title(
+            f"in {result['memory_ratio']:.2f} of the fp32 peer's least memory", loc="left"
+        )
         for axes in (clock, memory):
             axes.margins(x=0.15)
             axes.spines[["top", "right"]].set_visible(False)

@@ -3,9 +3,9 @@
     python -m pytest -p tests.cuda.simulator -k "cuda and not compiled"
 
 Each CUDA kernel is replaced by a call to the CPU's. So CUDA's autocast table, the optimizers' fused
-paths and autograd's device threads are torch's own, and the values are real. Host syncs are
-counted. TF32, cuDNN's RNNs and device-side asserts are imitated. Speed, memory limits, streams,
-NCCL and torch.compile are not simulated.
+paths and autograd's device threads are torch's own, and the values are real. Operations and host
+syncs are counted. TF32, cuDNN's RNNs, the fused LSTM cell and device-side asserts are imitated.
+Speed, memory limits, streams, NCCL and torch.compile are not simulated.
 
 It must be imported before torch, and cannot be undone. It needs Linux and g++.
 """
@@ -19,6 +19,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from collections import Counter
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -46,11 +47,19 @@ _runtime = _load_runtime()
 
 import torch  # noqa: E402
 from torch import Tensor  # noqa: E402
-from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
+from torch.utils._pytree import (  # noqa: E402
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 _runtime.install()
 
 syncs = []  # The name of each operation that has made the host wait for the device.
+# How often each ATen operation has run on the device. Views and allocations launch nothing. An RNN
+# of cuDNN's counts once, and once more for each time step, since it launches kernels for each.
+launches = Counter()
 
 _CPU = torch.device("cpu")
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -72,6 +81,7 @@ def _alias_on(tensor, device):
 # These change only a tensor's shape and strides, which the CPU's kernel does on any device.
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"}
 _VIEWS |= {"set_", "is_set_to"}
+_ALLOCATING = {"empty", "empty_strided", "resize_", "record_stream"}
 # The host must read these operations' results, or the sizes of them.
 _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
 _WAITING |= {"_unique2", "unique_dim", "unique_consecutive", "repeat_interleave"}
@@ -137,6 +147,36 @@ def _to_tf32(x):
     return rounded.view(torch.float32).where(x.isfinite(), x)
 
 
+def _lstm_cell(input_gates, hidden_gates, cell, *biases):
+    """Return the new state and cell, and the activated gates, which backward needs."""
+    terms = [x for x in (input_gates, hidden_gates, *biases) if x is not None]
+    i, f, g, o = sum(map(_widen, terms)).chunk(4, 1)
+    i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
+    new = f * cell + i * g
+    return tuple(x.to(cell.dtype) for x in (o * new.tanh(), new, torch.cat([i, f, g, o], 1)))
+
+
+def _lstm_cell_backward(of_state, of_cell, cell, new, gates, has_bias):
+    """Return the gradients of the gates, of the old cell and of the bias."""
+    of_state, of_cell = (0 if x is None else _widen(x) for x in (of_state, of_cell))
+    (i, f, g, o), squashed = _widen(gates).chunk(4, 1), _widen(new).tanh()
+    total = of_state * o * (1 - squashed**2) + of_cell
+    parts = [total * g * i * (1 - i), total * cell * f * (1 - f), total * i * (1 - g**2)]
+    of_gates = torch.cat([*parts, of_state * squashed * o * (1 - o)], 1).to(cell.dtype)
+    return of_gates, (total * f).to(cell.dtype), of_gates.sum(0) if has_bias else None
+
+
+def _widen(x):
+    return x.float() if x.dtype in _HALF else x
+
+
+# The CPU has no kernels for these.
+_IMITATED = {
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_lstm_cell_backward_impl": _lstm_cell_backward,
+}
+
+
 def _compute(op, name, args, kwargs):
     """Run an operation on the CPU, with CUDA's arithmetic where that differs."""
     narrow = None
@@ -158,7 +198,7 @@ def _compute(op, name, args, kwargs):
     declared = zip(op._schema.arguments, args, strict=False)
     bare = any(str(x.type) == "Tensor" and isinstance(value, int | float) for x, value in declared)
     try:
-        result = (op.overloadpacket if bare else op)(*args, **kwargs)
+        result = _IMITATED.get(name, op.overloadpacket if bare else op)(*args, **kwargs)
     except RuntimeError as error:
         if name.startswith(_ASSERTING):
             raise DeviceAssert(name) from error
@@ -176,6 +216,8 @@ def _kernel(op, name, /, *args, **kwargs):
     ):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         _check_placement(name, args, tensors)
+        if name not in _ALLOCATING:
+            launches[name] += 1
         place = kwargs.get("device") or next(x.device for x in tensors if x.is_cuda)
         device = torch.device("cuda", _index(place))
         on_host = {id(x): _alias_on(x, _CPU) if x.is_cuda else x for x in tensors}
@@ -199,35 +241,48 @@ def _kernel(op, name, /, *args, **kwargs):
         )
 
 
-class _Move(torch.autograd.Function):
-    """A copy that is not counted as a host sync, in either pass."""
+class _CudnnRnn(torch.autograd.Function):
+    """One call each way. Like cuDNN's, it has no backward pass in eval mode."""
 
     @staticmethod
-    def forward(ctx, x, device, dtype):
-        ctx.source = x.device, x.dtype
-        return x.to(device, dtype, non_blocking=True)
+    def forward(ctx, run, steps, train, *tensors):
+        launches.update({"cudnn_rnn": 1, "(cudnn time steps)": steps})
+        ctx.steps, ctx.train, ctx.like = steps, train, tensors[0].detach()
+        with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+            copies = (_widen(_alias_on(x.detach(), _CPU)).clone() for x in tensors)
+            ctx.inputs = [x.requires_grad_() for x in copies]
+            with torch.enable_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                ctx.outputs = run(*ctx.inputs)
+            return _placed_like(ctx.like, ctx.outputs)
 
     @staticmethod
-    def backward(ctx, gradient):
-        return gradient.to(*ctx.source, non_blocking=True), None, None
+    def backward(ctx, *gradients):
+        if not ctx.train:
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+        launches.update({"cudnn_rnn_backward": 1, "(cudnn time steps)": ctx.steps})
+        with torch._C._DisableTorchDispatch():
+            wide = [_widen(_alias_on(x, _CPU)) for x in gradients]
+            found = torch.autograd.grad(ctx.outputs, ctx.inputs, wide, retain_graph=True)
+            return None, None, None, *_placed_like(ctx.like, found)
 
 
-def _refuse_backward(_):
-    raise RuntimeError("cudnn RNN backward can only be called in training mode")
+def _placed_like(model, tensors):
+    return tuple(_alias_on(x.detach().to(model.dtype, copy=True), model.device) for x in tensors)
 
 
-def _cudnn_rnn(op, x, hidden, weights, *settings):
-    """Like cuDNN, use fp16 under any autocast, and have no backward pass in eval mode."""
+def _cudnn_rnn(op, x, *arguments):
+    """Like cuDNN, use fp16 under any autocast. A packed input has its batch sizes after it."""
+    packed = op._overloadname == "data"
+    sizes, (hidden, weights, *settings) = arguments[:packed], arguments[packed:]
     dtype = torch.float16 if torch.is_autocast_enabled("cuda") else x.dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    inputs = tree_map_only(
-        Tensor, lambda t: _Move.apply(t.to(dtype), _CPU, wide), (x, hidden, weights)
-    )
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch._C._DisableAutocast():
-        outputs = [_Move.apply(y, x.device, dtype) for y in op(*inputs, *settings)]
-    if outputs[0].requires_grad and not settings[3]:
-        outputs[0].register_hook(_refuse_backward)
-    return tuple(outputs)
+    tensors, layout = tree_flatten((x, hidden, weights))
+
+    def run(*on_host):
+        x, hidden, weights = tree_unflatten(on_host, layout)
+        return op(x, *sizes, hidden, weights, *settings)
+
+    steps = len(sizes[0]) if packed else x.shape[1 if settings[5] else 0]
+    return _CudnnRnn.apply(run, steps, settings[3], *(t.to(dtype) for t in tensors))
 
 
 def _register_kernels():
@@ -239,13 +294,14 @@ def _register_kernels():
         if not full_name.startswith("aten::") or has(full_name, "CompositeImplicitAutograd"):
             continue
         name, _, overload = full_name.removeprefix("aten::").partition(".")
-        generic = name in ("copy_", "convolution", "convolution_backward")
+        generic = name in ("copy_", "convolution", "convolution_backward", *_IMITATED)
         foreach = name.startswith("_foreach_") and not overload.endswith("out")
         if generic or foreach or has(full_name, "CPU") or has(full_name, "CUDA"):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             library.impl(op, functools.partial(_kernel, op, name), "CUDA")
-    for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-        library.impl(op, functools.partial(_cudnn_rnn, op), "AutogradCUDA")
+    for rnn in (torch.ops.aten.lstm, torch.ops.aten.gru):
+        for op in (rnn.input, rnn.data):
+            library.impl(op, functools.partial(_cudnn_rnn, op), "AutogradCUDA")
     return library
 
 

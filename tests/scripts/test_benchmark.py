@@ -1,9 +1,8 @@
-import decoder_operations
 import pytest
 import torch
+from benchmark import compare
+from contenders import Entry
 from workloads import WORKLOADS, our_step
-
-from ampkit.precision.emulation import emulated_half
 
 
 @pytest.mark.parametrize(
@@ -35,8 +34,25 @@ def test_the_operation_count_is_three_products_for_each_weight():
     assert workload.flops((2, 50)) == pytest.approx(200 * (3 * weights - first_layer), rel=0.01)
 
 
-@pytest.mark.parametrize(("half", "most"), [(False, 50), (True, 57)])
-def test_the_decoder_launches_little_for_a_frame(half, most):
-    with emulated_half():
-        count = decoder_operations.operations_per_frame(decoder_operations.ours, half=half)
-    assert 20 < count <= most
+def test_each_ratio_is_against_the_peers_best_entry_for_it():
+    ours = Entry("mdn_svs", "cpu", "bf16")
+    fp32 = ours._replace(peer=True, precision="fp32")
+    entries = {"ampkit": ours, "tuned": fp32._replace(tuned=True), "default": fp32}
+    entries["half"] = ours._replace(peer=True, tuned=True)
+    times = {name: [x, x] for name, x in zip(entries, (1, 3, 5, 2), strict=True)}
+    result = compare(entries, times, dict(zip(entries, (100, 800, 400, 200), strict=True)))
+    assert (result["vs_fp32"], result["vs_best"], result["memory_ratio"]) == (3, 2, 0.25)
+
+
+def test_malloc_is_tuned_for_an_entry_whatever_the_shell_has_set(monkeypatch):
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1")
+    entry = Entry("mdn_svs", "cpu", "fp32", peer=True)
+    assert "MALLOC_TRIM_THRESHOLD_" not in entry.environment()
+    tuned = entry._replace(tuned=True).environment()
+    assert tuned["MALLOC_MMAP_MAX_"] == "0"
+    assert int(tuned["MALLOC_TRIM_THRESHOLD_"]) > 2**32
+
+
+def test_the_vocoders_generator_has_the_size_of_hifigans():
+    generator = WORKLOADS["vocoder"].recipe().generator
+    assert sum(x.numel() for x in generator.parameters()) == pytest.approx(13.94e6, rel=0.02)
