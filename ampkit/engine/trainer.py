@@ -25,8 +25,9 @@ from ampkit.engine.turns import MicroBatches, joined_terms
 from ampkit.engine.validation import Validator
 from ampkit.errors import TrainingDiverged, UsageError
 from ampkit.guard.exceptions import is_out_of_memory, summarise
+from ampkit.guard.faults.policy import OnFault
 from ampkit.guard.optimizers import MAIN
-from ampkit.guard.step import UNDONE, OnFault
+from ampkit.guard.step import UNDONE
 from ampkit.guard.verdict import StepResult
 from ampkit.precision.execution import compiled_path, plain_path
 from ampkit.report.console import Bar

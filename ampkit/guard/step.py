@@ -4,7 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +17,9 @@ from ampkit.errors import TrainingDiverged
 from ampkit.formats import Format, UnknownVersion
 from ampkit.guard.ddp.buckets import local_passes
 from ampkit.guard.ddp.reducer import make_reducer
-from ampkit.guard.exceptions import summarise
-from ampkit.guard.faults.diagnosis import (
-    Cause,
-    Diagnosis,
-    DiagnosisSchedule,
-    diagnose,
-    library_remedy,
-)
-from ampkit.guard.faults.monitors import HealthMonitor, is_checked
-from ampkit.guard.faults.overflows import OverflowWatch, find_hidden_overflow
-from ampkit.guard.faults.promotion import RESCUES_TO_PROMOTE, Promotions
+from ampkit.guard.faults.diagnosis import Diagnosis
+from ampkit.guard.faults.monitors import HealthMonitor
+from ampkit.guard.faults.policy import FaultPolicy, OnFault
 from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.results import Failure, PassResult
 from ampkit.guard.runner import FP32, Backward, Closure, StepRunner, current_pass
@@ -43,8 +35,6 @@ from ampkit.precision.emulation import wrap_kernels
 from ampkit.precision.hardware import Precision, choose_precision
 
 log = logging.getLogger(__name__)
-
-OnFault = Callable[[Diagnosis], Diagnosis | None]
 
 # This note is added to any exception raised before the optimizer update.
 UNDONE = "StepGuard has undone the step."
@@ -106,7 +96,7 @@ class StepGuard:
         process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         self._model, self._retry, self._diagnose = model, retry, diagnose
-        self._promote, self.on_fault = promote, on_fault
+        self.on_fault = on_fault
         _check_positive(
             max_grad_norm=max_grad_norm,
             growth_interval=growth_interval,
@@ -130,19 +120,23 @@ class StepGuard:
             wrap_kernels()
             log.warning("%s is %s.", self._precision.name, self._precision.reason)
         self._can_retry = retry and self._precision.name != "fp32"
-        # Do not trace with SyncBatchNorm, whose forward pass cannot run on one rank alone.
-        self._can_trace = diagnose and not any(
-            isinstance(module, nn.SyncBatchNorm) for module in model.modules()
-        )
         self._reducer = make_reducer(model, process_group)
         self._scaler = LossScaler(
             scaler, growth_interval, self._optimizers.device, enabled=self.precision == "fp16"
         )
         self._spikes = SpikeDetector(spike_factor, self._reducer.size)
         self._budget = SkipBudget(max_skips_in_a_row, max_recent_skips)
-        self._schedule, self._promotions = DiagnosisSchedule(), Promotions(model)
+        self._faults = FaultPolicy(
+            model,
+            self._precision,
+            self._reducer,
+            self._spikes,
+            self._budget,
+            diagnose=diagnose,
+            promote=promote,
+        )
         self._monitor = HealthMonitor(model, self._optimizers, self._precision)
-        self._watch, self._steps, self._rescues = OverflowWatch(), 0, 0
+        self._steps = self._rescues = 0
         self._accumulating = False  # Whether the parameters hold earlier micro-batches' gradients.
         self._watched_models()  # Register, so that another guard's first step watches this one.
 
@@ -164,7 +158,7 @@ class StepGuard:
     @property
     def promoted(self) -> tuple[str, ...]:
         """The names of the modules that the guard has promoted to fp32."""
-        return tuple(self._promotions.names)
+        return self._faults.promoted
 
     def step(
         self,
@@ -217,12 +211,12 @@ class StepGuard:
         """Run forward passes outside a closure in the guard's precision, or as its retry does."""
         precision, device = FP32 if fp32 else self._precision, self._optimizers.device
         # Each optimizer may have a backward pass in the block.
-        watched = not fp32 and self._is_watched(ahead=len(self._optimizers.parameters()))
+        steps = len(self._optimizers.parameters()) if self._model.training and not fp32 else 0
         with (
             self._accurate(),
             imposing(precision, device),
             autocast(precision, device),
-            self._watch.watching(watched and self._model.training),
+            self._faults.watching(steps),
         ):
             yield
 
@@ -241,7 +235,8 @@ class StepGuard:
         runner = self._make_runner(closure)
         chosen = choose_precision(precision, runner.device)
         with runner.preserving_state():
-            return self._spikes.check(runner.probe(chosen, loss_scale, examine=self._can_trace))
+            result = runner.probe(chosen, loss_scale, examine=self._faults.can_trace)
+            return self._spikes.check(result)
 
     @contextmanager
     def monitoring(self) -> Iterator[list[str]]:
@@ -260,7 +255,7 @@ class StepGuard:
             "steps": self._steps,
             "budget": self._budget.state_dict(),
             "spikes": self._spikes.state_dict(),
-            "doctor": self._schedule.state_dict() | self._promotions.state_dict(),
+            "doctor": self._faults.state_dict(),
         }
         return _FORMAT.stamp(self._scaler.state_dict() | state)
 
@@ -279,8 +274,7 @@ class StepGuard:
         self._scaler.load_state_dict(state)
         self._budget.load_state_dict(state["budget"])
         self._spikes.load_state_dict(state["spikes"])
-        self._schedule.load_state_dict(state["doctor"])
-        self._promotions.load_state_dict(state["doctor"], promote=self._promote)
+        self._faults.load_state_dict(state["doctor"])
         if self.promoted != promoted:
             log.info("Promoted to fp32 earlier: %s.", ", ".join(self.promoted))
 
@@ -331,7 +325,7 @@ class StepGuard:
                 if verdict.first.idle:
                     self._accumulating &= not is_last
                     return verdict.result(None, (), is_last=is_last)
-                diagnosis = self._handle_fault(runner, verdict, number, names)
+                diagnosis = self._faults.handle(runner, verdict, number, names, self.on_fault)
                 notices = self._check_health(runner, verdict) if verdict.applied else []
         except BaseException as error:
             runner.undo()
@@ -373,7 +367,7 @@ class StepGuard:
         """Run the pass, and retry a failure in fp32 to tell a precision fault from bad data."""
         scale, retry, retries = self._scaler.on_device(), None, self._can_retry
         with self._accurate(), self._monitor.watching_sigmas():
-            with self._watch.watching(self._is_watched()):
+            with self._faults.watching():
                 first = self._run_pass(
                     runner, self._precision, scale, retries, is_final=not retries
                 )
@@ -393,7 +387,7 @@ class StepGuard:
         *,
         is_final: bool,
     ) -> PassResult:
-        result, examine = None, is_final and self._can_trace
+        result, examine = None, is_final and self._faults.can_trace
         while result is None:
             with self._reducer.averaging(runner) as averaging:
                 own = runner.run(
@@ -402,19 +396,9 @@ class StepGuard:
             result = self._reducer.agree(runner, precision, own)
         return self._spikes.check(result) if runner.backward.last else result
 
-    def _is_watched(self, ahead: int = 1) -> bool:
-        """Tell whether to look for hidden overflows in any of the next steps. bf16 has none."""
-        steps = range(self._spikes.applied + 1, self._spikes.applied + 1 + ahead)
-        return self.precision == "fp16" and self._can_trace and any(map(is_checked, steps))
-
     def _check_health(self, runner: StepRunner, verdict: Verdict) -> list[str]:
         """Make the periodic checks on a good pass. Return the notices of any promotion."""
-        notices = []
-        if self._is_watched():
-            # An overflow that has failed the pass has its own diagnosis.
-            hidden = self._watch.take() and verdict.first.failure is not Failure.FORWARD
-            if self._reducer.on_any_rank(hidden):
-                notices = self._stop_hidden_overflow(runner, hidden)
+        notices = self._faults.stop_hidden_overflow(runner, verdict, self._monitor)
         if runner.backward.last:
             scaled = self._scaler.enabled and not verdict.retried
             scale = verdict.first.loss_scale if scaled else None
@@ -424,73 +408,14 @@ class StepGuard:
             self._reducer.share_buffers()
         return notices
 
-    def _stop_hidden_overflow(self, runner: StepRunner, seen_here: bool) -> list[str]:
-        # If the search does not fit in memory, give it up and keep the step.
-        own = None
-        with runner.preserving_state(), suppress(RuntimeError, MemoryError):
-            own = find_hidden_overflow(runner, self._precision) if seen_here else None
-        found = list(filter(None, self._reducer.gather(own)))
-        names = list(dict.fromkeys(name for each in found for name in each.islands))
-        if names and self._promote:
-            self._promotions.promote(names)
-            return [f"{found[0]} Promoted to fp32 from now on: {', '.join(names)}."]
-        if found:
-            self._monitor.note_hidden_overflow(str(found[0]))
-        return []
-
-    def _handle_fault(
-        self, runner: StepRunner, verdict: Verdict, number: int, ids: Sequence[str]
-    ) -> Diagnosis | None:
-        """Describe a step that has failed, trace it if that is due, and call `on_fault`."""
-        failed = verdict.failed
-        if failed.failure is None or verdict.routine or verdict.unrepeatable:
-            return None
-        precision, scale = verdict.failed_precision, failed.loss_scale
-        headline = verdict.headline(number, ids)
-        fault = Diagnosis(headline, verdict.applied, failed.failure, precision, scale, failed.ranks)
-        due = self._diagnose and self._schedule.is_due(number - 1, applied=verdict.applied)
-        ends_run = not verdict.last.finite and self._budget.is_last_skip()
-        with runner.preserving_state():
-            if self._can_trace and (due or ends_run):
-                fault = self._trace(runner, fault, failed, ids)
-            runner.rewind()
-            changed = self.on_fault(fault) if self.on_fault else None
-        # Wait here for a rank whose handler is slow, since the next collective may time out.
-        self._reducer.gather(None)
-        return changed if isinstance(changed, Diagnosis) else fault
-
-    def _trace(
-        self, runner: StepRunner, fault: Diagnosis, failed: PassResult, ids: Sequence[str]
-    ) -> Diagnosis:
-        """Diagnose on each rank that has failed, and give every rank the first one's result."""
-        own = None
-        if self._reducer.rank in failed.ranks:
-            try:
-                own = diagnose(runner, fault, failed, self._spikes, ids)
-            except Exception as error:  # A failure to explain a fault must not end the run.
-                own = replace(fault, cause=Cause(f"The diagnosis failed: {summarise(error)}"))
-        found = list(filter(None, self._reducer.gather(own)))
-        causes = [each.cause for each in found if each.cause]
-        islands = tuple(dict.fromkeys(name for cause in causes for name in cause.islands))
-        fault = replace(found[0], cause=replace(causes[0], islands=islands))
-        fault = replace(fault, clips=causes[0].clips or None)
-        return replace(fault, remedy=library_remedy(fault))
-
     def _promote_after(self, diagnosis: Diagnosis | None) -> list[str]:
-        """After a rescue, promote modules that keep overflowing. Return the notices to log."""
         cause = diagnosis.cause if diagnosis else None
-        if cause is None:
+        notice = self._faults.promote_after(cause) if cause else None
+        if not (cause and notice):
             return []
-        names = [name for name in cause.islands if name not in self.promoted]
-        self._schedule.promotion_pending = bool(self._promote and names)
-        if not (self._promote and names and self._promotions.count_rescue(cause.module or "")):
-            return []
-        self._promotions.promote(names)
-        self._schedule.after_promotion()
         if cause.backward:  # These overflows have driven the scale to its floor, for nothing.
             self._scaler.start_again()
-        reason = f"after {RESCUES_TO_PROMOTE} rescues"
-        return [f"Promoted to fp32 from now on, {reason}: {', '.join(names)}."]
+        return [notice]
 
     def _update_scale(self, verdict: Verdict, *, is_last: bool) -> None:
         """Back off only if the scale was the cause, or if there is no retry to tell."""
