@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,22 @@ foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 # Takes v, g and a dimension, and is one kernel each way.
 weight_norm = torch._weight_norm
+# Returns a list's elements end to end. For one contiguous tensor, that is a view and not a copy.
+flatten_tensors = torch._utils._flatten_dense_tensors
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the module's own dict of buffers. Unlike `named_buffers`, it has those set to None."""
     return module._buffers
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """Return the module's own dict of parameters, far more quickly than `named_parameters`."""
+    return module._parameters
+
+
+def own_children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    return module._modules
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

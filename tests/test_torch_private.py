@@ -33,6 +33,17 @@ def test_the_c_interface_is_that_of_the_running_torch():
     assert threads.value == torch.get_num_threads()
 
 
+def test_tensors_are_flattened_in_the_order_of_their_indices():
+    tensors = [torch.tensor([[1, 2], [3, 4]]).T, torch.tensor(5), torch.zeros(0, dtype=torch.long)]
+    assert private.flatten_tensors(tensors).tolist() == [1, 3, 2, 4, 5]
+
+
+def test_a_modules_own_parameters_and_children_are_found_by_name():
+    layer = nn.Linear(1, 1, bias=False)
+    assert private.own_parameters(layer) == {"weight": layer.weight, "bias": None}
+    assert private.own_children(nn.Sequential(layer)) == {"0": layer}
+
+
 def test_a_modules_own_buffers_include_unset_ones_and_can_be_replaced():
     module = nn.Module()
     module.register_buffer("unset", None)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ampkit.guard import wrappers
+from ampkit.guard.gradients import gradients_of
 from ampkit.torch_private import foreach_mul_
 
 MAIN = "main"
@@ -55,8 +56,9 @@ class Optimizers:
     def step(self, grad_norms: Mapping[str, float]) -> None:
         for name, parameters in self.parameters().items():
             if self._max_grad_norm is not None and grad_norms[name] > self._max_grad_norm:
-                gradients = [p.grad for p in parameters if p.grad is not None]
-                foreach_mul_(gradients, self._max_grad_norm / (grad_norms[name] + 1e-6))
+                foreach_mul_(
+                    gradients_of(parameters), self._max_grad_norm / (grad_norms[name] + 1e-6)
+                )
             wrappers.step(self._optimizers[name])
         for scheduler in self._schedulers:
             scheduler.step()

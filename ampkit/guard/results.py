@@ -1,22 +1,21 @@
 """The numbers of one pass: its weighted losses and gradient norms, read in one host sync."""
 
 import enum
-import functools
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ampkit.guard.gradients import Objectives, gradient_norms, gradients_of, multiply, on_device
 from ampkit.guard.snapshot import Snapshot
 from ampkit.loss import IdleLoss, Loss
 from ampkit.numerics.islands import widen
 from ampkit.tensors import map_tensors
-from ampkit.torch_private import foreach_mul_
-
-Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each objective, by its name.
 
 NO_FRAMES = "the batch has no frames"
 _MOST_NAMES = 3  # The most non-finite buffers that a message names.
@@ -68,18 +67,27 @@ class PassResult:
         return tuple(name for name, norm in self.grad_norms.items() if not math.isfinite(norm))
 
 
-class WeightedMeans:
-    """Keeps the gradients and the loss terms equal to their frame-weighted means so far.
+class _MicroBatch(NamedTuple):
+    """One micro-batch's loss. Its tensors are detached vectors, of one element but for `terms`."""
 
-    Multiplying each loss by its frame count instead would use up most of fp16's range.
+    number: int
+    frames: int | Tensor
+    total: Tensor
+    names: list[str]  # Empty if the closure returned a bare tensor.
+    terms: Tensor
+
+
+class WeightedMeans:
+    """Keeps the gradients equal to their frame-weighted mean over the micro-batches so far.
+
+    Multiplying each loss by its frame count instead would use up most of fp16's range. A lone
+    micro-batch needs no weight, which `weighted=False` says.
     """
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: Sequence[Tensor], *, weighted: bool) -> None:
+        self._parameters, self._device, self._weighted = parameters, parameters[0].device, weighted
         self.frames: int | Tensor = 0
-        self.counts: dict[int, Tensor] = {}  # Frame counts given as tensors, by micro-batch.
-        self.loss: Tensor | None = None
-        self.terms: dict[str, Tensor] = {}
+        self.parts: list[_MicroBatch] = []
         self.outputs: dict[str, Any] = {}
         self.all_idle: bool | None = None
 
@@ -91,37 +99,99 @@ class WeightedMeans:
         frames = loss.frames
         self.all_idle = isinstance(loss, IdleLoss) and self.all_idle is not False
         if isinstance(frames, Tensor):
-            frames = self.counts[index] = frames.detach().float().reshape(())
+            frames = frames.detach().float().reshape(())
         elif frames == 0:
             return None  # Skip an empty micro-batch, whose mean over no frames is NaN.
-        terms = {name: widen(term).reshape(()) for name, term in loss.terms.items()}
-        total = functools.reduce(torch.add, terms.values())
-        self.frames = self.frames + frames
-        # The epsilon avoids 0 / 0, since a frame count in a tensor cannot be checked without a
-        # sync.
-        share = frames / (self.frames + 1e-30)
-        if self.loss is not None:
-            multiply(gradients_of(self._parameters), 1 - share)
-
-        def blend(mean: Tensor | None, new: Tensor | None) -> Tensor:
-            kept = 0 if mean is None else mean * (1 - share)
-            return torch.as_tensor(kept + (0 if new is None else new.detach() * share))
-
-        self.loss = blend(self.loss, total)
+        terms = [widen(term).reshape(()) for term in loss.terms.values()]
+        if len(terms) == 1:
+            total, stacked = terms[0], terms[0].reshape(1)
+        else:
+            stacked = torch.stack([term.to(self._device) for term in terms])
+            total = stacked.sum()
+        factor = on_device(total.device, scale)
+        self.frames = self.frames + frames if self.parts else frames
+        if self._weighted:
+            # The epsilon avoids 0 / 0, since a count in a tensor cannot be checked without a sync.
+            share = frames / (self.frames + 1e-30)
+            if self.parts:
+                multiply(gradients_of(self._parameters), 1 - share)
+            factor = on_device(total.device, share) * factor
+        names = []
         if isinstance(value, Loss):
-            self.terms = {n: blend(self.terms.get(n), terms.get(n)) for n in self.terms | terms}
-            self.outputs = map_tensors(Tensor.detach, dict(loss.outputs))
-        return total * (on_device(total.device, share) * on_device(total.device, scale))
+            names, self.outputs = list(loss.terms), map_tensors(Tensor.detach, dict(loss.outputs))
+        count = frames.reshape(1) if isinstance(frames, Tensor) else frames
+        self.parts.append(
+            _MicroBatch(index, count, total.detach().reshape(1), names, stacked.detach())
+        )
+        return total if not isinstance(factor, Tensor) and factor == 1 else total * factor
+
+    def is_finite(self) -> bool:
+        """Tell whether there is a loss so far, and a finite one. This waits for the device."""
+        return bool(self.parts) and all(part.total.isfinite() for part in self.parts)
 
 
-def gradient_norms(objectives: Objectives) -> dict[str, Tensor]:
-    # A norm overflows for finite gradients above 1.8e19. That counts as a failure on purpose:
-    # clipping would zero them all, and Adam's second moment would become inf for good.
-    norms = {}
-    for name, parameters in objectives.items():
-        dense = [g.coalesce().values() if g.is_sparse else g for g in gradients_of(parameters)]
-        norms[name] = torch.nn.utils.get_total_norm(dense).to(parameters[0].device)
-    return norms
+class PassNumbers:
+    """All that the verdict on a pass depends on, gathered on the device with no host sync.
+
+    Numbers that the host already has stay there, so no kernel's arguments change with the batch.
+    """
+
+    def __init__(
+        self,
+        means: WeightedMeans,
+        objectives: Objectives,
+        start: Snapshot,
+        scale: Tensor | float,
+        device: torch.device,
+    ) -> None:
+        self._means, self._objectives, self._start = means, list(objectives), start
+        self._scale = scale
+        vectors = [scale.reshape(1)] if isinstance(scale, Tensor) else []
+        for part in means.parts:
+            vectors += [part.frames] if isinstance(part.frames, Tensor) else []
+            vectors += [part.total, part.terms] if part.names else [part.total]
+        vectors += [*gradient_norms(objectives, device), *start.probes()]
+        self._values = torch.cat([vector.to(device) for vector in vectors])
+
+    def judge(self) -> PassResult:
+        """Read the numbers, in the step's one host sync, and check them."""
+        values, parts = iter(self._values.tolist()), self._means.parts
+        scale = next(values) if isinstance(self._scale, Tensor) else float(self._scale)
+        counts, totals, rows = [], [], []
+        for part in parts:
+            counts.append(next(values) if isinstance(part.frames, Tensor) else part.frames)
+            totals.append(next(values))
+            rows.append(list(itertools.islice(values, len(part.names))))
+        norms = {name: next(values) for name in self._objectives}
+        empty = tuple(part.number for part, x in zip(parts, counts, strict=True) if x == 0)
+        count = sum(counts)
+        if count == 0:
+            return PassResult(Failure.FORWARD, NO_FRAMES, empty=empty, loss_scale=scale)
+        loss, terms = 0.0, defaultdict[str, float](float)
+        for part, frames, total, row in zip(parts, counts, totals, rows, strict=True):
+            loss += frames / count * total
+            for name, value in zip(part.names, row, strict=True):
+                terms[name] += frames / count * value
+        counted, outputs = round(count) if math.isfinite(count) else 0, self._means.outputs
+        result = PassResult(
+            None, None, loss, norms, dict(terms), outputs, counted, empty=empty, loss_scale=scale
+        )
+        if not math.isfinite(loss):
+            return replace(result, failure=Failure.FORWARD, reason=_blame_term(result))
+        kinds = {} if all(map(math.isfinite, values)) else self._start.newly_non_finite()
+        if kinds:
+            names = tuple(kinds)
+            reason = f"{kinds[names[0]]} {', '.join(names[:_MOST_NAMES])} became non-finite"
+            return replace(result, failure=Failure.FORWARD, reason=reason, non_finite=names)
+        return _judge_norms(result)
+
+
+def _blame_term(result: PassResult) -> str:
+    bad = [name for name, x in result.terms.items() if not math.isfinite(x)]
+    if not bad:
+        return f"the loss is {result.loss}"
+    more = f" (and {len(bad) - 1} more)" if len(bad) > 1 else ""
+    return f"loss term {bad[0]} is {result.terms[bad[0]]}{more}"
 
 
 def _judge_norms(result: PassResult) -> PassResult:
@@ -137,52 +207,3 @@ def _judge_norms(result: PassResult) -> PassResult:
 def of_objective(name: str, objectives: Mapping[str, object]) -> str:
     """Return the words that name an objective in a message. A lone one needs none."""
     return f" of objective {name}" if len(objectives) > 1 else ""
-
-
-def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def on_device(device: torch.device, value: Tensor | float) -> Tensor | float:
-    return value.to(device) if isinstance(value, Tensor) else value
-
-
-def multiply(gradients: Sequence[Tensor], factor: Tensor | float) -> None:
-    """Multiply `gradients` in place. They may be on several devices."""
-    for device in {gradient.device for gradient in gradients}:
-        foreach_mul_([x for x in gradients if x.device == device], on_device(device, factor))
-
-
-def judge(
-    means: WeightedMeans, norms: dict[str, Tensor], start: Snapshot, scale: Tensor | float
-) -> PassResult:
-    """Read a pass's numbers from the device, in the step's one host sync, and check them."""
-    if means.loss is None:
-        idle = bool(means.all_idle)
-        return PassResult(Failure.FORWARD, NO_FRAMES, loss_scale=float(scale), idle=idle)
-    like = next(iter(norms.values()))
-    scalars = [means.loss, start.may_be_non_finite()]
-    scalars += [x if isinstance(x, Tensor) else like.new_full((), x) for x in (means.frames, scale)]
-    scalars += [*norms.values(), *means.terms.values(), *means.counts.values()]
-    loss, suspect, count, scale, *rest = torch.stack([x.to(like) for x in scalars]).tolist()
-    values = iter(rest)
-    grad_norms = {name: next(values) for name in norms}
-    terms = {name: next(values) for name in means.terms}
-    empty = tuple(index for index in means.counts if next(values) == 0)
-    if count == 0:
-        return PassResult(Failure.FORWARD, NO_FRAMES, empty=empty, loss_scale=float(scale))
-    counted = round(count) if math.isfinite(count) else 0
-    result = PassResult(None, None, loss, grad_norms, terms, means.outputs, counted)
-    result = replace(result, empty=empty, loss_scale=float(scale))
-    if not math.isfinite(loss):
-        bad = [name for name, x in terms.items() if not math.isfinite(x)]
-        reason = f"loss term {bad[0]} is {terms[bad[0]]}" if bad else f"the loss is {loss}"
-        if len(bad) > 1:
-            reason += f" (and {len(bad) - 1} more)"
-        return replace(result, failure=Failure.FORWARD, reason=reason)
-    kinds = start.newly_non_finite() if suspect else {}
-    if kinds:
-        names = tuple(kinds)
-        reason = f"{kinds[names[0]]} {', '.join(names[:_MOST_NAMES])} became non-finite"
-        return replace(result, failure=Failure.FORWARD, reason=reason, non_finite=names)
-    return _judge_norms(result)

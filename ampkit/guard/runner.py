@@ -18,17 +18,8 @@ from ampkit.guard.exceptions import (
     site,
     summarise,
 )
-from ampkit.guard.results import (
-    Failure,
-    Objectives,
-    PassResult,
-    WeightedMeans,
-    gradient_norms,
-    gradients_of,
-    judge,
-    multiply,
-    on_device,
-)
+from ampkit.guard.gradients import Objectives, gradients_of, multiply, on_device
+from ampkit.guard.results import NO_FRAMES, Failure, PassNumbers, PassResult, WeightedMeans
 from ampkit.guard.scaler import ScaledTwice, recording_scaled, refuse_scaled_loss
 from ampkit.guard.snapshot import Snapshot
 from ampkit.loss import Loss
@@ -208,7 +199,8 @@ class StepRunner:
     ) -> PassResult:
         backward, scale = scale is not None, 1.0 if scale is None else scale
         self.drop_gradients()
-        means, in_backward = WeightedMeans(self.parameters), False
+        weighted = len(closures) > 1 or averaging is not None
+        means, in_backward = WeightedMeans(self.parameters, weighted=weighted), False
         try:
             with self._in_pass(precision):
                 for index, closure in enumerate(closures):
@@ -240,18 +232,25 @@ class StepRunner:
                 numerical = self._examine(error, closures, precision)
             if not (catch_bugs or numerical):
                 raise
-            finite_loss = in_backward and means.loss is not None and bool(means.loss.isfinite())
+            finite_loss = in_backward and means.is_finite()
             failure = Failure.BACKWARD if finite_loss else Failure.FORWARD
             result = PassResult(failure, summarise(error), loss_scale=float(scale))
             return replace(result, raised=True, bug=not numerical)
-        expected = backward and means.loss is not None and not self.backward.adds
-        if expected and not gradients_of(self.parameters):
+        expected = backward and means.parts and not self.backward.adds
+        if expected and all(parameter.grad is None for parameter in self.parameters):
             raise NoGradient("The loss depends on none of the optimizer's parameters.")
         if averaging:
             averaging.finish()
-        if isinstance(scale, Tensor) or scale != 1:
+        if isinstance(scale, Tensor):
+            multiply(gradients_of(self.parameters), scale.reciprocal())
+        elif scale != 1:
             multiply(gradients_of(self.parameters), 1 / scale)
-        return judge(means, gradient_norms(self.objectives), self._start, scale)
+        if not means.parts:
+            idle = bool(means.all_idle)
+            # An idle step moves no scale, so only another rank's frames make it worth a host sync.
+            known = 1.0 if idle and not averaging else float(scale)
+            return PassResult(Failure.FORWARD, NO_FRAMES, loss_scale=known, idle=idle)
+        return PassNumbers(means, self.objectives, self._start, scale, self.device).judge()
 
     @contextmanager
     def _in_pass(self, precision: Precision) -> Iterator[None]:
@@ -292,7 +291,7 @@ class StepRunner:
         for parameter, gradient in earlier.items():
             scaled = gradient * on_device(gradient.device, scale)
             parameter.grad = scaled if parameter.grad is None else parameter.grad + scaled
-        if earlier and means.loss is None:  # The earlier micro-batches still make a step.
+        if earlier and not means.parts:  # The earlier micro-batches still make a step.
             means.add(0, torch.zeros((), device=self.device), scale)
         if averaging is None:
             return scaled_loss

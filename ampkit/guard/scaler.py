@@ -35,6 +35,10 @@ class LossScaler:
     """Moves the scale of the user's GradScaler, or of a new one, between a floor and a cap.
 
     Outside fp16 the scale is 1. A state that is loaded is then only kept, for a later fp16 run.
+
+    Updating a GradScaler takes about ten kernel launches, and reading its state two host syncs. So
+    while nobody else holds the scaler, its state is kept on the host, and clean steps are counted
+    there. The scaler is brought up to date when the scale has to move.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class LossScaler:
         *,
         enabled: bool,
     ) -> None:
+        self._is_private = scaler is None
         if scaler is None:
             scaler = GradScaler(
                 device.type, INITIAL, growth_interval=growth_interval, enabled=enabled
@@ -56,42 +61,57 @@ class LossScaler:
             )
         elif growth_interval != GROWTH_INTERVAL:
             raise ValueError("Give growth_interval to your GradScaler, and not to StepGuard too.")
-        self.scaler, self.enabled = scaler, enabled
+        self._scaler, self.enabled = scaler, enabled
         self._kept = {"scale": INITIAL, "clean_steps": 0}  # A disabled GradScaler holds nothing.
+        self._on_host = scaler.state_dict() if self._is_private else {}
         self._one = torch.ones((), device=device)
         # GradScaler learns of an overflow only from an optimizer's gradients, so the verdict is
         # given to it as the gradient of this optimizer's one parameter.
         self._verdict = torch.zeros((), device=device, requires_grad=True)
         self._messenger = torch.optim.SGD([self._verdict])
 
+    def lend(self) -> GradScaler:
+        """Return the GradScaler, which its holder may then read or change at any time."""
+        self._is_private = False
+        with self._up_to_date():
+            return self._scaler
+
     def read(self) -> float:
-        """Return the scale as a number, which waits for the device."""
-        return self.scaler.get_scale() if self.enabled else 1.0
+        """Return the scale as a number, which may wait for the device."""
+        if not self.enabled:
+            return 1.0
+        return self._on_host["scale"] if self._on_host else self._scaler.get_scale()
 
     def on_device(self) -> Tensor | float:
         """Return the scale without waiting for the device."""
-        return self.scaler.scale(self._one) if self.enabled else 1.0
+        return self._scaler.scale(self._one) if self.enabled else 1.0
 
     def record_clean_step(self, scale: float) -> None:
         """Count a step that ran well at `scale`, so that the scale may grow."""
-        if self.enabled:
-            self._update(overflowed=False)
-            if scale * self.scaler.get_growth_factor() > CAP:
-                self.scaler.update(min(scale, CAP))
+        state = self._on_host
+        if state and state["_growth_tracker"] + 1 < state["growth_interval"]:
+            state["_growth_tracker"] += 1
+        elif self.enabled:
+            with self._up_to_date():
+                self._update(overflowed=False)
+                if scale * self._scaler.get_growth_factor() > CAP:
+                    self._scaler.update(min(scale, CAP))
 
     def back_off(self, scale: float) -> None:
         """Lower the scale after a step that overflowed at `scale`."""
         if self.enabled:
-            self._update(overflowed=True)
-            if scale * self.scaler.get_backoff_factor() < FLOOR:
-                self.scaler.update(min(scale, FLOOR))
+            with self._up_to_date():
+                self._update(overflowed=True)
+                if scale * self._scaler.get_backoff_factor() < FLOOR:
+                    self._scaler.update(min(scale, FLOOR))
 
     def start_again(self) -> None:
         if self.enabled:
-            self.scaler.update(INITIAL)
+            with self._up_to_date():
+                self._scaler.update(INITIAL)
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.scaler.state_dict()
+        state = self._scaler_state()
         if not state:
             return dict(self._kept)
         return {"scale": state["scale"], "clean_steps": state["_growth_tracker"]}
@@ -99,7 +119,7 @@ class LossScaler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load the scale and its count of clean steps. The scaler keeps its own settings."""
         loaded = {"scale": state["scale"], "_growth_tracker": state["clean_steps"]}
-        self.load_scaler_state(self.scaler.state_dict() | loaded)
+        self.load_scaler_state(self._scaler_state() | loaded)
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:
         """Load what `GradScaler.state_dict` returned. A disabled scaler's state is empty."""
@@ -109,12 +129,26 @@ class LossScaler:
             # GradScaler grows only when its count equals the interval, which may have been lowered.
             count = min(state["_growth_tracker"], state.get("growth_interval", math.inf) - 1)
             self._kept = {"scale": scale, "clean_steps": count}
-            self.scaler.load_state_dict(state | {"scale": scale, "_growth_tracker": count})
+            with self._up_to_date():
+                self._scaler.load_state_dict(state | {"scale": scale, "_growth_tracker": count})
+
+    def _scaler_state(self) -> dict[str, Any]:
+        return self._on_host or self._scaler.state_dict()
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        """Give the scaler the state that is on the host, and take it back after the block."""
+        if self._on_host:
+            self._scaler.load_state_dict(self._on_host)
+        self._on_host = {}
+        yield
+        if self._is_private:
+            self._on_host = self._scaler.state_dict()
 
     def _update(self, *, overflowed: bool) -> None:
         self._verdict.grad = self._one * (math.inf if overflowed else 0.0)
-        self.scaler.unscale_(self._messenger)
-        self.scaler.update()
+        self._scaler.unscale_(self._messenger)
+        self._scaler.update()
 
 
 def is_scaler_state(state: object) -> bool:

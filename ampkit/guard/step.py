@@ -147,13 +147,13 @@ class StepGuard:
 
     @property
     def scale(self) -> float:
-        """The loss scale of the next step. It is 1.0 outside fp16. Reading it is a host sync."""
+        """The loss scale of the next step. It is 1.0 outside fp16. Reading it may sync."""
         return self._scaler.read()
 
     @property
     def scaler(self) -> GradScaler:
         """The `GradScaler` that holds the scale: the one that was passed, or the guard's own."""
-        return self._scaler.scaler
+        return self._scaler.lend()
 
     @property
     def promoted(self) -> tuple[str, ...]:

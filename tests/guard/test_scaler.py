@@ -163,3 +163,14 @@ def test_the_scale_still_grows_after_a_resume_with_a_shorter_interval():
     second.guard.load_state_dict(first.guard.state_dict() | {"scale": 4.0, "clean_steps": 5})
     second.guard.step(second.loss)
     assert second.guard.scale == 8
+
+
+def test_a_scale_that_is_counted_on_the_host_moves_as_one_that_the_user_holds(device):
+    private, held = (Rig("fp16", device, growth_interval=3) for _ in range(2))
+    scaler = held.guard.scaler
+    for name in ["loss"] * 4 + ["backward_overflow", "loss", "nan_input"] + ["loss"] * 3:
+        for rig in (private, held):
+            rig.guard.step(getattr(rig, name))
+        assert private.guard.state_dict()["clean_steps"] == scaler.state_dict()["_growth_tracker"]
+        assert private.guard.scale == scaler.get_scale()
+    assert private.guard.scaler.state_dict() == scaler.state_dict()
