@@ -243,8 +243,8 @@ def _rehearse(state: TrainingState, loader: TrainLoader) -> None:
     # Try both the batch with the most frames and the one with the longest clips, since attention's
     # memory grows with the square of a clip's length.
     fullest = max(plan, key=lambda indices: clips.frames(indices)[1])
-    # Before the first step, reserve the memory that Adam's two moments will take.
-    copies = 0 if state.counters.applied else 2
+    # Reserve the memory that Adam's two moments and any static gradients will take.
+    copies = (0 if state.counters.applied else 2) + int(state.has_static_gradients)
     moments = [torch.empty_like(x) for x in state.recipe.parameters() for _ in range(copies)]
     # Run up to two micro-batches: from the second on, gradients take memory in the forward pass
     # too.

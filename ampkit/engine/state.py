@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # The counters that give the run's position. `TrainingState.rewind` restores them.
 _POSITION = ("attempted", "applied", "retried", "position", "frames")
+# Kernel launches do not limit a larger model, so static gradients are not worth their memory.
+_MOST_STATIC_BYTES = 2**28
 
 
 class Stateful(Protocol):
@@ -114,6 +116,9 @@ class TrainingState:
         self.optimizers = ObjectiveOptimizers(recipe, config.optimizer)
         self.average = WeightAverage(recipe, config.train.ema_decay)
         self.objectives = self._objectives_by_turn()
+        weights = list(recipe.parameters())
+        is_small = sum(x.nbytes for x in weights) <= _MOST_STATIC_BYTES
+        self.has_static_gradients = weights[0].is_cuda and is_small
         # One for each turn, in the order in which the turns run.
         self.guards = {turn: self._make_guard(turn, precision, group) for turn in self.objectives}
         *earlier, self.last_turn = self.guards
@@ -253,4 +258,5 @@ class TrainingState:
             max_skips_in_a_row=settings.max_skips_in_a_row,
             max_recent_skips=settings.max_recent_skips,
             process_group=group,
+            static_gradients=self.has_static_gradients,
         )

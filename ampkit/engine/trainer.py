@@ -308,6 +308,7 @@ def take_turn(
         torch.autograd.set_detect_anomaly(config.debug.detect_anomaly),
     ):
         closures, number = micro_batches.closures(), state.counters.attempted
+        micro_batches.seed_ahead()
         return guard.step(closures, ids=micro_batches.ids, number=number)
 
 

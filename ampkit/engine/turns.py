@@ -11,7 +11,7 @@ from ampkit.data.seeds import derive_seed, seed_everything
 from ampkit.engine.recipe import Recipe
 from ampkit.errors import UsageError
 from ampkit.guard.optimizers import MAIN
-from ampkit.guard.runner import Closure
+from ampkit.guard.runner import Closure, current_pass
 from ampkit.guard.shared import SharedPass
 from ampkit.loss import Loss
 
@@ -26,6 +26,7 @@ class MicroBatches:
     seeds: Sequence[int]  # One for each batch.
     # The recipe's `shared_forward` on each batch. The turns of a step have one such dict.
     shared: dict[tuple[int, int], SharedPass[Batch]] = field(default_factory=dict)
+    _seeded: list[int] = field(default_factory=list, init=False)  # What `seed_ahead` has set.
 
     @property
     def ids(self) -> list[str]:
@@ -39,14 +40,38 @@ class MicroBatches:
         """Return a function for each batch, which gives the same loss however often it is run."""
         return [partial(self._run, *pair) for pair in zip(self.batches, self.seeds, strict=False)]
 
+    def seed_ahead(self) -> None:
+        """Seed the first closure now. A pass over one batch then has no seeding inside it."""
+        self._seeded[:] = [self._seed_of_turn(self.seeds[0])]
+        seed_everything(self._seeded[0])
+
+    @property
+    def _shares(self) -> bool:
+        return type(self.recipe).shared_forward is not Recipe.shared_forward
+
+    @property
+    def _opens(self) -> bool:
+        """Whether this turn starts with `shared_forward`, and draws the numbers that follow its."""
+        return self._shares and self.turn == next(iter(self.recipe.turns()), MAIN)
+
+    def _seed_of_turn(self, seed: int) -> int:
+        if self._opens:
+            return derive_seed(seed, "shared")
+        return seed if self.turn == MAIN else derive_seed(seed, self.turn)
+
     def _run(self, named: NamedBatch, seed: int) -> Loss:
-        batch = named.batch
-        if type(self.recipe).shared_forward is not Recipe.shared_forward:
-            forward = partial(_seeded_forward, self.recipe, batch, seed)
+        batch, opens, now = named.batch, self._opens, current_pass()
+        if self.turn != MAIN and self.turn not in self.recipe.turns():
+            return Loss.idle()
+        forward = partial(_seeded_forward, self.recipe, batch, seed, self._seeded)
+        if opens and now and now.is_rerun:
+            batch = forward()
+        elif self._shares:
             # Keeping every micro-batch's graph would take the memory that accumulation saves.
             new = SharedPass(forward, keep=len(self.batches) == 1)
             batch = self.shared.setdefault((id(batch), seed), new)()
-        seed_everything(seed if self.turn == MAIN else derive_seed(seed, self.turn))
+        if not opens:
+            _seed_once(self._seeded, self._seed_of_turn(seed))
         loss = turn_loss(self.recipe, self.turn, batch)
         # Look only now, since a loss function may release its own parameters.
         return Loss.idle() if _is_frozen(self.recipe, self.turn) else loss
@@ -101,8 +126,14 @@ def joined_terms(turns: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     return {**turns.get(MAIN, {}), **prefixed}
 
 
-def _seeded_forward(recipe: Recipe, batch: Batch, seed: int) -> Batch:
-    seed_everything(derive_seed(seed, "shared"))
+def _seed_once(seeded: list[int], seed: int) -> None:
+    """Seed the generators, unless that has been done ahead for this call."""
+    if not (seeded and seeded.pop() == seed):
+        seed_everything(seed)
+
+
+def _seeded_forward(recipe: Recipe, batch: Batch, seed: int, seeded: list[int]) -> Batch:
+    _seed_once(seeded, derive_seed(seed, "shared"))
     return with_shared(recipe, batch)
 
 

@@ -5,9 +5,43 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ampkit.torch_private import foreach_mul_, foreach_norm
+from ampkit.torch_private import foreach_copy_, foreach_mul_, foreach_norm
 
 Objectives = Mapping[str, Sequence[Tensor]]  # The parameters of each objective, by its name.
+
+
+class StaticGradients:
+    """A tensor for each parameter that holds its gradient in every step, at one address.
+
+    Backward would add to a gradient that is already there, in a launch for each parameter, and
+    would not show which parameters took no part. So it starts with none, and they are then copied.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}  # By the parameter's place among the step's.
+
+    def collect(self, parameters: Sequence[Tensor]) -> None:
+        """Move each dense gradient into its buffer. A parameter that has none still has none."""
+        owners, buffers, gradients = [], [], []
+        for index, parameter in enumerate(parameters):
+            gradient = parameter.grad
+            if gradient is None or gradient.is_sparse:
+                continue
+            buffer = self._buffers.get(index)
+            if buffer is None or _form(buffer) != _form(gradient):
+                buffer = self._buffers[index] = torch.empty_like(gradient)
+            owners.append(parameter)
+            buffers.append(buffer)
+            gradients.append(gradient)
+        if owners:
+            with torch.no_grad():
+                foreach_copy_(buffers, gradients)
+        for parameter, buffer in zip(owners, buffers, strict=True):
+            parameter.grad = buffer
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:

@@ -18,7 +18,7 @@ from ampkit.guard.exceptions import (
     site,
     summarise,
 )
-from ampkit.guard.gradients import Objectives, gradients_of, multiply, on_device
+from ampkit.guard.gradients import Objectives, StaticGradients, gradients_of, multiply, on_device
 from ampkit.guard.results import NO_FRAMES, Failure, PassNumbers, PassResult, WeightedMeans
 from ampkit.guard.scaler import ScaledTwice, recording_scaled, refuse_scaled_loss
 from ampkit.guard.snapshot import Snapshot
@@ -67,6 +67,7 @@ class Backward:
     call: Callable[[Tensor], object] = Tensor.backward
     adds: bool = False  # Whether to add to the gradients that the parameters already have.
     last: bool = True  # Whether this completes the gradients, which the ranks then average.
+    static: StaticGradients | None = None  # Where the gradients are left, except by a probe.
 
 
 class StepRunner:
@@ -121,7 +122,7 @@ class StepRunner:
         `examine`, further passes find out whether one that looks like a bug is about numbers.
         """
         return self._pass(
-            self.closures, precision, scale, catch_bugs, examine, averaging, self._earlier
+            self.closures, precision, scale, catch_bugs, examine, averaging, is_probe=False
         )
 
     def drop_empty(self, result: PassResult) -> None:
@@ -144,7 +145,8 @@ class StepRunner:
         """Run the step, or other closures, from the start. A scale of None skips backward."""
         self.rewind()
         with true_fp32(self.device):
-            return self._pass(closures or self.closures, precision, scale, True, examine, None, {})
+            chosen = closures or self.closures
+            return self._pass(chosen, precision, scale, True, examine, None, is_probe=True)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._watched, self.device)
@@ -195,8 +197,10 @@ class StepRunner:
         catch_bugs: bool,
         examine: bool,
         averaging: Averaging | None,
-        earlier: Mapping[Tensor, Tensor],
+        *,
+        is_probe: bool,
     ) -> PassResult:
+        earlier = {} if is_probe else self._earlier
         backward, scale = scale is not None, 1.0 if scale is None else scale
         self.drop_gradients()
         weighted = len(closures) > 1 or averaging is not None
@@ -241,6 +245,8 @@ class StepRunner:
             raise NoGradient("The loss depends on none of the optimizer's parameters.")
         if averaging:
             averaging.finish()
+        if self.backward.static and not is_probe:
+            self.backward.static.collect(self.parameters)
         if isinstance(scale, Tensor):
             multiply(gradients_of(self.parameters), scale.reciprocal())
         elif scale != 1:

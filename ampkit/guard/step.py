@@ -20,6 +20,7 @@ from ampkit.guard.ddp.reducer import make_reducer
 from ampkit.guard.faults.diagnosis import Diagnosis
 from ampkit.guard.faults.monitors import HealthMonitor
 from ampkit.guard.faults.policy import FaultPolicy, OnFault
+from ampkit.guard.gradients import StaticGradients
 from ampkit.guard.optimizers import Optimizers
 from ampkit.guard.results import Failure, PassResult
 from ampkit.guard.runner import FP32, Backward, Closure, StepRunner, current_pass
@@ -74,6 +75,8 @@ class StepGuard:
             weights change. It may call `probe`, and may return a changed diagnosis to be logged.
             fp16's routine gradient overflows do not count.
         process_group: The ranks to average over, for a model with equal weights and no DDP.
+        static_gradients: Have `step` give the optimizer its gradients in the same tensors each
+            time, as a CUDA graph needs. They take their memory between steps too.
     """
 
     def __init__(
@@ -94,6 +97,7 @@ class StepGuard:
         max_recent_skips: int = 100,
         on_fault: OnFault | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
+        static_gradients: bool = False,
     ) -> None:
         self._model, self._retry, self._diagnose = model, retry, diagnose
         self.on_fault = on_fault
@@ -137,6 +141,7 @@ class StepGuard:
         )
         self._monitor = HealthMonitor(model, self._optimizers, self._precision)
         self._steps = self._rescues = 0
+        self._static = StaticGradients() if static_gradients else None
         self._accumulating = False  # Whether the parameters hold earlier micro-batches' gradients.
         self._watched_models()  # Register, so that another guard's first step watches this one.
 
@@ -177,6 +182,9 @@ class StepGuard:
         if accelerate and (accelerate.micro_batches > 1 or not accelerate.is_last):
             count, last = accelerate.micro_batches, accelerate.is_last
             backward = replace(backward, call=lambda loss: (loss / count).backward(), last=last)
+        # Earlier micro-batches' gradients must outlive a pass that fails, so they are not static.
+        if backward.last:
+            backward = replace(backward, static=self._static)
         return self._take(self._make_runner(closure, backward), ids, number, update=backward.last)
 
     def backward(

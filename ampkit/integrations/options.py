@@ -13,6 +13,7 @@ def check_options(options: Mapping[str, Any], *, clipping: str) -> None:
         "max_grad_norm": f"Set the trainer's {clipping}",
         "scheduler": "Give it to the trainer",
         "process_group": "The trainer's own ranks are used",
+        "static_gradients": "The trainer keeps the gradients",
     }
     for name in options.keys() & theirs.keys():
         raise TypeError(f"{name} is not the guard's to handle here. {theirs[name]}.")

@@ -5,6 +5,7 @@
 Each CUDA kernel is replaced by a call to the CPU's. So CUDA's autocast table, the optimizers' fused
 paths and autograd's device threads are torch's own, and the values are real. Operations and host
 syncs are counted. TF32, cuDNN's RNNs, the fused LSTM cell and device-side asserts are imitated.
+Operations can be recorded and replayed, as by a CUDA graph.
 Speed, memory limits, streams, NCCL and torch.compile are not simulated.
 
 It must be imported before torch, and cannot be undone. It needs Linux and g++.
@@ -20,9 +21,11 @@ import sys
 import threading
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 
 def _load_runtime():
@@ -60,6 +63,7 @@ syncs = []  # The name of each operation that has made the host wait for the dev
 # How often each ATen operation has run on the device. Views and allocations launch nothing. An RNN
 # of cuDNN's counts once, and once more for each time step, since it launches kernels for each.
 launches = Counter()
+_recordings = []
 
 _CPU = torch.device("cpu")
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -98,6 +102,46 @@ _random_lock = threading.RLock()
 
 class DeviceAssert(BaseException):
     """On a real GPU, the process could do nothing more. So ampkit must not be able to catch it."""
+
+
+class Launch(NamedTuple):
+    """An operation as a CUDA graph would hold it: on fixed memory, with its host values frozen."""
+
+    name: str
+    arguments: Any
+    results: Any
+    run: Callable  # Computes the results again.
+
+    def replay(self):
+        with torch.no_grad():
+            for old, new in zip(tree_leaves(self.results), tree_leaves(self.run()), strict=True):
+                if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+
+@contextmanager
+def recording():
+    """Yield a list that gains each `Launch`, and keeps its tensors as a graph's pool would."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
+def _launched(name, run, *arguments):
+    """Call `run` as one operation. Whatever it is given is read anew at each replay."""
+    results = run(*arguments)
+    if _recordings and name not in _ALLOCATING:
+        # Hold aliases, since autograd copies a gradient that something else refers to.
+        arguments, held = tree_map_only(Tensor, _frozen, (arguments, results))
+        _recordings[-1].append(Launch(name, arguments, held, functools.partial(run, *arguments)))
+    return results
+
+
+def _frozen(x):
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        return _alias_on(x, x.device) if x.is_cuda else x.clone()
 
 
 def _index(device=None):
@@ -209,6 +253,10 @@ def _compute(op, name, args, kwargs):
 def _kernel(op, name, /, *args, **kwargs):
     if name in _VIEWS:
         return op.redispatch(_CPU_KEYS, *args, **kwargs)
+    return _launched(name, functools.partial(_run_on_host, op, name), args, kwargs)
+
+
+def _run_on_host(op, name, args, kwargs):
     with (
         torch._C._DisableTorchDispatch(),
         torch._C._AutoDispatchBelowADInplaceOrView(),
@@ -247,23 +295,33 @@ class _CudnnRnn(torch.autograd.Function):
     @staticmethod
     def forward(ctx, run, steps, train, *tensors):
         launches.update({"cudnn_rnn": 1, "(cudnn time steps)": steps})
-        ctx.steps, ctx.train, ctx.like = steps, train, tensors[0].detach()
-        with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-            copies = (_widen(_alias_on(x.detach(), _CPU)).clone() for x in tensors)
-            ctx.inputs = [x.requires_grad_() for x in copies]
-            with torch.enable_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-                ctx.outputs = run(*ctx.inputs)
-            return _placed_like(ctx.like, ctx.outputs)
+        ctx.steps, ctx.train, like = steps, train, tensors[0].detach()
+        graph = SimpleNamespace()
+
+        def forward(*tensors):
+            with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+                copies = (_widen(_alias_on(x.detach(), _CPU)).clone() for x in tensors)
+                graph.inputs = [x.requires_grad_() for x in copies]
+                without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+                with torch.enable_grad(), without_onednn:
+                    graph.outputs = run(*graph.inputs)
+                return _placed_like(like, graph.outputs)
+
+        def backward(*gradients):
+            with torch._C._DisableTorchDispatch():
+                wide = [_widen(_alias_on(x, _CPU)) for x in gradients]
+                found = torch.autograd.grad(graph.outputs, graph.inputs, wide, retain_graph=True)
+                return _placed_like(like, found)
+
+        ctx.run_backward = backward
+        return _launched("cudnn_rnn", forward, *tensors)
 
     @staticmethod
     def backward(ctx, *gradients):
         if not ctx.train:
             raise RuntimeError("cudnn RNN backward can only be called in training mode")
         launches.update({"cudnn_rnn_backward": 1, "(cudnn time steps)": ctx.steps})
-        with torch._C._DisableTorchDispatch():
-            wide = [_widen(_alias_on(x, _CPU)) for x in gradients]
-            found = torch.autograd.grad(ctx.outputs, ctx.inputs, wide, retain_graph=True)
-            return None, None, None, *_placed_like(ctx.like, found)
+        return None, None, None, *_launched("cudnn_rnn_backward", ctx.run_backward, *gradients)
 
 
 def _placed_like(model, tensors):

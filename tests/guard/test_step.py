@@ -265,3 +265,22 @@ def test_mistakes_are_explained():
         StepGuard(nn.LazyLinear(1), rig.optimizer)
     with pytest.raises(ValueError, match=r"Remove model\.half"):
         StepGuard(rig.model.half(), rig.optimizer)
+
+
+def test_static_gradients_keep_their_addresses_and_change_no_step(device):
+    rigs = [Rig("fp16", device, max_grad_norm=0.1, static_gradients=x) for x in (False, True)]
+    seen = []
+    rigs[1].optimizer.register_step_pre_hook(
+        lambda *_: seen.append([x.grad for x in rigs[1].model.parameters()])
+    )
+    for rig in rigs:
+        torch.manual_seed(1)
+        rig.guard.on_fault = lambda _, rig=rig: rig.guard.probe(lambda: 7 * rig.loss())
+        for closure in (rig.loss, rig.forward_overflow, rig.nan_input, [rig.loss, rig.loss]):
+            rig.guard.step(closure)
+        rig.guard.step(lambda rig=rig: rig.model[0](rig.x).float().mean())
+        assert all(x.grad is None for x in rig.model.parameters())
+    torch.testing.assert_close(*(list(x.model.parameters()) for x in rigs), rtol=0, atol=0)
+    assert len(seen) == 4
+    assert all(step[0] is seen[0][0] for step in seen)
+    assert [x is None for x in seen[-1]] == [False] * 2 + [True] * 4
