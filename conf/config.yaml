@@ -22,6 +22,9 @@ data:
   cache: null
   encoding: null
   batch_size: null
+  gpu_frame_kb: null
+  gpu_most_frames: null
+  gpu_most_epochs: null
   exclude: []
   valid: []
   workers: null

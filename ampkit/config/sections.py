@@ -38,6 +38,10 @@ class DataConfig:
     workers: Whole | None
     prepare_workers: Count | None
     batch_size: Count | None = field(default=None, kw_only=True)
+    # With these, a new run on a GPU fits the default `batch_frames` to that GPU.
+    gpu_frame_kb: Positive | None = field(default=None, kw_only=True)
+    gpu_most_frames: Count | None = field(default=None, kw_only=True)
+    gpu_most_epochs: Positive | None = field(default=None, kw_only=True)
 
     def check_batch(self, least: int, unit: str) -> None:
         """Catch a batch size that was meant as a number of clips."""

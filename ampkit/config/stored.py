@@ -86,6 +86,9 @@ def check_same_job(stored: Values, job: RunConfig, overridden: Collection[str], 
     stretched = steps == before["train.max_steps"] or "scheduler.steps" not in overridden
     if stretched and steps > after["scheduler.steps"]:
         del before["scheduler.steps"]
+    for key in _worked_out(job):
+        if key not in overridden:
+            before.pop(key, None)
     for key, value in after.items():
         # A job that fine-tunes takes its parent's settings wherever the sweep gives none.
         inherited = after["init_from"] and not is_within(key, overridden)
@@ -98,6 +101,14 @@ def check_same_job(stored: Values, job: RunConfig, overridden: Collection[str], 
                 f"{run}: holds a job of an earlier sweep, which had {key}={before[key]} and not "
                 f"{value}. Give this sweep another run folder."
             )
+
+
+def _worked_out(job: RunConfig) -> list[str]:
+    """Name the keys of the batch that a run may set for itself, from its GPU or its items."""
+    keys = ["data.batch_size"] if isinstance(job, OwnConfig) else []
+    if job.data.gpu_frame_kb and job.device != "cpu":
+        keys += ["data.batch_frames", "train.accumulate"]
+    return keys
 
 
 def _compared(stored: Values, config: RunConfig) -> tuple[Values, Values]:

@@ -38,7 +38,9 @@ from ampkit.engine.run_dir import RunDir
 from ampkit.engine.settings import (
     Precedence,
     fitted_to_corpus,
+    fitted_to_gpu,
     print_settings,
+    room_on_gpu,
     with_stretched_schedule,
 )
 from ampkit.engine.state import TrainingState
@@ -79,6 +81,8 @@ def train(
 
     recipe = _make_recipe(kind, config, checkpoint, parent)
     clips, valid = load_splits(recipe.to(device))
+    if not checkpoint:
+        config = fitted_to_gpu(config, clips, given or {}, ranks.size, room_on_gpu(recipe))
     config = recipe.config = fitted_to_corpus(
         config, clips, given or {}, ranks.size, is_new=not checkpoint
     )

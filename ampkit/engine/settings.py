@@ -7,6 +7,10 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
+from torch import nn
+
+from ampkit.config.schema import is_within
 from ampkit.config.sections import OwnConfig, RunConfig
 from ampkit.data.dataset import SizedDataset
 from ampkit.data.loader import training_plan
@@ -20,6 +24,11 @@ Precedence = Mapping[str, int]
 
 _BATCH_OF_LONG_ITEMS = 8
 _COUNTED_ITEMS = 100_000  # The steps of further epochs are estimated from those of this many items.
+# A user who sets any of these has a batch in mind, or a model whose memory is not known.
+_OWN_BATCH = ("data.batch_frames", "data.batch_size", "train.accumulate", "model")
+# Besides a batch, a GPU holds CUDA's context, and the weights with their gradients (twice, when
+# those are static), Adam's two moments, the weight average and the guard's snapshot.
+_CONTEXT_BYTES, _COPIES_OF_WEIGHTS = 10**9, 7
 
 
 def with_stretched_schedule(config: RunConfig) -> RunConfig:
@@ -34,6 +43,46 @@ def with_stretched_schedule(config: RunConfig) -> RunConfig:
         message = "The learning-rate schedule is stretched from %d steps to train.max_steps, %d."
         log.info(message, schedule.steps, steps)
     return replace(config, scheduler=replace(schedule, steps=steps))
+
+
+def room_on_gpu(model: nn.Module) -> int | None:
+    """Return the bytes that the model's GPU has for a batch, or None if it is not on a GPU."""
+    weights = list(model.parameters())
+    if not (weights and weights[0].is_cuda):
+        return None
+    total = torch.cuda.get_device_properties(weights[0].device).total_memory
+    return total - _CONTEXT_BYTES - _COPIES_OF_WEIGHTS * sum(x.nbytes for x in weights)
+
+
+def fitted_to_gpu(
+    config: RunConfig, clips: SizedDataset, given: Precedence, ranks: int, room: int | None
+) -> RunConfig:
+    """Fit a new run's default batch to a GPU with `room` bytes for it.
+
+    A batch that would not fit is split, and the step keeps its frames. A small one leaves a GPU
+    idle, so it is doubled, but only on a corpus that is large enough to fill the same steps without
+    more epochs than the defaults were tuned with. The learning rate stays as it is.
+    """
+    data, train = config.data, config.train
+    is_chosen = data.batch_size or any(is_within(key, _OWN_BATCH) for key in given)
+    if room is None or data.gpu_frame_kb is None or is_chosen:
+        return config
+    frames, accumulate = data.batch_frames, train.accumulate
+    fitting = room / (1000 * data.gpu_frame_kb)
+    # A batch holds at least one item, so splitting further would save nothing.
+    while frames > fitting and frames // 2 >= max(clips.lengths):
+        frames, accumulate = frames // 2, 2 * accumulate
+    # With a number of epochs, a larger batch would mean fewer steps.
+    if data.gpu_most_frames and data.gpu_most_epochs and train.max_epochs is None:
+        batches = config.scheduler.steps * accumulate * ranks
+        filling = data.gpu_most_epochs * sum(clips.lengths) / batches
+        while 2 * frames <= min(fitting, filling, data.gpu_most_frames):
+            frames *= 2
+    if frames != data.batch_frames:
+        message = "For this GPU: data.batch_frames=%d train.accumulate=%d, in place of %d and %d."
+        log.info(message, frames, accumulate, data.batch_frames, train.accumulate)
+    data, train = replace(data, batch_frames=frames), replace(train, accumulate=accumulate)
+    return replace(config, data=data, train=train)
 
 
 def fitted_to_corpus(

@@ -4,3 +4,4 @@ model:
   width: 256
 data:
   batch_frames: 20000
+  gpu_frame_kb: 100

@@ -4,3 +4,6 @@ model:
   width: 128
 data:
   batch_frames: 3200
+  gpu_frame_kb: 75
+  gpu_most_frames: 6400
+  gpu_most_epochs: 55

@@ -21,6 +21,7 @@ loss:
 
 data:
   batch_frames: 24000
+  gpu_frame_kb: 510
 
 train:
   max_steps: 150000

@@ -21,6 +21,9 @@ loss:
 
 data:
   batch_frames: ${corpus_or_demo:3600,1000}
+  gpu_frame_kb: 100
+  gpu_most_frames: 14400
+  gpu_most_epochs: 125
 
 train:
   max_steps: ${corpus_or_demo:10000,300}

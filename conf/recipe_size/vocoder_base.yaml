@@ -14,6 +14,7 @@ loss:
 data:
   crop_frames: 64
   batch_frames: 2048
+  gpu_frame_kb: 780
 
 train:
   max_steps: 200000

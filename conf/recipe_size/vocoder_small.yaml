@@ -14,6 +14,9 @@ loss:
 data:
   crop_frames: 40
   batch_frames: 320
+  gpu_frame_kb: 360
+  gpu_most_frames: 1280
+  gpu_most_epochs: 30
 
 train:
   max_steps: 7000
