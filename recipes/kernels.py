@@ -8,6 +8,7 @@ keeps an element's old value is compiled to masked stores, which are slow on AMD
 
 import ctypes
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -15,12 +16,15 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
+from numba.core import event
 from numba.extending import intrinsic, is_jitted
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ampkit.flags import Flag
 from ampkit.torch_private import c_interface
+
+_logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -35,6 +39,24 @@ _in_task = Flag("in_task")
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _torch = c_interface()
 _torch.torch_parallel_for.argtypes = [*[ctypes.c_int64] * 3, _Task, ctypes.c_void_p]
+
+
+class _Notice(event.Listener):
+    """Explains the pause, the first time that a kernel is not found on disk."""
+
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        module = started.data["dispatcher"].py_func.__module__
+        if str(module).startswith("ampkit.") and not self.given:
+            self.given = True
+            _logger.info("Compiling CPU kernels, which takes under a minute. Later runs reuse them.")
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 def kernel(function: F) -> F:
