@@ -98,10 +98,7 @@ def _rows(name: str, precision: str, folder: Path) -> Iterator[tuple[str, Count]
     def count(workload: Workload, make_step: MakeStep) -> Count:
         if name.startswith("tacotron2"):
             return count_frames(workload, make_step)
-        # The singing head works in chunks of frames, so its count needs the whole batch.
-        clips, frames = workload.gpu_size
-        size = (clips if name == "mdn_svs" else 1, frames)
-        return count_step(make_step(workload.batch(size, CUDA)))
+        return count_step(make_step(workload.batch((1, workload.gpu_size[1]), CUDA)))
 
     yield workload.peer, count(workload, theirs(workload, precision, folder))
     yield "ampkit", count(workload, ours(workload, precision))
