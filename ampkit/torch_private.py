@@ -22,6 +22,9 @@ weight_norm = torch._weight_norm
 # Returns a list's elements end to end. For one contiguous tensor, that is a view and not a copy.
 flatten_tensors = torch._utils._flatten_dense_tensors
 
+# (gradient, output, dim, dtype), in one launch.
+softmax_backward = torch._softmax_backward_data
+
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the module's own dict of buffers. Unlike `named_buffers`, it has those set to None."""

@@ -127,10 +127,10 @@ class MelScaler(nn.Module):
     def restore(self, mel: Tensor) -> Tensor:
         return mel * self.std + self.mean
 
-    def as_image(self, mel: Tensor) -> Tensor:
-        """Map a normalised mel to about 0 for silence and 1 for full scale."""
+    def to_image(self) -> tuple[Tensor, float]:
+        """Return the offset and scale that map normalised silence to 0, and full scale to 1."""
         span = _LOUDEST - self._silence
-        return torch.add((self.mean - self._silence) / span, mel, alpha=self.std / span)
+        return (self.mean - self._silence) / span, self.std / span
 
 
 def prepare(

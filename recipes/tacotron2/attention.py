@@ -9,7 +9,10 @@ from ampkit.numerics import fp32_island
 from ampkit.numerics.islands import autocast_off, matmul_dtype
 from ampkit.precision.execution import on_plain_path
 from ampkit.recipes.tacotron2.config import ModelConfig
-from ampkit.recipes.tacotron2.fused import AttentionLoop, update_cell
+from ampkit.recipes.tacotron2.fused.attention import AttentionLoop
+from ampkit.recipes.tacotron2.fused.cpu.attention import CpuAttentionLoop
+from ampkit.recipes.tacotron2.fused.cpu.common import suits_kernels
+from ampkit.recipes.tacotron2.fused.lstm import update_cell
 
 _LOCATION_FILTERS = 32
 
@@ -89,11 +92,12 @@ class Aligner(nn.Module):
             return torch.cat([context, output], dim=-1), weights
         attention, dtype = self.attention, matmul_dtype(self.feedback, frames.device)
         input_gates = self.feed(frames)
+        loop = CpuAttentionLoop if suits_kernels(encoded) else AttentionLoop
         with autocast_off():
             # The two location layers have no activation between them, so fold them into one.
-            # fused.py explains the factors of 2.
+            # `Layers` explains the factors of 2.
             location = attention.location.weight @ attention.filters.weight.flatten(1)
-            return AttentionLoop.apply(
+            return loop.apply(
                 input_gates.to(dtype),
                 self.feedback.weight.to(dtype),
                 2 * attention.query.weight,
@@ -101,7 +105,7 @@ class Aligner(nn.Module):
                 2 * attention.energy.weight[0],
                 memory.values,
                 2 * memory.keys,
-                memory.mask_bias.flatten(),
+                memory.mask_bias,
             )
 
     def memory(self, encoded: Tensor, mask: Tensor) -> Memory:

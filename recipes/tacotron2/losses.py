@@ -1,8 +1,7 @@
 """Tacotron 2's loss terms, unweighted. Each is computed in fp32 and ignores padding."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,14 +9,21 @@ from torch.nn import functional
 
 from ampkit.data.dataset import Batch
 from ampkit.numerics import fp32_island, gaussian_kl
+from ampkit.precision.execution import on_plain_path
 from ampkit.recipes.tacotron2.config import LossConfig
+from ampkit.recipes.tacotron2.fused.cpu.common import suits_kernels
+from ampkit.recipes.tacotron2.fused.cpu.mel_losses import (
+    SSIM_C1,
+    SSIM_C2,
+    SSIM_STRIDE,
+    SSIM_WINDOW,
+    CpuMelLosses,
+)
 from ampkit.recipes.tacotron2.layers import length_mask
 from ampkit.recipes.tacotron2.model import OVERRUN, Prediction, Tacotron2, steps_for
 from ampkit.speech.dataset import MelScaler
 
-_BLOCK = 4
-_HALVES = slice(None, -1), slice(1, None)
-_STABILISERS = 0.01**2, 0.03**2  # SSIM's C1 and C2, for values from 0 to 1.
+_MEL_LOSSES = ("mel", "diff", "ssim")
 
 
 @fp32_island
@@ -28,12 +34,8 @@ def loss_terms(
     target, frames, symbols = batch["mel"], batch["mel_lengths"], batch["text_lengths"]
     steps = steps_for(frames, model.r)
     alignments = [(out.alignment, steps)]
+    of_mels = _mel_terms({"decoder": out.decoder, "postnet": out.postnet}, batch, scaler, config)
     terms: dict[str, Callable[[], Tensor]] = {}
-    for name, mel in (("decoder", out.decoder), ("postnet", out.postnet)):
-        error = mel - target
-        terms[f"{name}_mel"] = functools.partial(mean_absolute, error, frames)
-        terms[f"{name}_diff"] = functools.partial(_differential, error, frames)
-        terms[f"{name}_ssim"] = functools.partial(_ssim, mel, target, frames, scaler)
     terms["stop"] = lambda: _stop(out.stop, steps, config.stop_emphasis)
     coarse, posterior = out.coarse, out.posterior
     if coarse is not None:
@@ -51,26 +53,29 @@ def loss_terms(
     if posterior is not None:
         # Divide by the number of frames, as the reconstruction terms do.
         terms["prosody_kl"] = lambda: gaussian_kl(*posterior, 0.0, 0.0).sum() / frames.sum()
-    return {name: term() for name, term in terms.items() if getattr(config, name)}
+    return of_mels | {name: term() for name, term in terms.items() if getattr(config, name)}
 
 
 @fp32_island
 def ssim_loss(predicted: Tensor, target: Tensor, lengths: Tensor) -> Tensor:
-    """Return 1 - SSIM, over the windows of (B, T, bins) that lie wholly within `lengths`.
+    """Return 1 - SSIM, over the windows of (..., B, T, bins) that lie wholly within `lengths`.
 
     The usual code computes E[x²] - E[x]² with convolutions. In half precision or TF32, its error
     is many times SSIM's stabiliser, and the denominator can reach 0. Here every value is centred
-    before it is squared, and there is no matmul.
-
-    Windows are uniform, 8 × 8, with a stride of 4. Each is therefore four 4 × 4 blocks, and its
-    variance is the mean of the blocks' variances plus the variance of their means.
+    before it is squared, and there is no matmul. Windows are uniform, 8 × 8, with a stride of 4.
     """
-    x, y = _centre(predicted), _centre(target)
-    c1, c2 = _STABILISERS
-    luminance = (2 * x.mean * y.mean + c1) / (x.mean.square() + y.mean.square() + c1)
-    structure = (2 * _covariance(x, y) + c2) / (_covariance(x, x) + _covariance(y, y) + c2)
-    real = length_mask(lengths // _BLOCK - 1, luminance.shape[1])
-    return ((1 - luminance * structure).mean(dim=-1) * real).sum() / real.sum().clamp_min(1)
+    # 2 cov(x, y) is var(x) + var(y) - var(x - y), and likewise for the product of the means.
+    images = torch.stack([predicted, target.expand_as(predicted), predicted - target])
+    if images.shape[-2] < SSIM_WINDOW:
+        images = functional.pad(images, (0, 0, 0, SSIM_WINDOW - images.shape[-2]))
+    windows = images.unfold(-2, SSIM_WINDOW, SSIM_STRIDE).unfold(-2, SSIM_WINDOW, SSIM_STRIDE)
+    var, mean = torch.var_mean(windows, dim=(-2, -1), correction=0)
+    x, y, error = torch.stack([mean * mean, var], dim=1)
+    luminance, structure = (
+        1 - gap / (both + stabiliser)
+        for gap, both, stabiliser in zip(error, x + y, (SSIM_C1, SSIM_C2), strict=True)
+    )
+    return masked_mean((1 - luminance * structure).mean(dim=-1), lengths // SSIM_STRIDE - 1)
 
 
 def align_error(alignment: Tensor, steps: Tensor) -> Tensor:
@@ -79,49 +84,42 @@ def align_error(alignment: Tensor, steps: Tensor) -> Tensor:
 
 
 def masked_mean(values: Tensor, lengths: Tensor) -> Tensor:
-    """Average (B, T) over the positions within `lengths`."""
-    real = length_mask(lengths, values.shape[1])
-    return torch.where(real, values, 0.0).sum() / real.sum().clamp_min(1)
+    """Average (..., B, T) over the positions within `lengths`."""
+    real = length_mask(lengths, values.shape[-1])
+    return torch.where(real, values, 0.0).sum((-2, -1)) / real.sum().clamp_min(1)
 
 
 def mean_absolute(error: Tensor, lengths: Tensor) -> Tensor:
     return masked_mean(error.abs().mean(dim=-1), lengths)
 
 
-class _Centred(NamedTuple):
-    mean: Tensor  # Each window's mean.
-    blocks: Tensor  # The four blocks' means, minus the window's.
-    cells: Tensor  # The values, minus their block's mean.
-
-
-def _centre(image: Tensor) -> _Centred:
-    batch, frames, bins = image.shape
-    image = functional.pad(image, (0, 0, 0, max(frames - frames % _BLOCK, 2 * _BLOCK) - frames))
-    # Put the position within a block first: summing whole planes is far faster than runs of 4.
-    cells = image.reshape(batch, -1, _BLOCK, bins // _BLOCK, _BLOCK).permute(2, 4, 0, 1, 3)
-    cells = cells.flatten(0, 1).contiguous()
-    means = cells.mean(dim=0)
-    blocks = _windows(means)
-    mean = blocks.mean(dim=0)
-    return _Centred(mean, blocks - mean, cells - means)
-
-
-def _covariance(x: _Centred, y: _Centred) -> Tensor:
-    return (_windows((x.cells * y.cells).mean(dim=0)) + x.blocks * y.blocks).mean(dim=0)
-
-
-def _windows(blocks: Tensor) -> Tensor:
-    """Stack the four blocks of each window."""
-    return torch.stack([blocks[:, rows, columns] for rows in _HALVES for columns in _HALVES])
-
-
-def _differential(error: Tensor, frames: Tensor) -> Tensor:
-    """The error in how the spectrum changes from frame to frame."""
-    return mean_absolute(error.diff(dim=1), frames - 1)
-
-
-def _ssim(mel: Tensor, target: Tensor, frames: Tensor, scaler: MelScaler) -> Tensor:
-    return ssim_loss(scaler.as_image(mel), scaler.as_image(target), frames)
+def _mel_terms(
+    mels: dict[str, Tensor], batch: Batch, scaler: MelScaler, config: LossConfig
+) -> dict[str, Tensor]:
+    """Return each mel's error, the error in its change from frame to frame, and 1 - SSIM."""
+    target, frames, (offset, scale) = batch["mel"], batch["mel_lengths"], scaler.to_image()
+    wanted = {
+        f"{name}_{kind}": (kind, index)
+        for index, name in enumerate(mels)
+        for kind in _MEL_LOSSES
+        if getattr(config, f"{name}_{kind}")
+    }
+    values: dict[str, Sequence[Tensor]]
+    if suits_kernels(target) and not on_plain_path():
+        each = (CpuMelLosses.apply(mel, target, frames, offset, scale) for mel in mels.values())
+        values = dict(zip(_MEL_LOSSES, zip(*each, strict=True), strict=True))
+    else:
+        # Stack the mels, so that each operation is launched once.
+        stacked = torch.stack(list(mels.values()))
+        error, as_image = stacked - target, functools.partial(offset.add, alpha=scale)
+        losses: dict[str, Callable[[], Tensor]] = {
+            "mel": lambda: mean_absolute(error, frames),
+            "diff": lambda: mean_absolute(error.diff(dim=-2), frames - 1),
+            "ssim": lambda: ssim_loss(as_image(stacked), as_image(target), frames),
+        }
+        kinds = dict.fromkeys(kind for kind, _ in wanted.values())
+        values = {kind: losses[kind]().unbind() for kind in kinds}
+    return {name: values[kind][index] for name, (kind, index) in wanted.items()}
 
 
 def _stop(logits: Tensor, steps: Tensor, emphasis: float) -> Tensor:

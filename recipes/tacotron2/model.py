@@ -9,8 +9,9 @@ from ampkit.data.dataset import Batch
 from ampkit.numerics import fp32_island, masked_moments
 from ampkit.recipes.tacotron2.attention import Aligner, AlignerState, Memory
 from ampkit.recipes.tacotron2.config import ModelConfig
-from ampkit.recipes.tacotron2.fused import Lstm
-from ampkit.recipes.tacotron2.layers import Convolutions, Prenet, dropout, length_mask
+from ampkit.recipes.tacotron2.dropout import dropout
+from ampkit.recipes.tacotron2.fused.lstm import Lstm
+from ampkit.recipes.tacotron2.layers import Convolutions, Prenet, length_mask
 from ampkit.recipes.tacotron2.window import AttentionWindow
 
 _CONVOLUTIONS = 3
@@ -157,7 +158,7 @@ class Generated(NamedTuple):
 
 def steps_for(frames: Tensor, r: int) -> Tensor:
     """Return the number of decoder steps that cover `frames`."""
-    return (frames + r - 1) // r
+    return (frames + (r - 1)) // r
 
 
 class Tacotron2(nn.Module):

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ampkit.audio.mel import PRESETS, MelPreset
 from ampkit.data.dataset import Batch, SizedDataset
@@ -29,11 +30,14 @@ if TYPE_CHECKING:
 
 __all__ = ["SpeechRecipe", "corpus_report"]  # The parts that recipes/__init__.py names.
 
+_SCHEDULED = ("ddc_attention", "prosody_kl")  # The terms whose weights depend on the step.
+
 
 class SpeechRecipe(Recipe):
     """Trains Tacotron 2 on a corpus of audio and transcripts."""
 
     config: Tacotron2Config
+    scheduled_weights: Tensor
     metric_names = METRICS
     export_formats = ("mels",)
     sample_files = ("recording.wav", "predicted.wav", "sentence_*.wav")
@@ -48,6 +52,8 @@ class SpeechRecipe(Recipe):
         self.tacotron = Tacotron2(*sizes, config.model)
         self.scaler = MelScaler(prepared["mel"], preset.floor)
         self.voice = Voice(self.tacotron, self.scaler, vocabulary, preset)
+        # These are in a tensor, since a CUDA graph would keep the first value of a Python number.
+        self.register_buffer("scheduled_weights", torch.zeros(len(_SCHEDULED)), persistent=False)
         self.set_step(0)
 
     @classmethod
@@ -85,25 +91,22 @@ class SpeechRecipe(Recipe):
         return {"stop": self.tacotron.stop}
 
     def set_step(self, applied: int) -> None:
-        self.tacotron.r = self.config.model.r_at(applied)
-        # Turn the DDC term off after `ddc_steps`: it helps the main decoder to align early on, but
-        # later blurs its attention.
-        self._term_factors = {
-            "ddc_attention": float(applied < self.config.loss.ddc_steps),
-            "prosody_kl": min((applied + 1) / self.config.loss.kl_warmup, 1.0),
-        }
+        model, loss, (ddc, kl) = self.tacotron, self.config.loss, self.scheduled_weights
+        model.r = self.config.model.r_at(applied)
+        if model.coarse is not None:
+            # Turn the DDC term off after `ddc_steps`: it helps the main decoder to align early on,
+            # but later blurs its attention.
+            ddc.fill_(loss.ddc_attention if applied < loss.ddc_steps else 0.0)
+        if model.prosody is not None:
+            kl.fill_(loss.prosody_kl * min((applied + 1) / loss.kl_warmup, 1.0))
 
     def loss(self, batch: Batch) -> Loss:
-        model, weights, frames = self.tacotron, self.config.loss, batch["mel_lengths"]
+        model, settings, frames = self.tacotron, self.config.loss, batch["mel_lengths"]
         target = self.scaler.normalise(batch["mel"])
         out = model(batch, target)
-        terms = loss_terms(model, out, batch | {"mel": target}, self.scaler, weights)
-        terms = {name: getattr(weights, name) * term for name, term in terms.items()}
-        terms |= {
-            name: factor * terms[name]
-            for name, factor in self._term_factors.items()
-            if name in terms
-        }
+        terms = loss_terms(model, out, batch | {"mel": target}, self.scaler, settings)
+        weights = vars(settings) | dict(zip(_SCHEDULED, self.scheduled_weights, strict=True))
+        terms = {name: weights[name] * term for name, term in terms.items()}
         error = align_error(out.alignment.detach(), steps_for(frames, model.r))
         return Loss(terms, frames.sum(), {"curves": {"align_error": error, "r": model.r}})
 

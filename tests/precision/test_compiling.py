@@ -54,11 +54,13 @@ def test_one_compiled_mdn_loss_equals_the_plain_one_at_any_length(device):
 @pytest.mark.slow
 def test_one_compiled_decoder_step_equals_the_plain_one_at_any_size(device):
     allow_tf32(device, False)
-    aligner = make_recipe().tacotron.decoder.aligner.to(device)
+    # In any other dtype, a CPU would run its own kernels.
+    dtype = torch.float64 if str(device) == "cpu" else torch.float32
+    aligner = make_recipe().tacotron.decoder.aligner.to(device, dtype)
     for clips, symbols in ((3, 11), (7, 13)):
         mask = torch.arange(symbols) < torch.arange(clips)[:, None] + 5
-        inputs = [torch.randn(4, clips, 8), torch.randn(clips, symbols, 8), mask]
-        inputs = [x.to(device) for x in inputs]
+        inputs = [torch.randn(4, clips, 8), torch.randn(clips, symbols, 8)]
+        inputs = [*(x.to(device, dtype) for x in inputs), mask.to(device)]
         assert_compiled_equals_plain(aligner, lambda x=inputs: aligner(*x))
         # Forward and backward, and backward for step 0, whose rows torch tells by their offset.
         assert counters["stats"]["unique_graphs"] in (2, 3)

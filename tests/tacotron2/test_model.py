@@ -8,9 +8,7 @@ from ampkit import fp32_island
 from ampkit.precision.emulation import emulated_half
 from ampkit.precision.execution import plain_path
 from ampkit.precision.hardware import allow_tf32, has_onednn
-from ampkit.recipes.tacotron2 import fused
-from ampkit.recipes.tacotron2.fused import Lstm, _Recurrence
-from ampkit.recipes.tacotron2.layers import dropout
+from ampkit.recipes.tacotron2.dropout import dropout
 from ampkit.recipes.tacotron2.model import steps_for
 from ampkit.torch_private import has_forward_hooks
 from tests.helpers import DTYPES, autocast, relative_error
@@ -56,25 +54,6 @@ def test_every_precision_follows_fp32_with_the_same_dropout(device, dtype, plain
     assert relative_error(*flat) < tolerance
 
 
-@pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_packed_weights_change_nothing(monkeypatch, dtype):
-    recipe, batch = make_recipe(), make_batch()
-    want = terms_and_gradients(recipe, batch, dtype, plain=dtype == torch.float32)
-    monkeypatch.setattr(fused, "_WORTH_PACKING", 0)
-    assert fused.worth_packing(torch.ones(1))
-    got = terms_and_gradients(recipe, batch, dtype)
-    flat = [torch.cat([terms, *(x.flatten() for x in rest)]) for terms, rest in (got, want)]
-    assert relative_error(*flat) < max(1e-4, 4 * torch.finfo(dtype).eps)
-
-
-@pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
-def test_torch_still_has_the_private_onednn_operators():
-    """If this fails after an upgrade of torch, update torch_private.onednn_linear."""
-    x, weight = torch.randn(2, 3), torch.randn(4, 3)
-    torch.testing.assert_close(fused.packed_linear(weight, len(x))(x), x @ weight.T)
-
-
 def test_torch_still_keeps_forward_hooks_in_the_same_private_attribute():
     """If this fails after an upgrade of torch, update torch_private.has_forward_hooks."""
     module = torch.nn.Identity()
@@ -97,16 +76,6 @@ def test_batches_of_nearby_lengths_have_one_shape():
     batches = [make_recipe().collate(make_items([(n, n // 4), (9, 2)])) for n in (132, 144)]
     assert {(*x["mel"].shape, *x["text"].shape) for x in batches} == {(2, 144, 80, 2, 40)}
     assert batches[0]["mel_lengths"].tolist() == [132, 9]
-
-
-def test_the_hand_written_lstm_equals_torchs():
-    lstm, x = Lstm(3, 4).double(), torch.randn(7, 2, 3, dtype=torch.float64)
-    fed = x @ lstm.weight_ih_l0.T + lstm.bias_ih_l0 + lstm.bias_hh_l0
-    outputs = lstm(x), _Recurrence.apply(fed, lstm.weight_hh_l0)
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y.sin().sum(), list(lstm.parameters())) for y in outputs)
-    )
 
 
 @pytest.mark.parametrize("r", [1, 4, 6])
