@@ -7,6 +7,7 @@ keeps an element's old value is compiled to masked stores, which are slow on AMD
 """
 
 import ctypes
+import functools
 import hashlib
 import logging
 from collections.abc import Callable
@@ -33,7 +34,7 @@ f32 = np.float32
 
 # "contract" allows fused multiply-adds and nothing else. Division by 0 gives inf, as in torch.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
-_VERSION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+
 
 _in_task = Flag("in_task")
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
@@ -50,7 +51,7 @@ class _Notice(event.Listener):
         module = started.data["dispatcher"].py_func.__module__
         if str(module).startswith("ampkit.") and not self.given:
             self.given = True
-            _logger.info("Compiling CPU kernels, which takes under a minute. Later runs reuse them.")
+            _logger.info("Compiling CPU kernels, which takes under a minute. They are then kept.")
 
     def on_end(self, _: Any) -> None:
         pass
@@ -61,12 +62,19 @@ event.register("numba:compile", _Notice())
 
 def kernel(function: F) -> F:
     """Compile a function at its first call, and keep the machine code on disk for later runs."""
-    # numba notices a change only in a kernel's own file, so put this file's hash in its name.
-    function.__qualname__ += f"_{_VERSION}"
+    # numba notices a change only in a kernel's own file, and not in those of the functions that it
+    # calls. So the name under which it is kept has a hash of this file and of the kernel's folder.
+    function.__qualname__ += f"_{_version(Path(function.__code__.co_filename).parent)}"
     try:
         return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
         return cast(F, numba.njit(**_OPTIONS)(function))
+
+
+@functools.cache
+def _version(folder: Path) -> str:
+    sources = [Path(__file__), *sorted(folder.glob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 
 
 def compile_now(function: Any, types: str) -> None:

@@ -119,10 +119,8 @@ class Tiles(NamedTuple):
         return [x.unflatten(0, (count, -1)).numpy() for x in filled]
 
 
-def convolve_tiles(x: Tensor, weight: Tensor, reads: Tensor, writes: Tensor) -> Tensor:
-    places = torch.full((TILE_OUTPUTS[weight.shape[2]] * reads.shape[1],), ZEROS)
-    places[writes] = torch.arange(len(writes))
-    tiles = Tiles(reads.T.contiguous(), places.view(-1, reads.shape[1]).T.contiguous())
+def convolve_tiles(x: Tensor, weight: Tensor, tiles: Tiles) -> Tensor:
+    """Convolve under autograd, with no bias and no activation."""
     return _Winograd.apply(x, weight, tiles)
 
 

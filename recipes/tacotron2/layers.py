@@ -13,7 +13,7 @@ from ampkit.numerics.islands import matmul_dtype
 from ampkit.precision.execution import on_plain_path
 from ampkit.recipes.tacotron2.dropout import dropout
 from ampkit.recipes.tacotron2.fused.norm import Activation, Rows, norm_layer
-from ampkit.recipes.winograd import TILE_OUTPUTS, ZEROS, convolve_tiles, suits_tiles
+from ampkit.recipes.winograd import TILE_OUTPUTS, ZEROS, Tiles, convolve_tiles, suits_tiles
 from ampkit.torch_private import has_forward_hooks
 
 _KERNEL_SIZE = 5
@@ -95,12 +95,8 @@ class _Convolution(nn.Conv1d):
 
     def _by_winograd(self, input: Tensor) -> Tensor:
         (batch, _, frames), hop = input.shape, TILE_OUTPUTS[_KERNEL_SIZE]
-        clips, times, tiles = torch.arange(batch)[:, None], torch.arange(frames), -(-frames // hop)
-        read = (
-            torch.arange(hop + _KERNEL_SIZE - 1)[:, None, None] - _KERNEL_SIZE // 2 + times[::hop]
-        )
-        reads = torch.where((read >= 0) & (read < frames), clips * frames + read, ZEROS)
-        rows = input.mT.flatten(0, 1)
-        writes = (times % hop * batch + clips) * tiles + times // hop
-        outputs = convolve_tiles(rows, self.weight, reads.flatten(1), writes.flatten())
-        return outputs.view(batch, frames, -1).mT
+        reach, starts = _KERNEL_SIZE // 2, frames * torch.arange(batch)[:, None, None]
+        times = torch.arange(0, frames, hop)[:, None] + torch.arange(-reach, hop + reach)
+        reads = torch.where((times >= 0) & (times < frames), starts + times, ZEROS).flatten(0, 1)
+        tiles = Tiles(reads, reads[:, reach:-reach].contiguous())
+        return convolve_tiles(input.mT.flatten(0, 1), self.weight, tiles).view(batch, frames, -1).mT

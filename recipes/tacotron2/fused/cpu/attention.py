@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ampkit.precision.memory import scratch
-from ampkit.recipes.kernels import Floats, exp, f32
-from ampkit.recipes.tacotron2.fused.cpu.common import arrays, dot, helper, kernel, sigmoid
+from ampkit.recipes.kernels import Floats, exp, f32, kernel
+from ampkit.recipes.tacotron2.fused.cpu.common import arrays, dot, helper, sigmoid
 from ampkit.recipes.tacotron2.fused.cpu.loops import gates_for_loop, run_backward, run_forward
 from ampkit.recipes.tacotron2.fused.cpu.lstm import cell_backward, cell_forward
 from ampkit.recipes.tacotron2.fused.cpu.matmul import LANES, add_product, pack

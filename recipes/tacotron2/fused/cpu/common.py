@@ -1,30 +1,19 @@
 """What these kernels share: how they are compiled, when they apply, and scalar functions."""
 
-import hashlib
-from pathlib import Path
 from typing import Any, cast
 
 import numba
 import torch
 from torch import Tensor
 
-from ampkit.recipes import kernels
 from ampkit.recipes.kernels import F, Floats, exp, f32, inlined
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
-_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:8]
 _HELPER: dict[str, Any] = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
-
-
-def kernel(function: F) -> F:
-    """Compile and cache a kernel. It may call other files', so its cache depends on them all."""
-    function.__qualname__ += f"_{_VERSION}"
-    return kernels.kernel(function)
 
 
 def helper(function: F) -> F:

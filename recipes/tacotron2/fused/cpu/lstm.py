@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ampkit.recipes.kernels import Floats, f32
-from ampkit.recipes.tacotron2.fused.cpu.common import arrays, helper, kernel, sigmoid, tanh
+from ampkit.recipes.kernels import Floats, f32, kernel
+from ampkit.recipes.tacotron2.fused.cpu.common import arrays, helper, sigmoid, tanh
 from ampkit.recipes.tacotron2.fused.cpu.loops import gates_for_loop, run_backward, run_forward
 from ampkit.recipes.tacotron2.fused.cpu.matmul import add_product
 from ampkit.recipes.tacotron2.fused.tensors import weight_gradient
