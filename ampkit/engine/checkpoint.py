@@ -62,6 +62,8 @@ class CheckpointManager:
     def __init__(self, run_dir: RunDir) -> None:
         self.run_dir = run_dir
         self.saved_step = 0  # The step from which a resume would start.
+        # The settings and counters of best.pt as the run found it, which saves loading it again.
+        self.found_best: dict[str, Any] | None = None
         self._last_is_damaged = False
 
     def load_newest(self) -> Checkpoint | None:
@@ -93,7 +95,8 @@ class CheckpointManager:
         damaged = [self.run_dir.last] if self._last_is_damaged else []
         if self.run_dir.best.is_file():
             try:
-                load_checkpoint(self.run_dir.best)
+                best = load_checkpoint(self.run_dir.best)
+                self.found_best = {x: best[x] for x in ("config", "progress", "steps_attempted")}
             except Damaged:
                 damaged.append(self.run_dir.best)
         for path in damaged:
@@ -122,11 +125,11 @@ class CheckpointManager:
 
     def update_best_corpus(self, config: RunConfig) -> None:
         """Give best.pt a resume's data settings, so that ampkit-eval finds a corpus that moved."""
-        if self.run_dir.best.exists():
+        data = plain_values(config.data)
+        if self.found_best and self.found_best["config"]["data"] != data:
             best = load_checkpoint(self.run_dir.best)
-            if best["config"]["data"] != plain_values(config.data):
-                best["config"]["data"] = plain_values(config.data)
-                self.save_best(best)
+            best["config"]["data"] = data
+            self.save_best(best)
 
     def step_back(self, applied: int) -> None:
         """If last.pt holds the very weights that have diverged, put an earlier checkpoint there."""

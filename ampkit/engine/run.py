@@ -101,8 +101,7 @@ def train(
     log.info("To resume this run: %s", faults.commands.resume())
     with closing(MetricsLogger(run_dir, state)) as metrics:
         validator = Validator(state, valid, checkpoints, metrics)
-        # Score best.pt again, since a resume may have changed the clips, the loss or the metric.
-        validator.score_best()
+        validator.recall_best()
         trainer = Trainer(state, loader, faults, ranks, Reporting(checkpoints, validator, metrics))
 
         def report(status: str, cause: str | None) -> dict[str, Any]:

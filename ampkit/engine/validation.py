@@ -66,6 +66,7 @@ class Validator:
         self._left_out_of_best: list[str] = []
         self._terms_of_best: set[str] = set()  # The names of best.pt's scores.
         self._next_preview = -math.inf
+        self._is_best_scored = False
 
     def run(self, *, final: bool) -> None:
         state, counters, step = self._state, self._counters, self._counters.attempted
@@ -94,10 +95,19 @@ class Validator:
         self._metrics.log_notices()
         self._keep_if_best(scores)
 
+    def recall_best(self) -> None:
+        """Take best.pt's stored score until the next validation, so that a start need not wait."""
+        counters, best = self._counters, self._checkpoints.found_best
+        if best and best["config"]["train"]["monitor"] == self._config.train.monitor:
+            counters.best, counters.best_step = best["progress"]["best"], best["steps_attempted"]
+        else:
+            self.score_best()
+
     def score_best(self, left_out: Sequence[str] = ()) -> None:
         """Rescore best.pt without the clips `left_out`, so that new scores are comparable."""
         counters, path = self._counters, self._checkpoints.run_dir.best
         counters.best = counters.best_step = None
+        self._is_best_scored = True
         if not path.exists():
             return
         best, ids = load_checkpoint(path), self._clips.ids
@@ -113,7 +123,8 @@ class Validator:
 
     def _keep_if_best(self, scores: Scores) -> None:
         counters, monitor = self._counters, self._config.train.monitor
-        if not set(scores.left_out).issubset(self._left_out_of_best):
+        # Score best.pt again after a resume, which may have changed the clips or the loss.
+        if not (self._is_best_scored and set(scores.left_out).issubset(self._left_out_of_best)):
             try:
                 self.score_best(scores.left_out)
             except BadFile as error:
