@@ -6,10 +6,11 @@ import math
 import mmap
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import soundfile
@@ -37,6 +38,8 @@ _SIGNATURES = {".m4a": b"ftyp", ".webm": b"\x1aE\xdf\xa3", ".wma": b"0&\xb2u", "
 
 # Start and end in seconds. An end of None is the end of the file.
 Span = tuple[float, float | None]
+Block = NDArray[np.float64]  # (samples, channels)
+T = TypeVar("T")
 _BLOCK_SAMPLES = 2**22  # Samples read at once, over all channels.
 _UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's length for a FLAC file that was written to a pipe.
 _SLACK_SECONDS = 0.1  # An MP3's header may count the encoder's padding.
@@ -79,13 +82,10 @@ def probe(path: Path) -> AudioInfo:
 
 
 def read_blocks(
-    path: Path, span: Span | None, channel: int | None = None, *, multiple: int = 1
-) -> Iterator[NDArray[np.float64]]:
-    """Yield (samples, channels) blocks at the file's rate, sized in units of `multiple`.
-
-    They hold every channel, or only `channel`.
-    """
-    info, (begin, end) = probe(path), span or (0.0, None)
+    path: Path, info: AudioInfo, span: Span | None, multiple: int = 1
+) -> Iterator[Block]:
+    """Yield blocks at the file's rate, sized in units of `multiple`."""
+    begin, end = span or (0.0, None)
     rate = info.sample_rate
     start, stop = (round(min(time, info.seconds) * rate) for time in (begin, end or math.inf))
     limits.check_seconds(path, (stop - start) / rate, _TOO_LONG)
@@ -106,22 +106,34 @@ def read_blocks(
                 seconds = (start + finite.argmin()) / rate
                 cause = f"holds NaN or infinite samples, first at {seconds:.2f} s"
                 raise BadFile(path, cause, "Export the recording again")
-            yield block if channel is None else block[:, [channel]]
+            yield block
             start += len(block)
     if stop - start > _SLACK_SECONDS * rate:
         raise BadFile(path, f"{cut_short}it ends at {start / rate:.2f} s", COPY_AGAIN)
 
 
-def only_channel(path: Path, span: Span | None = None) -> int | None:
-    """Return the loudest channel if the channels cancel, as when one has inverted polarity."""
-    channels = probe(path).channels
-    if channels == 1:
-        return None
-    powers, mixed = np.zeros(channels), 0.0
-    for block in read_blocks(path, span):
-        powers += block.var(axis=0) * len(block)
-        mixed += block.sum(axis=1).var() * len(block)
-    return int(powers.argmax()) if mixed < _CANCELLING * powers.sum() else None
+def listen(
+    read: Callable[[], Iterable[Block]], listener: Callable[[Iterable[Block]], T]
+) -> tuple[T, int | None]:
+    """Give `listener` the blocks that `read` decodes. Return its result, and `None` or a channel.
+
+    If the channels turn out to cancel, as when one has inverted polarity, the blocks are read a
+    second time, and the result is for the loudest channel alone.
+    """
+    powers, mixed = [], []
+
+    def weighed() -> Iterator[Block]:
+        for block in read():
+            if block.shape[1] > 1:
+                powers.append(block.var(axis=0) * len(block))
+                mixed.append(block.sum(axis=1).var() * len(block))
+            yield block
+
+    result = listener(weighed())
+    if sum(mixed) >= _CANCELLING * np.sum(powers):
+        return result, None
+    channel = int(np.sum(powers, axis=0).argmax())
+    return listener(block[:, [channel]] for block in read()), channel
 
 
 def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArray[np.float64]:
@@ -129,10 +141,17 @@ def read_audio(path: Path, sample_rate: int, span: Span | None = None) -> NDArra
 
     Channels are averaged, unless they cancel. Audio that is over full scale is turned down.
     """
-    blocks = read_blocks(path, span, only_channel(path, span))
-    mixed = np.concatenate([[], *(block.mean(axis=1) for block in blocks)])
-    samples = np.asarray(without_clipping(mixed), dtype=np.float64)
-    native_rate = probe(path).sample_rate
+    info = probe(path)
+    read = functools.partial(read_blocks, path, info, span)
+    mixes, _ = listen(read, lambda blocks: [block.mean(axis=1) for block in blocks])
+    return joined(mixes, info.sample_rate, sample_rate)
+
+
+def joined(
+    mixes: Iterable[NDArray[np.float64]], native_rate: int, sample_rate: int
+) -> NDArray[np.float64]:
+    """Join mono blocks, turn them down if they are over full scale, and resample them."""
+    samples = np.asarray(without_clipping(np.concatenate([[], *mixes])), dtype=np.float64)
     if native_rate == sample_rate:
         return samples
     import librosa  # Imported late: loading it takes seconds, and most corpora need no resampling.

@@ -1,13 +1,14 @@
 """Measuring a recording's loudness, clipping and silences."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ampkit.audio.io import Span, only_channel, probe, read_blocks
+from ampkit.audio.io import AudioInfo, Block, Span, joined, listen, probe, read_blocks
 from ampkit.errors import Problem
 
 _FRAME_SECONDS = 0.05
@@ -51,16 +52,40 @@ class Levels:
 
 
 def measure_levels(path: Path, span: Span | None = None) -> Levels:
-    """Measure a recording as `read_audio` mixes and scales it, a block at a time.
+    """Measure a recording as `read_audio` mixes and scales it, a block at a time."""
+    return _read(path, probe(path), span, keep=False)[0]
+
+
+def read_with_levels(
+    path: Path, sample_rate: int, span: Span | None = None
+) -> tuple[NDArray[np.float64], Levels]:
+    """Return what `read_audio` and `measure_levels` do, from one decoding."""
+    info = probe(path)
+    levels, mixes = _read(path, info, span, keep=True)
+    return joined(mixes, info.sample_rate, sample_rate), levels
+
+
+def _read(
+    path: Path, info: AudioInfo, span: Span | None, *, keep: bool
+) -> tuple[Levels, list[NDArray[np.float64]]]:
+    size = max(round(_FRAME_SECONDS * info.sample_rate), 1)
+    (levels, mixes), channel = listen(
+        lambda: read_blocks(path, info, span, size), lambda x: _measure(x, info, size, keep=keep)
+    )
+    return replace(levels, only_channel=channel), mixes
+
+
+def _measure(
+    blocks: Iterable[Block], info: AudioInfo, size: int, *, keep: bool
+) -> tuple[Levels, list[NDArray[np.float64]]]:
+    """Measure frames of `size` samples, and `keep` each block's mix.
 
     Clipping is sought in the channels as they are stored, since mixing would hide it.
     """
-    info, channel = probe(path), only_channel(path, span)
-    rate = info.sample_rate
-    size = max(round(_FRAME_SECONDS * rate), 1)
+    rate, mixes = info.sample_rate, []
     peak, mixed_peak, done = 0.0, 0.0, 0
     powers, tops, places, flats = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)], [np.zeros(0, bool)]
-    for block in read_blocks(path, span, channel, multiple=size):
+    for block in blocks:
         level, mixed = np.abs(block), block.mean(axis=1)
         peak, mixed_peak = max(peak, float(level.max())), max(mixed_peak, np.abs(mixed).max())
         # Any sample at full scale is suspect, flat or not: lossy codecs turn flat tops into
@@ -73,6 +98,8 @@ def measure_levels(path: Path, span: Span | None = None) -> Levels:
         places.append((done + rows) / rate)
         powers.append(mixed[: len(block) // size * size].reshape(-1, size).var(axis=1))
         done += len(block)
+        if keep:
+            mixes.append(mixed)
     if info.floating:
         # Floating-point samples have no full scale, so only flat tops show that they were clipped.
         is_clipped = np.concatenate(flats) & (np.concatenate(tops) >= _FLAT_TOP * peak)
@@ -82,14 +109,15 @@ def measure_levels(path: Path, span: Span | None = None) -> Levels:
     power = np.concatenate(powers) / max(mixed_peak, 1.0) ** 2
     loud = np.flatnonzero(power >= _SILENCE**2 * power.max(initial=0.0)) * size / rate
     gaps = np.diff(loud, append=loud[-1:])
-    return Levels(
+    levels = Levels(
         math.sqrt(power.max(initial=0.0)),
         len(clipped),
         float(clipped[0]) if len(clipped) else 0.0,
         *((float(gaps.max()), float(loud[gaps.argmax()])) if len(loud) else (0.0, 0.0)),
         edges=done / rate - float(gaps.sum()),
-        only_channel=channel,
+        only_channel=None,
     )
+    return levels, mixes
 
 
 def _flat_tops(block: NDArray[np.float64]) -> NDArray[np.bool_]:
