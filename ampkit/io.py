@@ -6,7 +6,8 @@ import os
 import re
 import stat
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # Within `with from_python():`, messages name a function's argument in place of a command's key.
 from_python = Flag("from_python")
+# `open_file` calls this first, which tells the cache's index what a result depends on.
+before_opening = ContextVar[Callable[[Path], object]]("before_opening", default=lambda _: None)
 
 TITLE_LINES = 5  # Readers look for a title or a header in this many lines at the top of a file.
 
@@ -65,6 +68,7 @@ def is_litter(name: str) -> bool:
 
 def open_file(path: Path, most_bytes: int | None) -> io.BufferedReader:
     """Open a user's file for reading, unless it is too large or is not a regular file."""
+    before_opening.get()(path)
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,9 @@ import platformdirs
 from numpy.typing import NDArray
 
 from ampkit import limits
+from ampkit.audio.io import AudioInfo, probe
+from ampkit.data import index
+from ampkit.data.stamps import BY_CONTENT
 from ampkit.errors import BadFile, UsageError
 from ampkit.io import encode_array, open_file, write_bytes, write_text
 
@@ -46,8 +50,13 @@ def is_marked(root: Path) -> bool:
 
 
 def file_digest(file: Path) -> str:
-    with open_file(file, limits.AUDIO_BYTES) as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+    """Hash a file. Within `index.remembered`, one that has not changed is not read again."""
+    return index.fact(file, "sha256", lambda: _hash(file))
+
+
+def audio_info(file: Path) -> AudioInfo:
+    """Probe a file. Within `index.remembered`, one that has not changed is not read again."""
+    return AudioInfo(*index.fact(file, "header", lambda: astuple(probe(file))))
 
 
 def entry_path(root: Path, kind: str, settings: Mapping[str, Any], files: Iterable[Path]) -> Path:
@@ -73,15 +82,22 @@ def store_entry(path: Path, record: Any) -> None:
 
 def load_array_entry(path: Path) -> dict[str, Any] | None:
     """Return the record, with the `digest` of the .npy file beside it, if both are as stored."""
+    array = path.with_suffix(".npy")
+    record = index.recall(array, "record")
+    if record:
+        return dict(record)
     record = load_entry(path)
     with suppress(BadFile):
-        if record and file_digest(path.with_suffix(".npy")) == record["digest"]:
+        if record and _hash(array) == record["digest"]:
+            index.learn(array, "record", dict(record))
             return record
+    index.unwatch_file(array)
     return None
 
 
 def store_array_entry(path: Path, array: NDArray[Any], record: Mapping[str, Any]) -> None:
     raw = encode_array(array)
+    index.unwatch_file(path.with_suffix(".npy"))
     write_bytes(path.with_suffix(".npy"), raw)
     store_entry(path, {**record, "digest": hashlib.sha256(raw).hexdigest()})
 
@@ -101,6 +117,14 @@ def read_array(
     log.warning("Features are gone from the cache, %s, and are computed again.", path.parents[1])
     compute()
     return np.load(path.with_suffix(".npy"), mmap_mode="r")
+
+
+def _hash(file: Path) -> str:
+    stamp = index.watch_file(file)
+    if stamp.startswith(BY_CONTENT):
+        return stamp.removeprefix(BY_CONTENT)
+    with open_file(file, limits.AUDIO_BYTES) as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def _record_digest(record: Any) -> str:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from ampkit.data.index import watch_folder, watch_kind
 from ampkit.io import is_litter
 
 # A run's folder holds generated samples, which are no recordings. It has the lock from its start,
@@ -18,6 +19,7 @@ def files_under(root: Path) -> list[Path]:
     """
     files: list[Path] = []
     seen = set()
+    watch_folder(root)
     for folder, subfolders, names in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
         if real in seen:
@@ -25,10 +27,17 @@ def files_under(root: Path) -> list[Path]:
             continue
         seen.add(real)
         subfolders[:] = sorted(x for x in subfolders if not (is_litter(x) or _is_run(folder, x)))
+        for name in subfolders:
+            watch_folder(Path(folder, name))
         files += (Path(folder, name) for name in sorted(names) if not is_litter(name))
     return files
 
 
 def _is_run(parent: str, name: str) -> bool:
-    # Unlike Path.exists, this does not raise for a folder that may not be opened.
-    return any(os.path.exists(Path(parent, name, sign)) for sign in _SIGNS_OF_A_RUN)  # noqa: PTH110
+    for sign in _SIGNS_OF_A_RUN:
+        path = Path(parent, name, sign)
+        # Unlike Path.exists, this does not raise for a folder that may not be opened.
+        if os.path.exists(path):  # noqa: PTH110
+            watch_kind(path)  # A sign that appears shows in its folder's stamp.
+            return True
+    return False

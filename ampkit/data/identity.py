@@ -1,6 +1,7 @@
 """Content fingerprints, which find duplicate recordings and detect a resume on another corpus."""
 
 import hashlib
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -73,8 +74,12 @@ def fingerprint(recordings: Mapping[str, Recording], earlier: Fingerprint) -> Fi
     measured = {_stem(name) for name, (_, traits) in earlier.items() if traits}
     known = {digest: traits for digest, traits in earlier.values() if digest and traits}
     # Sort by a hash of the name, so that the sample covers all speakers and recording sessions.
-    order = sorted(recordings, key=lambda name: hashlib.sha256(name.encode()).digest())
-    sample = sorted(order, key=lambda name: _stem(name) not in measured)[:_SAMPLE_SIZE]
+    preferred = [name for name in recordings if _stem(name) in measured]
+    sample = heapq.nsmallest(
+        _SAMPLE_SIZE,
+        preferred if len(preferred) >= _SAMPLE_SIZE else recordings,
+        key=lambda name: (_stem(name) not in measured, hashlib.sha256(name.encode()).digest()),
+    )
     result: Fingerprint = {name: (x.digest[:_DIGITS], []) for name, x in recordings.items()}
     for name in sample:
         digest = result[name][0]

@@ -18,7 +18,6 @@ from ampkit.data.stats import Scaler
 from ampkit.errors import UsageError
 from ampkit.singing.corpus.acoustics import Acoustics
 from ampkit.singing.corpus.checks import divide
-from ampkit.singing.corpus.songs import Song
 from ampkit.singing.features.contour import encode_contour, pitch_steps
 from ampkit.singing.features.filters import voiceless
 from ampkit.singing.features.frames import LabelFrames, label_inputs
@@ -53,6 +52,17 @@ class AcousticFrames(Protocol):
     """The WORLD features of a recording, from the cache or from an nnsvs dump."""
 
     def read(self, start: int, end: int) -> Streams: ...
+
+
+@dataclass(frozen=True)
+class LabelledSong:
+    """What phrases are cut from."""
+
+    name: str
+    labels: Sequence[Label]  # Full contexts, with sung times and the sung octave.
+    classes: PhonemeClasses
+    acoustics: Acoustics
+    phrases: Sequence[range]  # The frames to train on.
 
 
 @dataclass(frozen=True)
@@ -207,7 +217,7 @@ def timing_rows(notes: Sequence[Sequence[Label]]) -> dict[str, NDArray[np.int_]]
 
 
 def song_phrases(
-    song: Song, questions: Sequence[Question], most_frames: int, speaker: int = 0
+    song: LabelledSong, questions: Sequence[Question], most_frames: int, speaker: int = 0
 ) -> list[Phrase]:
     """Cut a song into phrases of at most `most_frames`, each with its timing models' rows."""
     labels, notes = LabelFrames(_marked(song.labels, speaker), questions), by_note(song.labels)
@@ -229,8 +239,9 @@ def song_phrases(
             name: rows[(part.start <= times) & (times < part.stop)].astype(np.float32)
             for name, (rows, times) in tables.items()
         }
-        files = song.files
-        return Phrase(files.name, files.audio, labels, song.acoustics, part, timing, speaker)
+        return Phrase(
+            song.name, song.acoustics.audio, labels, song.acoustics, part, timing, speaker
+        )
 
     return [phrase(part) for whole in song.phrases for part in divide(whole, most_frames)]
 

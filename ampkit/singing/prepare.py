@@ -13,6 +13,7 @@ import numpy as np
 from ampkit.audio.world import FRAMES_PER_SECOND, MGC_SIZE
 from ampkit.data.cache import cache_root, usable_cores
 from ampkit.data.dataset import SizedDataset
+from ampkit.data.index import remembered
 from ampkit.data.stats import CorpusReport, RunningMoments
 from ampkit.errors import UsageError, some_of
 from ampkit.io import plain_name
@@ -20,9 +21,8 @@ from ampkit.singing.config import SingingRunConfig
 from ampkit.singing.corpus.classify import GivenClasses
 from ampkit.singing.corpus.demo import demo_corpus
 from ampkit.singing.corpus.nnsvs_dump import Dump, find_dump
-from ampkit.singing.corpus.recorded import RecordedSongs
-from ampkit.singing.corpus.singers import sort_by_singer
-from ampkit.singing.corpus.songs import CorpusSettings, read_corpus
+from ampkit.singing.corpus.recorded import open_recordings
+from ampkit.singing.corpus.songs import CorpusSettings
 from ampkit.singing.dataset import TIMING_MODELS, FeatureSpec, Phrase, PhraseItems
 from ampkit.singing.features.frames import POSITION_COLUMNS
 from ampkit.singing.features.outputs import Outputs
@@ -88,7 +88,16 @@ def prepare(
     deltas = source.layout.windows > 1 if features.deltas is None else features.deltas
     windows = 3 if deltas else 1
     layout = Outputs(source.layout.bands, windows, features.relative_f0, features.codec or "world")
-    phrases = [x for name in train for x in source.phrases(name, questions, LONGEST_PHRASE)]
+
+    def statistics() -> dict[str, Any]:
+        phrases = [x for name in train for x in source.phrases(name, questions, LONGEST_PHRASE)]
+        return {
+            "timing": _timing_statistics(phrases, questions),
+            **_acoustic_statistics(phrases, questions, layout),
+            "speakers": _singer_statistics(source, phrases),
+        }
+
+    key = ["song statistics", source.stored, train, text, asdict(layout)]
     return source, {
         "sample_rate": source.sample_rate,
         "layout": asdict(layout),
@@ -100,9 +109,7 @@ def prepare(
         **learned,
         "notes_from_pitch": True,
         "held_out": {name: side == "valid" for side in split for name in split[side]},
-        "timing": _timing_statistics(phrases, questions),
-        **_acoustic_statistics(phrases, questions, layout),
-        "speakers": _singer_statistics(source, phrases),
+        **remembered(cache_root(config.data.cache), config.data.root or "", key, statistics),
     }
 
 
@@ -197,7 +204,7 @@ def load_source(
                 f"{folder}: is a dump, which does not say who sings, and this voice has several "
                 "singers. Set data.root to their recordings."
             )
-        dump = Dump(folder, questions, rate, data.exclude, classes, name)
+        dump = Dump(folder, questions, rate, data.exclude, classes, name, cache)
         kind = "relative" if dump.layout.relative_f0 else "absolute"
         log.info("%s: read as a dump at %d Hz, with %s mgc and %s F0.", folder, rate, codec, kind)
         return dump
@@ -213,9 +220,7 @@ def load_source(
     settings = CorpusSettings(
         root, cache, data.encoding, tuple(data.exclude), *analysis, table, classes, from_pitch
     )
-    corpus = read_corpus(settings)
-    singers = sort_by_singer(corpus, root, features.speakers, voice, name)
-    return RecordedSongs(corpus, singers, styled=not voice or "styles" in voice)
+    return open_recordings(settings, features.speakers, voice, name)
 
 
 def _balanced(phrases: list[Phrase], speakers: Sequence[str]) -> list[Phrase]:

@@ -6,7 +6,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ampkit.data.cache import cache_root
 from ampkit.data.dataset import Batch, Item, SizedDataset, bucket, pad_collate
+from ampkit.data.index import remembered
 from ampkit.errors import some_of
 from ampkit.report.console import report_warnings
 from ampkit.speech.config import SpeechConfig
@@ -47,7 +49,7 @@ class SpeechData:
     def corpus(self) -> Corpus:
         """The clips whose symbols and speaker the vocabulary has."""
         corpus = self.preloaded or load_corpus(self.config.data, self.config.features)
-        return self.vocabulary.filter(corpus)
+        return self.vocabulary.filter(corpus, cache_root(self.config.data.cache))
 
     @functools.cached_property
     def splits(self) -> dict[str, list[str]]:
@@ -80,8 +82,7 @@ class SpeechData:
             # Read the preview sentences now, so that a mistake in them is reported before training.
             _ = self.preview_sentences
         items = ClipItems(clips, self.vocabulary, training=split == "train")
-        everything = corpus.recordings()
-        recordings = {name: everything[name] for name in names}
+        recordings = {name: corpus.recordings[name] for name in names}
         return SizedDataset(
             items, names, lengths, recordings, len(corpus.excluded), bucketed=True, repeats=repeats
         )
@@ -141,6 +142,18 @@ def prepare(
     When fine-tuning, `inherited` is the pretrained voice's `prepared`.
     """
     splits = corpus.split(config.data, {})
+    clips, warnings = [x.stored() for x in corpus.clips.values()], list(map(str, corpus.warnings))
+    key = ["prepared", clips, warnings, splits, asdict(config.features), inherited]
+    compute = functools.partial(_prepare, config, corpus, splits, inherited)
+    return remembered(cache_root(config.data.cache), "", key, compute)
+
+
+def _prepare(
+    config: SpeechConfig,
+    corpus: Corpus,
+    splits: Mapping[str, Sequence[str]],
+    inherited: Mapping[str, Any] | None,
+) -> dict[str, Any]:
     train = [corpus.clips[name] for name in splits["train"]]
     rules = corpus.text_rules(config.features)
     if inherited:

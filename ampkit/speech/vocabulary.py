@@ -4,11 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ampkit.data.index import remembered
 from ampkit.errors import UsageError, some_of
 from ampkit.report.console import report_excluded
 from ampkit.speech.corpus.clips import Clip, Corpus, require_clips
@@ -55,18 +57,18 @@ class Vocabulary:
         """Return the words that `tokenize` would turn into symbols."""
         return str(fit_text(text, self.rules, self.symbols, "text"))
 
-    def filter(self, corpus: Corpus) -> Corpus:
+    def filter(self, corpus: Corpus, cache: Path) -> Corpus:
         """Exclude clips with an unknown symbol or speaker, such as ones added since training."""
         problems, remedy = {}, "To learn it, fine-tune a new run with init_from"
         speakers = {clip.utterance.speaker for clip in corpus.clips.values()}
         # A single-speaker voice accepts any speaker name if the corpus lacks its own, as after a
         # folder is renamed.
         any_speaker = len(self.speakers) == 1 and speakers.isdisjoint(self.speakers)
+        unknown = self._unknown([clip.utterance.text for clip in corpus.clips.values()], cache)
         for name, clip in corpus.clips.items():
             line = clip.utterance
-            unknown = unknown_symbols(line.text, self.rules, self.symbols)
-            if unknown:
-                cause = f"has {format_symbols(unknown)}, new to this voice"
+            if line.text in unknown:
+                cause = f"has {format_symbols(unknown[line.text])}, new to this voice"
                 problems[name] = line.problem(cause, remedy)
             elif line.speaker not in self.speakers and not any_speaker:
                 cause = f"has the speaker `{line.speaker}`, not one of {some_of([*self.speakers])}"
@@ -75,6 +77,15 @@ class Vocabulary:
         clips = {name: clip for name, clip in corpus.clips.items() if name not in problems}
         require_clips(clips, problems)
         return Corpus(clips, corpus.excluded | problems)
+
+    def _unknown(self, texts: Sequence[str], cache: Path) -> dict[str, list[str]]:
+        """Return the texts that have unknown symbols. Normalising them all is slow."""
+
+        def find() -> dict[str, list[str]]:
+            found = {text: unknown_symbols(text, self.rules, self.symbols) for text in texts}
+            return {text: symbols for text, symbols in found.items() if symbols}
+
+        return remembered(cache, "", ["symbols", asdict(self.rules), self.symbols, texts], find)
 
 
 def rules_implied_by(symbols: Sequence[str]) -> dict[str, bool]:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ampkit.audio.io import read_audio, write_wav
+from ampkit.audio.io import write_wav
 from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams, spectral_envelope, synthesise
+from ampkit.singing.corpus.acoustics import Acoustics
 from ampkit.singing.dataset import Phrase
 from ampkit.singing.features.contour import held_vowels, vibrato_depths
 from ampkit.singing.features.filters import sung_vowels
@@ -127,10 +128,8 @@ def preview(
     figure = heatmaps(panels, xlabel="Seconds", ylabel="kHz", extent=extent)
     log.figure(f"{SOUND}/spectrogram", figure, step)
 
-    if phrase.audio:
-        start = frames.start * sample_rate // FRAMES_PER_SECOND
-        stop = frames.stop * sample_rate // FRAMES_PER_SECOND
-        waves = {"recording": read_audio(phrase.audio, sample_rate)[start:stop]}
+    if isinstance(phrase.acoustics, Acoustics):
+        waves = {"recording": phrase.acoustics.excerpt(frames)}
     else:
         waves = {"recording": synthesise(real, sample_rate)}
     if np.isfinite(sung.packed()).all():  # WORLD needs finite features.

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ampkit.data import index
 from ampkit.data.cache import (
     cache_root,
     entry_path,
@@ -43,16 +44,32 @@ class Track:
     """A piece of a recording, as three arrays in the cache."""
 
     piece: Piece
-    sound: Path  # (T, hop), as 16-bit samples.
-    pitch: Path  # (T, 2) in Hz, 0 where unvoiced.
-    rows: Path  # (T, 2, columns): the analysed rows, and the predicted ones.
+    folder: Path
+    entries: Sequence[str]  # The names in `folder` of the sound, the pitch and the rows.
+    frames: int = 0  # It is known once the arrays are stored.
 
     @classmethod
     def locate(cls, cache: Path, source: Source, name: str, piece: Piece) -> "Track":
         key = {**store_features(source.features), "id": name, "recording": piece.identity.digest}
         # Only the rows depend on the voice, so a voice that has trained further keeps the rest.
         extras = ({"array": "sound"}, {"array": "pitch"}, {"predictor": source.predictor})
-        return cls(piece, *(entry_path(cache, _KIND, key | extra, []) for extra in extras))
+        names = [entry_path(cache, _KIND, key | extra, []).name for extra in extras]
+        return cls(piece, cache / _KIND, names)
+
+    @property
+    def sound(self) -> Path:
+        """The entry of the 16-bit samples, (T, hop)."""
+        return self.folder / self.entries[0]
+
+    @property
+    def pitch(self) -> Path:
+        """The entry of the pitch in Hz, (T, 2), which is 0 where unvoiced."""
+        return self.folder / self.entries[1]
+
+    @property
+    def rows(self) -> Path:
+        """The entry of the analysed rows and the predicted ones, (T, 2, columns)."""
+        return self.folder / self.entries[2]
 
     def store(self, example: Example, inputs: Inputs) -> None:
         """Write all but a pitch that has yet to be tracked."""
@@ -66,14 +83,21 @@ class Track:
         store_array_entry(self.rows, rows[:count], {})
 
     def __len__(self) -> int:
-        return len(self.read(self.pitch))
+        return self.frames
+
+    def checked_frames(self) -> int:
+        """Return the number of frames, after checking that all three arrays are whole."""
+        for entry in (self.sound, self.pitch, self.rows):
+            if not load_array_entry(entry):
+                raise _gone(entry)
+        pitch = self.pitch.with_suffix(".npy")
+        return index.fact(pitch, "frames", lambda: len(self.read(self.pitch)))
 
     def read(self, entry: Path) -> NDArray[Any]:
         try:
             return np.load(entry.with_suffix(".npy"), mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
-            remedy = "Run the command again, which computes it afresh"
-            raise BadFile(entry.with_suffix(".npy"), "is gone from the cache", remedy) from error
+            raise _gone(entry) from error
 
     def crop(self, start: int, frames: int) -> dict[str, torch.Tensor]:
         """Return some frames. A piece that is too short for them is repeated."""
@@ -102,27 +126,38 @@ class Crops:
     def __len__(self) -> int:
         return len(self.tracks)
 
-    def __getitem__(self, index: int) -> Item:
-        track = self.tracks[index]
+    def __getitem__(self, number: int) -> Item:
+        track = self.tracks[number]
         spare = max(len(track) - self.frames, 0)
         if self.predicted_share is None:
-            return {"id": self.ids[index], "track": track, **track.crop(spare // 2, self.frames)}
+            return {"id": self.ids[number], "track": track, **track.crop(spare // 2, self.frames)}
         item = track.crop(int(torch.randint(spare + 1, ())), self.frames)
         predicted = item.pop("predicted")
         item["is_predicted"] = torch.rand(()) < self.predicted_share
         if item["is_predicted"]:
             item["rows"] = predicted
-        return {"id": self.ids[index], **item}
+        return {"id": self.ids[number], **item}
 
 
 def load_tracks(source: Source, split: str, inputs: Inputs, data: VocoderDataConfig) -> list[Track]:
     """Return a split's pieces, and compute what the cache lacks of them."""
-    cache = cache_root(data.cache)
-    tracks = {
-        name: Track.locate(cache, source, name, piece)
-        for name, piece in source.pieces(split).items()
-        if piece.recording not in data.exclude
-    }
+    cache, excluded = cache_root(data.cache), set(data.exclude)
+    pieces = {name: x for name, x in source.pieces(split).items() if x.recording not in excluded}
+
+    def compute() -> list[tuple[Sequence[str], int]]:
+        tracks = {name: Track.locate(cache, source, name, x) for name, x in pieces.items()}
+        _fill(tracks, source, split, inputs, data)
+        return [(x.entries, x.checked_frames()) for x in tracks.values()]
+
+    digests = {name: piece.identity.digest for name, piece in pieces.items()}
+    key = ["tracks", store_features(source.features), source.predictor, digests]
+    found, folder = index.remembered(cache, source.corpus, key, compute), cache / _KIND
+    return [Track(piece, folder, *row) for piece, row in zip(pieces.values(), found, strict=True)]
+
+
+def _fill(
+    tracks: Mapping[str, Track], source: Source, split: str, inputs: Inputs, data: VocoderDataConfig
+) -> None:
     no_pitch = [name for name, x in tracks.items() if not load_array_entry(x.pitch)]
     missing = dict.fromkeys(no_pitch if inputs.has_pitch else [])
     for name, each in tracks.items():
@@ -139,7 +174,6 @@ def load_tracks(source: Source, split: str, inputs: Inputs, data: VocoderDataCon
     workers = min(data.prepare_workers or usable_cores(), len(jobs) // _PIECES_FOR_A_WORKER)
     for _ in track(run_jobs(jobs, workers), "Tracking pitch", len(jobs), warm_up=workers):
         pass
-    return list(tracks.values())
 
 
 def make_dataset(
@@ -171,6 +205,11 @@ def make_dataset(
 
 def statistics(tracks: Sequence[Track]) -> Mapping[str, Any]:
     """Return each column's mean and standard deviation, and the range of the log pitch."""
+    key = ["statistics", [x.entries for x in tracks]]
+    return index.remembered(tracks[0].folder.parent, "", key, lambda: _statistics(tracks))
+
+
+def _statistics(tracks: Sequence[Track]) -> Mapping[str, Any]:
     moments, pitches = RunningMoments(), []
     for each in tracks:
         moments.add(each.read(each.rows)[:, 0])
@@ -179,3 +218,8 @@ def statistics(tracks: Sequence[Track]) -> Mapping[str, Any]:
     low, high = np.percentile(np.concatenate(pitches), [0.5, 99.5])
     std = [max(x, _LEAST_STD) for x in found["std"]]
     return {"mean": found["mean"], "std": std, "log_f0_range": [float(low), float(high)]}
+
+
+def _gone(entry: Path) -> BadFile:
+    remedy = "Run the command again, which computes it afresh"
+    return BadFile(entry.with_suffix(".npy"), "is gone from the cache", remedy)

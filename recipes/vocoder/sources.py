@@ -4,17 +4,25 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ampkit.audio.io import READABLE, SUFFIXES, Span, probe, read_audio
+from ampkit.audio.io import READABLE, SUFFIXES, Span, read_audio
 from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.mel import PRESETS, MelPreset, at_training_level, log_mel
-from ampkit.data.cache import cache_root, entry_path, file_digest, load_entry, store_entry
+from ampkit.data import index
+from ampkit.data.cache import (
+    audio_info,
+    cache_root,
+    entry_path,
+    file_digest,
+    load_entry,
+    store_entry,
+)
 from ampkit.data.dataset import SizedDataset
 from ampkit.data.files import files_under
 from ampkit.data.identity import Recording
@@ -47,6 +55,7 @@ class Source(Protocol):
 
     # What the predicted frames depend on, besides the recording. It is empty if there are none.
     predictor: str
+    corpus: str  # Its name in the cache's index.
 
     @property
     def features(self) -> Features: ...
@@ -69,6 +78,7 @@ class VoiceSource:
                 "Name a speech or a singing voice."
             )
         self.features, self._voice = features, voice
+        self.corpus = f"{voice.config.data.root} for a vocoder"
         weights = hashlib.sha256()
         for tensor in voice.state_dict().values():
             weights.update(tensor.cpu().numpy().tobytes())
@@ -82,7 +92,7 @@ class VoiceSource:
 
     def examples(self, split: str, ids: Collection[str]) -> Iterator[Example]:
         voice, clips = self._voice, self._split(split)
-        wanted = clips.select([index for index, piece in enumerate(clips.ids) if piece in ids])
+        wanted = clips.select([k for k, piece in enumerate(clips.ids) if piece in ids])
         for batch in batches_of(voice, wanted, voice.config.data.batch_frames):
             with evaluating(voice):
                 examples = voice.vocoder_examples(batch)
@@ -101,21 +111,19 @@ class FolderSource:
 
     def __init__(self, config: VocoderConfig, preset: MelPreset, held_out: Mapping[str, bool]):
         self.features = preset
-        self.excluded: dict[str, Problem] = {}
-        self.warnings: list[Problem] = []
         self._data, self._held_out = config.data, held_out
-        root = config.data.root
-        self._root = Path(root) if root else demo_corpus(cache_root(config.data.cache))
-        self._spans: dict[str, tuple[Path, Span]] = {}
-        self._pieces: dict[str, Piece] = {}
-        files = _audio_files(self._root)
-        for name in check_names("data.exclude", config.data.exclude, files):
-            self.excluded[name] = Problem(files[name], "is in data.exclude", "Left out as asked")
-        for name in sorted(files.keys() - self.excluded.keys()):
-            try:
-                self._add(name, files[name])
-            except BadFile as error:
-                self.excluded[name] = error.problem
+        root, cache = config.data.root, cache_root(config.data.cache)
+        folder, exclude = Path(root) if root else demo_corpus(cache), config.data.exclude
+        self.corpus = str(folder)
+        found = index.remembered(
+            cache, folder, ["audio", exclude], lambda: _read_folder(folder, exclude, cache)
+        )
+        self.excluded = {name: index.load_problem(x) for name, x in found["excluded"].items()}
+        self.warnings = list(map(index.load_problem, found["warnings"]))
+        self._pieces = {
+            x: Piece(name, Recording(digest)) for x, name, digest, *_ in found["pieces"]
+        }
+        self._spans = {x: (path, start, end) for x, _, _, path, start, end in found["pieces"]}
 
     @functools.cached_property
     def splits(self) -> dict[str, list[str]]:
@@ -134,44 +142,18 @@ class FolderSource:
     def examples(self, split: str, ids: Collection[str]) -> Iterator[Example]:
         preset = self.features
         for piece in ids:
-            path, span = self._spans[piece]
-            samples = at_training_level(read_audio(path, preset.sample_rate, span), preset)
+            path, start, end = self._spans[piece]
+            samples = read_audio(Path(path), preset.sample_rate, (start, end))
+            samples = at_training_level(samples, preset)
             mel = log_mel(samples, preset)
             yield Example(piece, samples, mel, mel)
 
     def seconds(self) -> dict[str, float]:
         """Return how much of each recording is used."""
         seconds = dict.fromkeys((x.recording for x in self._pieces.values()), 0.0)
-        for piece, (_, (start, end)) in self._spans.items():
-            seconds[self._pieces[piece].recording] += (end or 0.0) - start
+        for piece, (_, start, end) in self._spans.items():
+            seconds[self._pieces[piece].recording] += end - start
         return seconds
-
-    def _add(self, name: str, path: Path) -> None:
-        seconds = probe(path).seconds
-        if seconds < _SHORTEST_SECONDS:
-            raise BadFile(path, f"lasts only {seconds:.2f} s", "Record it again, or remove it")
-        edges = np.linspace(0, seconds, math.ceil(seconds / _LONGEST_PIECE) + 1).tolist()
-        digest = file_digest(path)
-        levels = self._levels(path, digest, list(itertools.pairwise(edges)))
-        loud = [span for span, level in levels.items() if level.loudest >= _SILENT]
-        if not loud:
-            raise BadFile(path, "is silent", "Record it again, or remove it")
-        flaws = [levels[span].flaws(path) for span in loud]
-        self.warnings.extend(next(filter(None, flaws), []))
-        for span in loud:
-            piece = name if len(levels) == 1 else f"{name}@{span[0]:.1f}s"
-            identity = hashlib.sha256(f"{digest} {span}".encode()).hexdigest()
-            self._spans[piece], self._pieces[piece] = (path, span), Piece(name, Recording(identity))
-
-    def _levels(self, path: Path, digest: str, spans: list[Span]) -> dict[Span, Levels]:
-        """Return each span's levels, which are cached, since measuring decodes the whole file."""
-        key = {"audio": digest, "spans": spans}
-        entry = entry_path(cache_root(self._data.cache), _LEVELS_KIND, key, [])
-        records = load_entry(entry)
-        if records is None:
-            records = [asdict(measure_levels(path, span)) for span in spans]
-            store_entry(entry, records)
-        return {span: Levels(**record) for span, record in zip(spans, records, strict=True)}
 
 
 def open_source(config: VocoderConfig, prepared: Mapping[str, Any]) -> Source:
@@ -190,6 +172,54 @@ def open_source(config: VocoderConfig, prepared: Mapping[str, Any]) -> Source:
     if mel and PRESETS[mel] != source.features:
         raise UsageError(f"features.mel={mel}: the voice has other features. Leave it out.")
     return source
+
+
+def _read_folder(root: Path, exclude: Sequence[str], cache: Path) -> dict[str, Any]:
+    """Return, as JSON, each piece's id, recording, digest, file, start and end, and the flaws."""
+    files, pieces, warnings, excluded = _audio_files(root), [], [], {}
+    for name in check_names("data.exclude", exclude, files):
+        excluded[name] = Problem(files[name], "is in data.exclude", "Left out as asked")
+    for name in sorted(files.keys() - excluded.keys()):
+        path = files[name]
+        try:
+            levels = _levels(path, cache)
+        except BadFile as error:
+            excluded[name] = error.problem
+            continue
+        loud = [span for span, level in levels.items() if level.loudest >= _SILENT]
+        if not loud:
+            excluded[name] = Problem(path, "is silent", "Record it again, or remove it")
+        flaws = [levels[span].flaws(path) for span in loud]
+        warnings += next(filter(None, flaws), list[Problem]())
+        for span in loud:
+            piece = name if len(levels) == 1 else f"{name}@{span[0]:.1f}s"
+            identity = hashlib.sha256(f"{file_digest(path)} {span}".encode()).hexdigest()
+            pieces.append((piece, name, identity, str(path), *span))
+    return {
+        "pieces": pieces,
+        "excluded": {name: index.store_problem(x) for name, x in excluded.items()},
+        "warnings": list(map(index.store_problem, warnings)),
+    }
+
+
+def _levels(path: Path, cache: Path) -> dict[Span, Levels]:
+    """Cut a file into spans with their levels, which are cached, since measuring decodes it."""
+    seconds = audio_info(path).seconds
+    if seconds < _SHORTEST_SECONDS:
+        raise BadFile(path, f"lasts only {seconds:.2f} s", "Record it again, or remove it")
+    edges = np.linspace(0, seconds, math.ceil(seconds / _LONGEST_PIECE) + 1).tolist()
+    spans: list[Span] = list(itertools.pairwise(edges))
+
+    def measure() -> list[dict[str, Any]]:
+        entry = entry_path(cache, _LEVELS_KIND, {"audio": file_digest(path), "spans": spans}, [])
+        records = load_entry(entry)
+        if records is None:
+            records = [asdict(measure_levels(path, span)) for span in spans]
+            store_entry(entry, records)
+        return records
+
+    records = index.fact(path, "levels", measure)
+    return {span: Levels(**record) for span, record in zip(spans, records, strict=True)}
 
 
 def _audio_files(root: Path) -> dict[str, Path]:

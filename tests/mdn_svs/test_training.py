@@ -28,8 +28,8 @@ def build_recipe(root, cache, *overrides):
 
 @pytest.mark.usefixtures("no_previews")
 def test_a_new_a_resumed_and_a_fine_tuned_run_each_read_the_corpus_once(train, monkeypatch):
-    reads, read_corpus = [], prepare.read_corpus
-    monkeypatch.setattr(prepare, "read_corpus", lambda x: reads.append(x) or read_corpus(x))
+    reads, read = [], prepare.open_recordings
+    monkeypatch.setattr(prepare, "open_recordings", lambda *x: reads.append(x) or read(*x))
     runs = [
         ["train.max_steps=1"],
         ["train.max_steps=2"],

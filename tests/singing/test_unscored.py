@@ -13,7 +13,7 @@ from ampkit.errors import NothingUsable
 from ampkit.recipes.mdn_svs import recipe
 from ampkit.singing.corpus.demo import SAMPLE_RATE
 from ampkit.singing.corpus.discovery import find_songs
-from ampkit.singing.corpus.recorded import RecordedSongs
+from ampkit.singing.corpus.recorded import RecordedSongs, store_corpus
 from ampkit.singing.corpus.singers import Singers
 from ampkit.singing.corpus.strays import check_strays
 from ampkit.singing.labels import TICKS_PER_SECOND, read_labels
@@ -43,6 +43,10 @@ def sing_again(song, path, factor):
     soundfile.write(path, samples / 2, SAMPLE_RATE)
 
 
+def recorded(corpus, cache):
+    return RecordedSongs(store_corpus(corpus, Singers({"one": list(corpus.songs)}, "")), cache)
+
+
 def test_the_pitch_gives_the_notes_that_the_scores_had(songs, bare, cache):
     scored, found = read(songs, cache), read(bare, cache)
     assert (found.excluded, causes(found)) == ({}, "")
@@ -50,7 +54,7 @@ def test_the_pitch_gives_the_notes_that_the_scores_had(songs, bare, cache):
     for name, song in found.songs.items():
         assert notes(song) == notes(scored.songs[name])
         assert re.search(r"/E:\w+\]xx\^xx=xx~xx!1@\d+#xx", song.labels[2].text)
-    assert not RecordedSongs(found, Singers({"one": list(found.songs)}, "")).has_scores()
+    assert not recorded(found, cache).has_scores()
 
 
 def test_scores_are_used_where_they_are_and_the_check_counts_both(corpus, cache, call):
@@ -68,7 +72,7 @@ def test_a_voice_learns_a_sharp_recording_in_tune_and_a_vocoder_as_it_is(songs, 
     found = read(bare, cache)
     assert notes(found.songs["a"]) == notes(scored)
     assert re.search(r"a.wav: is tuned (3[6-9]|4[0-4]) cents above A440", causes(found))
-    phrase = RecordedSongs(found, Singers({"one": list(found.songs)}, "")).phrases("a", [], 1600)[0]
+    phrase = recorded(found, cache).phrases("a", [], 1600)[0]
     written = hz_to_midi(np.exp(phrase.labels.written_log_f0(phrase.frames)))
     for streams, expected in ((phrase.streams(), 0), (phrase.recorded_streams(), 0.4)):
         voiced = streams.f0 > 0

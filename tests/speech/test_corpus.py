@@ -78,9 +78,9 @@ def test_each_bad_clip_is_named_with_its_line_and_the_rest_is_kept(speech, caplo
     add(speech, "broken.wav", None)
     add(speech, "click.wav", tone(0.05), text="a")
     (speech / "wavs" / "broken.wav").write_bytes(b"RIFF, but no more")
-    decoded, decode = [], recordings.read_audio
+    decoded, decode = [], recordings.read_with_levels
     monkeypatch.setattr(
-        recordings, "read_audio", lambda x, *y: decoded.append(x.stem) or decode(x, *y)
+        recordings, "read_with_levels", lambda x, *y: decoded.append(x.stem) or decode(x, *y)
     )
     corpus = read(speech)
     causes = {

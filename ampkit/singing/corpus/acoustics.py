@@ -1,5 +1,6 @@
 """Cached WORLD features of whole recordings. Worker processes import this, so it avoids torch."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from ampkit.audio.analysis import WorldSettings, analyse
 from ampkit.audio.io import read_audio
-from ampkit.audio.levels import Levels, measure_levels
-from ampkit.audio.world import Streams
+from ampkit.audio.levels import Levels, read_with_levels
+from ampkit.audio.world import FRAMES_PER_SECOND, Array, Streams
 from ampkit.data.cache import entry_path, load_array_entry, read_array, store_array_entry
 from ampkit.data.identity import voice_traits
-from ampkit.errors import BadFile, Problem
+from ampkit.errors import BadFile, Problem, UsageError
 
 _KINDS = {"harvest": "world-4", "quick": "world-quick-1"}
+_EXCERPT_KIND = "excerpt-1"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,23 @@ class Acoustics:
         """Summarise the pitch, so that a resumed run can recognise a re-encoded recording."""
         return voice_traits(self.as_recorded(0, self.frames).f0)
 
+    def excerpt(self, frames: range) -> Array:
+        """Return the sound of some frames. It is cached, since every preview plays the same."""
+        start, stop = (
+            frame * self.settings.sample_rate // FRAMES_PER_SECOND
+            for frame in (frames.start, frames.stop)
+        )
+        key = {"features": self.entry.name, "samples": (start, stop)}
+        entry = entry_path(self.entry.parents[1], _EXCERPT_KIND, key, [])
+        if load_array_entry(entry):
+            return np.load(entry.with_suffix(".npy"))
+        samples = read_audio(self.audio, self.settings.sample_rate)[start:stop]
+        # Keep it only if the file is still the one that these features are of.
+        if cache_entry(self.entry.parents[1], self.audio, self.settings) == self.entry:
+            with suppress(UsageError):  # A cache that has all the features may be read-only.
+                store_array_entry(entry, samples, {})
+        return samples
+
 
 def cache_entry(cache: Path, audio: Path, settings: WorldSettings) -> Path:
     named = asdict(settings)
@@ -69,7 +88,7 @@ def load(entry: Path, audio: Path, settings: WorldSettings) -> Acoustics | None:
 def extract(entry: Path, audio: Path, settings: WorldSettings) -> Problem | None:
     """Analyse `audio` into the cache, or return what is wrong with it."""
     try:
-        samples, levels = read_audio(audio, settings.sample_rate), measure_levels(audio)
+        samples, levels = read_with_levels(audio, settings.sample_rate)
     except BadFile as error:
         return error.problem
     if not samples.any():

@@ -4,8 +4,9 @@ import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,19 @@ class Classification:
 
     classes: PhonemeClasses
     decisions: Mapping[str, tuple[str, str]]
+
+    @staticmethod
+    def load(stored: Mapping[str, Any]) -> "Classification":
+        classes = PhonemeClasses(*map(frozenset, stored["classes"]))
+        return Classification(classes, {x: tuple(y) for x, y in stored["decisions"].items()})
+
+    def stored(self) -> dict[str, Any]:
+        """Return this as JSON, for `load`."""
+        return {"classes": list(map(sorted, astuple(self.classes))), "decisions": self.decisions}
+
+    def agrees_with(self, kinds: Mapping[str, str]) -> bool:
+        """Tell whether every phoneme that `kinds` names has that kind here too."""
+        return all(kinds.get(name, kind) == kind for name, (kind, _) in self.decisions.items())
 
     def by_kind(self) -> dict[str, list[str]]:
         names = sorted(self.decisions)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ampkit.audio.io import SUFFIXES as AUDIO_SUFFIXES
 from ampkit.data.files import files_under
+from ampkit.data.index import watch_folder, watch_kind
 from ampkit.errors import BadFile, Problem, some_of
 from ampkit.io import content_lines, plain_name, read_text, unquote
 from ampkit.singing.score import OTHER_SUFFIXES
@@ -133,10 +134,14 @@ def find_prepared(root: Path, encoding: str | None) -> Pairing | None:
     Only acoustic/ is read, since timelag/ and duration/ are made from it. list/ gives the split.
     """
     candidates = (root / "data" / "acoustic", root / "acoustic", root)
+    for candidate in candidates:
+        watch_kind(candidate / _ALIGNED)
+        watch_kind(candidate / "wav")
     folder = next((x for x in candidates if (x / _ALIGNED).is_dir() and (x / "wav").is_dir()), None)
     if folder is None:
         return None
     pairing, lists = find_songs(folder, encoding, _WRITTEN), folder.parent / "list"
+    watch_folder(lists)
     listed = {
         name: {plain_name(unquote(line)) for _, line in content_lines(read_text(path, encoding))}
         for name in (TRAIN, *HELD_OUT)

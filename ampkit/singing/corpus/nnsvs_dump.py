@@ -1,23 +1,28 @@
 """Reading the features that stage 1 of an nnsvs recipe dumps, to train without recordings."""
 
+import functools
 import itertools
+import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ampkit.audio.world import Array, Streams, bands_at
+from ampkit.data import index
 from ampkit.data.cache import file_digest
 from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.split import check_names
 from ampkit.errors import BadFile, NothingUsable, Problem
 from ampkit.io import is_litter
 from ampkit.singing.corpus.checks import divide
-from ampkit.singing.corpus.classify import GivenClasses, classify
+from ampkit.singing.corpus.classify import Classification, GivenClasses, classify
+from ampkit.singing.corpus.deferred import Deferred, DeferredTiming
 from ampkit.singing.corpus.discovery import HELD_OUT
 from ampkit.singing.corpus.evidence import from_syllables
 from ampkit.singing.corpus.singers import Singers
@@ -38,7 +43,10 @@ _LEAST_LOG_HZ, _MOST_LOG_HZ = 3.0, 9.0  # The range of a plausible absolute log 
 
 def find_dump(root: Path) -> Path | None:
     """Return a dump's org/ folder. `root` may be it, norm/, or up to two levels above them."""
-    found = {x.parents[1] for up in ("", "*/", "*/*/") for x in root.glob(f"{up}*/out_acoustic")}
+    found, level = set[Path](), _subfolders([str(root)])
+    for _ in range(3):
+        level = _subfolders(level)
+        found |= {Path(x).parents[1] for x in level if x.endswith(f"{os.sep}out_acoustic")}
     found = {x.with_name("org") if x.name == "norm" else x for x in found}
     if len(found) > 1:
         raise BadFile(root, f"holds {len(found)} dumps", f"Name one, such as {min(found)}")
@@ -109,6 +117,8 @@ class _Utterance:
     def timing(self, model: str) -> NDArray[np.float32]:
         """Return a timing model's rows. There are none if nnsvs left the utterance out."""
         paths = (self.path(f"in_{model}"), self.path(f"out_{model}"))
+        for path in paths:
+            index.watch_file(path)
         if not all(path.is_file() for path in paths):
             return np.empty((0, len(self.questions) + 1), np.float32)
         rows = np.hstack(_read_pair(*paths, len(self.questions), ["its length"]), dtype=np.float32)
@@ -130,39 +140,34 @@ class Dump:
         exclude: Sequence[str],
         classes: GivenClasses,
         singer: str,
+        cache: Path,
     ) -> None:
         check_for_nnsvs(questions)
-        self.sample_rate = rate
-        self.excluded: dict[str, Problem] = {}
+        read = functools.partial(_read_dump, folder, questions, rate, exclude, classes)
+
+        def key(given: GivenClasses) -> list[Any]:
+            return ["dump", list(map(str, questions)), rate, exclude, asdict(given)]
+
+        def is_as_trained(stored: Mapping[str, Any]) -> bool:
+            return Classification.load(stored["classification"]).agrees_with(classes.voice)
+
+        # A new run's reading serves its resume too, if it arrived at the voice's classes.
+        stored = index.recalled(cache, folder, key(GivenClasses(classes.listed)), is_as_trained)
+        self.stored = stored = stored or index.remembered(cache, folder, key(classes), read)
+        self._found = found = stored["utterances"]
+        self.names, self.sample_rate, self.layout = list(found), rate, Outputs(**stored["layout"])
+        self.excluded = {name: index.load_problem(x) for name, x in stored["excluded"].items()}
         self.warnings: list[Problem] = []
-        paths = list(folder.glob(f"*/*_acoustic/*{_SUFFIX}"))
-        # Sort the held-out sets last, so that a name that is in two sets is held out.
-        paths.sort(key=lambda x: x.parts[-3] in HELD_OUT)
-        sets = {x.name.removesuffix(_SUFFIX): x.parents[1] for x in paths if not is_litter(x.name)}
-        unwanted = check_names("data.exclude", exclude, sets)
-        names = sorted(sets)
-        self.layout = _find_layout(folder, [_path(sets[x], "out_acoustic", x) for x in names], rate)
-        self._utterances: dict[str, _Utterance] = {}
-        for name in names:
-            utterance = _Utterance(sets[name], name, questions, self.layout)
-            try:
-                if name in unwanted:
-                    raise listed_in_exclude(utterance.path("out_acoustic"))
-                self._utterances[name] = _checked(utterance)
-            except BadFile as error:
-                self.excluded[name] = error.problem
-        if not self._utterances:
-            problem = next(iter(self.excluded.values()))
-            raise NothingUsable(f"{problem} No other is usable.", self.excluded)
-        self.names = list(self._utterances)
-        self.recordings = {
-            name: Recording(file_digest(x.path("out_acoustic")), x.traits)
-            for name, x in self._utterances.items()
+        inside = functools.cache(folder.joinpath)
+        self._utterances = {
+            name: _Utterance(inside(x["set"]), name, questions, self.layout)
+            for name, x in found.items()
         }
-        self.valid = [name for name in self.names if sets[name].name in HELD_OUT]
-        sung = [utterance.syllables() for utterance in self._utterances.values()]
-        phonemes = (label.phoneme for each in sung for labels, _ in each for label in labels)
-        self.classification = classify(phonemes, list(map(from_syllables, sung)), {}, classes)
+        self.recordings = {
+            name: Recording(found[name]["digest"], x.traits) for name, x in self._utterances.items()
+        }
+        self.valid = [name for name, x in found.items() if x["set"] in HELD_OUT]
+        self.classification = Classification.load(stored["classification"])
         self.reading = [f"{len(self.names):,} from nnsvs's feature dump"]
         self.singers = Singers({singer: self.names}, "a dump is of one singer")
 
@@ -178,8 +183,7 @@ class Dump:
         return Counter(name for frames in sung for name, _ in itertools.groupby(frames))
 
     def phonemes(self, name: str) -> Collection[str]:
-        utterance = self._utterances[name]
-        return set(utterance.phonemes(_whole(utterance)).tolist()) - {UNDEFINED}
+        return self._found[name]["phonemes"]
 
     def styles(self, name: str) -> Mapping[str, int]:
         """Return nothing, since a dump has the answers to its questions, and not its flags."""
@@ -187,12 +191,76 @@ class Dump:
 
     def phrases(self, name: str, questions: Sequence[Question], most_frames: int) -> list[Phrase]:
         utterance = self._utterances[name]
-        parts = divide(_whole(utterance), most_frames)
-        rows = {x: np.array_split(utterance.timing(x), len(parts)) for x in TIMING_MODELS}
+        parts = divide(range(self._found[name]["frames"]), most_frames)
+        made = Deferred(functools.partial(_with_timing, utterance, parts))
         return [
-            Phrase(name, None, utterance, utterance, part, {x: rows[x][k] for x in rows})
+            Phrase(name, None, utterance, utterance, part, DeferredTiming(made, k))
             for k, part in enumerate(parts)
         ]
+
+
+def _read_dump(
+    folder: Path,
+    questions: Sequence[Question],
+    rate: int,
+    exclude: Sequence[str],
+    classes: GivenClasses,
+) -> dict[str, Any]:
+    """Check every utterance, and return as JSON what a `Dump` knows without reading one."""
+    subsets = _subfolders([str(folder)])
+    for listed in (str(folder), *subsets, *_subfolders(subsets)):
+        index.watch_folder(listed)
+    paths = list(folder.glob(f"*/*_acoustic/*{_SUFFIX}"))
+    # Sort the held-out sets last, so that a name that is in two sets is held out.
+    paths.sort(key=lambda x: x.parts[-3] in HELD_OUT)
+    sets = {x.name.removesuffix(_SUFFIX): x.parents[1] for x in paths if not is_litter(x.name)}
+    unwanted, names = check_names("data.exclude", exclude, sets), sorted(sets)
+    layout = _find_layout(folder, [_path(sets[x], "out_acoustic", x) for x in names], rate)
+    usable, excluded = {}, {}
+    for name in names:
+        utterance = _Utterance(sets[name], name, questions, layout)
+        try:
+            if name in unwanted:
+                raise listed_in_exclude(utterance.path("out_acoustic"))
+            usable[name] = _checked(utterance)
+        except BadFile as error:
+            excluded[name] = error.problem
+    if not usable:
+        raise NothingUsable(f"{next(iter(excluded.values()))} No other is usable.", excluded)
+    sung = [utterance.syllables() for utterance in usable.values()]
+    phonemes = [{label.phoneme for labels, _ in each for label in labels} for each in sung]
+    evidence = list(map(from_syllables, sung))
+    return {
+        "utterances": {
+            name: {
+                "set": x.folder.name,
+                "digest": file_digest(x.path("out_acoustic")),
+                "frames": len(_whole(x)),
+                "phonemes": sorted(own - {UNDEFINED}),
+            }
+            for (name, x), own in zip(usable.items(), phonemes, strict=True)
+        },
+        "layout": asdict(layout),
+        "excluded": {name: index.store_problem(x) for name, x in excluded.items()},
+        "classification": classify(itertools.chain(*phonemes), evidence, {}, classes).stored(),
+    }
+
+
+def _with_timing(utterance: _Utterance, parts: Sequence[range]) -> list[Phrase]:
+    rows = {x: np.array_split(utterance.timing(x), len(parts)) for x in TIMING_MODELS}
+    return [
+        Phrase(utterance.name, None, utterance, utterance, part, {x: rows[x][k] for x in rows})
+        for k, part in enumerate(parts)
+    ]
+
+
+def _subfolders(folders: Sequence[str]) -> list[str]:
+    """List the folders in each of `folders`. Over a large corpus, `Path.glob` is far slower."""
+    found = []
+    for folder in folders:
+        with suppress(OSError), os.scandir(folder) as entries:
+            found += [entry.path for entry in entries if entry.is_dir()]
+    return found
 
 
 def _path(folder: Path, side: str, name: str) -> Path:
@@ -204,10 +272,13 @@ def _whole(utterance: _Utterance) -> range:
 
 
 def _load(path: Path) -> NDArray[np.floating]:
+    index.watch_file(path)
     try:
         table = np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError) as error:
         cause = "is not an array of numbers" if path.exists() else "is missing"
+        if isinstance(error, OSError) and path.is_file():
+            cause = f"cannot be read ({error.strerror})"
         raise BadFile(path, cause, _DUMP_AGAIN) from error
     if table.ndim != 2 or table.dtype.kind != "f":
         raise BadFile(path, "is not a table of frames", _DUMP_AGAIN)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ampkit.audio.io import probe
+from ampkit.data.cache import audio_info
 from ampkit.errors import BadFile, NothingUsable, Problem, some_of
 from ampkit.singing.corpus import checks
 from ampkit.singing.corpus.discovery import song_of
@@ -257,7 +257,7 @@ def _exclude_upsampled(corpus: Corpus, names: Sequence[str]) -> None:
         if song.acoustics.bandwidth < checks.NARROW * usual:
             files, rate = song.files, corpus.sample_rate
             try:
-                checks.check_recording(files, probe(files.audio), song.acoustics, rate, usual)
+                checks.check_recording(files, audio_info(files.audio), song.acoustics, rate, usual)
             except BadFile as error:
                 _exclude(corpus, name, error.problem)
 

@@ -5,16 +5,17 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ampkit import limits
 from ampkit.audio.analysis import Method, WorldSettings
-from ampkit.audio.io import AudioInfo, probe
-from ampkit.audio.levels import measure_levels
+from ampkit.audio.io import AudioInfo
+from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.world import MIN_SAMPLE_RATE
-from ampkit.data.cache import run_jobs
+from ampkit.data import index
+from ampkit.data.cache import audio_info, run_jobs
 from ampkit.data.split import check_names
 from ampkit.data.stats import Use, count_symbols
 from ampkit.errors import BadFile, NothingUsable, Problem
@@ -161,7 +162,7 @@ def _read_songs(
             if files.name in unwanted:
                 raise listed_in_exclude(files.audio)
             with _with_other_flaws(files, settings):
-                info = probe(files.audio)
+                info = audio_info(files.audio)
                 limits.check_seconds(files.audio, info.seconds, "Split it into songs")
                 songs.append(_ReadSong(files, info, annotator.read(files, info.seconds)))
     return songs
@@ -243,7 +244,8 @@ def _with_other_flaws(files: SongFiles, settings: CorpusSettings) -> Iterator[No
 def _file_problems(path: Path, files: SongFiles, settings: CorpusSettings) -> list[Problem]:
     try:
         if path == files.audio:
-            return measure_levels(path).flaws(path)
+            levels = index.fact(path, "whole levels", lambda: astuple(measure_levels(path)))
+            return Levels(*levels).flaws(path)
         if path == files.score:
             return read_recorded_score(path, settings.encoding)[1]
         files.read(settings.encoding)
@@ -271,18 +273,25 @@ def _analyse(
     songs: Sequence[_ReadSong], rate: int, settings: CorpusSettings, excluded: dict[str, Problem]
 ) -> dict[str, Acoustics]:
     world = WorldSettings(rate, settings.f0_floor, settings.f0_ceil, settings.analysis)
-    loaders, jobs = {}, {}
+    places, jobs = {}, {}
     # Analyse the longest songs first, so that no core is left with a long one at the end.
     for song in sorted(songs, key=lambda song: -song.info.seconds):
         name, audio = song.draft.files.name, song.draft.files.audio
         entry = acoustics.cache_entry(settings.cache, audio, world)
-        loaders[name] = functools.partial(acoustics.load, entry, audio, world)
-        if loaders[name]() is None:
+        problem = index.recall_flaw(audio, entry.name)
+        if problem:
+            excluded[name] = problem
+            continue
+        places[name] = entry, audio
+        if acoustics.load(entry, audio, world) is None:
             jobs[name] = functools.partial(acoustics.extract, entry, audio, world)
     for name, problem in track(run_jobs(jobs, settings.workers), "Analysing audio", len(jobs)):
         if problem:
+            entry, audio = places.pop(name)
+            index.learn_flaw(audio, entry.name, problem)
             excluded[name] = problem
-    return {name: found for name, load in loaders.items() if (found := load())}
+    loaded = {name: acoustics.load(*place, world) for name, place in places.items()}
+    return {name: found for name, found in loaded.items() if found}
 
 
 def _finish_songs(

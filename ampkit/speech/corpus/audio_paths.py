@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ampkit.audio.io import READABLE, SUFFIXES
 from ampkit.data.files import files_under
+from ampkit.data.index import watch_folder
 from ampkit.errors import BadFile
 from ampkit.io import is_litter, plain_name
 from ampkit.speech.corpus.manifest import Entry, Manifest
@@ -163,6 +164,7 @@ def best_audio(files: Iterable[Path]) -> list[Path]:
 
 def visible_paths(folder: Path) -> list[Path]:
     """Return what a folder holds, in order, or nothing if there is no such folder to open."""
+    watch_folder(folder)
     try:
         return sorted(path for path in folder.iterdir() if not is_litter(path.name))
     except (OSError, ValueError):  # A list may name any path, even one with a NUL in it.

@@ -3,24 +3,28 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import librosa
 import numpy as np
 from numpy.typing import NDArray
 
 from ampkit.audio.io import read_audio
-from ampkit.audio.levels import Levels, measure_levels
+from ampkit.audio.levels import Levels, read_with_levels
 from ampkit.audio.mel import MelPreset, at_training_level, log_mel
 from ampkit.audio.world import MIN_SAMPLE_RATE, rough_pitch
 from ampkit.data.cache import (
     entry_path,
     file_digest,
     load_array_entry,
+    load_entry,
     read_array,
     store_array_entry,
+    store_entry,
 )
 from ampkit.data.identity import Recording, voice_traits
 from ampkit.data.split import HashSplit
@@ -33,9 +37,8 @@ from ampkit.speech.text.symbols import TextRules, format_symbols, suits_phonemes
 
 log = logging.getLogger(__name__)
 
-Digest = Callable[[Path], str]
-
 _KIND = "mel-4"  # Names the cache's entries. Raise the number when their contents change.
+_TRAITS_KIND = "traits-1"
 # The margin kept at each end, so that trimming does not cut off soft consonants.
 _MARGIN_SECONDS = 0.05
 _SILENT = 1e-4  # Audio with a lower peak is silent. This is 3 steps of a 16-bit sample.
@@ -54,8 +57,11 @@ class Analysis:
 
     def samples(self, utterance: Utterance) -> NDArray[np.float64]:
         """Return the mel's audio: resampled, trimmed, scaled, and a whole number of hops long."""
-        preset, path = self.preset, utterance.audio
-        samples = read_audio(path, preset.sample_rate, utterance.span)
+        path = utterance.audio
+        return self._trimmed(read_audio(path, self.preset.sample_rate, utterance.span), path)
+
+    def _trimmed(self, samples: NDArray[np.float64], path: Path) -> NDArray[np.float64]:
+        preset = self.preset
         if np.abs(samples).max(initial=0.0) < _SILENT:
             raise BadFile(path, "is silent", "Record it again, or remove the line")
         if self.trim_db:
@@ -73,28 +79,38 @@ class Analysis:
         samples = samples[: len(samples) - len(samples) % preset.hop]
         return at_training_level(samples, preset)
 
-    def entry(self, cache: Path, utterance: Utterance, digest: Digest = file_digest) -> Path:
+    def entry(self, cache: Path, utterance: Utterance) -> Path:
         """Return the path in the cache for a clip's mel, by its audio and these settings."""
-        settings = asdict(self) | {"span": utterance.span, "audio": digest(utterance.audio)}
+        settings = asdict(self) | {"span": utterance.span, "audio": file_digest(utterance.audio)}
         return entry_path(cache, _KIND, settings, [])
 
     def store(self, utterance: Utterance, entry: Path) -> Problem | None:
         """Compute a clip's mel and write it to `entry`, or return what is wrong with the audio."""
+        path = utterance.audio
         try:
-            mel = log_mel(self.samples(utterance), self.preset)
-            levels = measure_levels(utterance.audio, utterance.span)
+            samples, levels = read_with_levels(path, self.preset.sample_rate, utterance.span)
+            mel = log_mel(self._trimmed(samples, path), self.preset)
         except BadFile as error:
             return error.problem
         store_array_entry(entry, mel, {"frames": len(mel), "levels": asdict(levels)})
         return None
 
-    def load(self, utterance: Utterance, entry: Path) -> "Clip | None":
-        """Return the clip that is cached at `entry`, if there is one."""
+    def load(self, utterance: Utterance, entry: Path) -> "tuple[Clip, Levels] | None":
+        """Return the clip that is cached at `entry` and its audio's levels, if there is one."""
         record = load_array_entry(entry)
         if record is None:
             return None
-        levels = Levels(**record["levels"])
-        return Clip(utterance, self, entry, record["frames"], record["digest"], levels)
+        clip = Clip(utterance, self, entry.parent, entry.name, record["frames"], record["digest"])
+        return clip, Levels(**record["levels"])
+
+    def restore(self, cache: Path, rows: Sequence[Sequence[Any]]) -> "dict[str, Clip]":
+        """Make clips of what `Clip.stored` returned."""
+        clips, folder, path = {}, cache / _KIND, functools.cache(Path)
+        for name, speaker, text, audio, span, file, line, held_out, entry, frames, digest in rows:
+            place = path(audio), span and tuple(span), path(file), line
+            utterance = Utterance(name, speaker, text, *place, held_out)
+            clips[name] = Clip(utterance, self, folder, entry, frames, digest)
+        return clips
 
 
 @dataclass(frozen=True)
@@ -103,10 +119,15 @@ class Clip:
 
     utterance: Utterance
     analysis: Analysis
-    entry: Path  # The mel's path in the cache.
+    folder: Path
+    entry_name: str
     frames: int  # The mel's length, after trimming silence.
     digest: str  # A hash of the mel.
-    levels: Levels
+
+    @property
+    def entry(self) -> Path:
+        """The mel's path in the cache."""
+        return self.folder / self.entry_name
 
     @property
     def seconds(self) -> float:
@@ -124,7 +145,21 @@ class Clip:
         return rough_pitch(samples, MIN_SAMPLE_RATE)
 
     def traits(self) -> list[float]:
-        return voice_traits(self.pitch())
+        """Return `voice_traits`. They are cached, since only the audio can give them."""
+        entry = self.folder.with_name(_TRAITS_KIND) / self.entry_name
+        traits = load_entry(entry)
+        if traits is None:
+            traits = voice_traits(self.pitch())
+            with suppress(UsageError):  # A cache that has every mel may be read-only.
+                store_entry(entry, traits)
+        return traits
+
+    def stored(self) -> list[Any]:
+        """Return the clip as JSON."""
+        x = self.utterance
+        place = str(x.audio), x.span, str(x.file), x.line
+        mel = self.entry_name, self.frames, self.digest
+        return [x.name, x.speaker, x.text, *place, x.held_out, *mel]
 
 
 @dataclass(frozen=True)
@@ -135,6 +170,7 @@ class Corpus:
     excluded: dict[str, Problem]
     warnings: Sequence[Problem] = ()
 
+    @functools.cached_property
     def recordings(self) -> dict[str, Recording]:
         return {name: Recording(x.digest, x.traits) for name, x in self.clips.items()}
 
@@ -143,7 +179,7 @@ class Corpus:
         listed = data.valid or [name for name, x in self.clips.items() if x.utterance.held_out]
         # Do not warn about the demo corpus's duplicates, which the user cannot remove.
         return _SPLIT.divide(
-            self.recordings(), self.excluded, listed, held_out, name_copies=bool(data.root)
+            self.recordings, self.excluded, listed, held_out, name_copies=bool(data.root)
         )
 
     def symbol_counts(self, rules: TextRules) -> tuple[Counter[str], list[Problem]]:

@@ -37,7 +37,9 @@ def demo_corpus(cache: Path) -> Path:
         path = folder / "wavs" / f"{name}.wav"
         if not path.is_file():
             write_sentence(path, text)
-    write_text(folder / "metadata.csv", "".join(f"{name}|{text}\n" for name, text in texts.items()))
+    metadata, lines = folder / "metadata.csv", "".join(f"{x}|{y}\n" for x, y in texts.items())
+    if not metadata.is_file() or metadata.read_bytes() != lines.encode():
+        write_text(metadata, lines)
     return folder
 
 

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from ampkit.audio.io import Span
 from ampkit.data.files import files_under
+from ampkit.data.index import watch_kind
 from ampkit.errors import BadFile, Problem, some_of
 from ampkit.io import plain_name
 from ampkit.speech.corpus.audio_paths import (
@@ -60,6 +61,8 @@ def list_corpus(
     root: Path, chosen: Format | None, encoding: str | None, audio: Path | None
 ) -> Listing:
     """Read the corpus at `root` in the `chosen` format, or detect the format if that is None."""
+    watch_kind(root)
+    watch_kind(audio or root)
     if audio and not audio.is_dir():
         raise BadFile(audio, "is not a folder", "Set data.audio to the one that holds the clips")
     manifests, unread = _read(find_parts(Source(root, chosen, encoding, audio)))
@@ -113,6 +116,8 @@ class _Builder:
         for name, problem in manifest.problems.items():
             self._exclude(prefix + name, problem)
         source = part.source
+        if source.audio:
+            watch_kind(source.audio / part.group)
         # Under data.audio a speaker must have a folder, and a split may have one.
         has_folder = part.group == part.speaker or (
             source.audio and (source.audio / part.group).is_dir()

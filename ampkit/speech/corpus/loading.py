@@ -5,11 +5,15 @@ import logging
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from ampkit.audio.io import AudioInfo, probe
+from ampkit.audio.io import AudioInfo
+from ampkit.audio.levels import Levels
 from ampkit.audio.mel import PRESETS
-from ampkit.data.cache import cache_root, file_digest, run_jobs, usable_cores
+from ampkit.data import index
+from ampkit.data.cache import audio_info, cache_root, run_jobs, usable_cores
 from ampkit.data.split import check_names
 from ampkit.data.stats import CorpusReport
 from ampkit.errors import BadFile, Problem
@@ -36,59 +40,33 @@ _MAX_PLOTTED_SPEAKERS = 8  # More speakers than this share one pitch histogram.
 _SHOWN_CLIPS = 5
 
 
-def load_corpus(
-    data: SpeechDataConfig,
-    features: FeatureConfig,
-    report: Callable[[Mapping[str, Problem]], None] = report_excluded,
-) -> Corpus:
-    """Read the corpus at `data.root`, or the demo corpus if that is not set.
-
-    `report` is called with the excluded clips twice: before the mels are computed, which may take
-    minutes, and afterwards with the clips that failed only then.
-    """
+def load_corpus(data: SpeechDataConfig, features: FeatureConfig, *, report: bool = True) -> Corpus:
+    """Read the corpus at `data.root`, or the demo corpus, and `report` the excluded clips."""
     if features.espeak:
         check_language(features.espeak)  # Fail before the slow analysis.
     cache, analysis = cache_root(data.cache), Analysis(PRESETS[features.mel], features.trim_db)
-    listing = list_corpus(
-        Path(data.root) if data.root else demo_corpus(cache),
-        None if data.format == "auto" else data.format,
-        data.encoding,
-        Path(data.audio) if data.audio else None,
-    )
-    names = [utterance.name for utterance in listing.utterances]
-    unwanted = check_names("data.exclude", data.exclude, [*names, *listing.problems])
-    problems = {name: x for name, x in listing.problems.items() if name not in unwanted}
-    # Each utterance, with its mel's path in the cache.
-    usable: dict[str, tuple[Utterance, Path]] = {}
-    # Read each file once, though many clips may come from it.
-    header, digest = functools.cache(probe), functools.cache(file_digest)
-    for utterance in track(listing.utterances, "Checking", len(names)):
-        name = utterance.name
-        if name in unwanted:
-            problems[name] = utterance.problem("is in data.exclude", "Left out as asked")
-            continue
-        try:
-            problem = _reason_to_exclude(utterance, header(utterance.audio), data.max_seconds)
-            if problem:
-                problems[name] = problem
-            else:
-                usable[name] = utterance, analysis.entry(cache, utterance, digest)
-        except BadFile as error:
-            problems[name] = utterance.audio_problem(error.problem)
-    report({name: x for name, x in problems.items() if name not in unwanted})
-    infos = {name: header(utterance.audio) for name, (utterance, _) in usable.items()}
-    _report_conversions(infos.values(), analysis.preset.sample_rate)
+    root = Path(data.root) if data.root else demo_corpus(cache)
 
-    clips, failed = _analyse(analysis, usable, data.prepare_workers or usable_cores())
-    report(failed)
-    problems |= failed
-    require_clips(clips, problems)
-    return Corpus(clips, problems, [*_warnings(clips, infos), *listing.warnings])
+    def read() -> dict[str, Any]:
+        corpus = _read(root, data, analysis, report_excluded if report else lambda _: None)
+        return {
+            "clips": [clip.stored() for clip in corpus.clips.values()],
+            "excluded": {name: index.store_problem(x) for name, x in corpus.excluded.items()},
+            "warnings": list(map(index.store_problem, corpus.warnings)),
+        }
+
+    settings = [data.format, data.encoding, data.audio, data.exclude, data.max_seconds]
+    stored = index.remembered(cache, root, ["speech", settings, asdict(analysis), report], read)
+    return Corpus(
+        analysis.restore(cache, stored["clips"]),
+        {name: index.load_problem(x) for name, x in stored["excluded"].items()},
+        list(map(index.load_problem, stored["warnings"])),
+    )
 
 
 def corpus_report(config: SpeechConfig) -> CorpusReport:
     """Make the checks that training makes, and return what `ampkit-check` shows."""
-    corpus = load_corpus(config.data, config.features, lambda _: None)
+    corpus = load_corpus(config.data, config.features, report=False)
     corpus.split(config.data, {})  # Called only for its warnings and errors.
     counts, rare = corpus.symbol_counts(corpus.text_rules(config.features))
     seconds = {name: clip.seconds for name, clip in corpus.clips.items()}
@@ -111,20 +89,69 @@ def corpus_report(config: SpeechConfig) -> CorpusReport:
     )
 
 
+def _read(
+    root: Path,
+    data: SpeechDataConfig,
+    analysis: Analysis,
+    report: Callable[[Mapping[str, Problem]], None],
+) -> Corpus:
+    """List, check and analyse the clips.
+
+    `report` is called with the excluded clips twice: before the mels are computed, which may take
+    minutes, and afterwards with the clips that failed only then.
+    """
+    chosen, cache = None if data.format == "auto" else data.format, cache_root(data.cache)
+    listing = list_corpus(root, chosen, data.encoding, Path(data.audio) if data.audio else None)
+    names = [utterance.name for utterance in listing.utterances]
+    unwanted = check_names("data.exclude", data.exclude, [*names, *listing.problems])
+    problems = {name: x for name, x in listing.problems.items() if name not in unwanted}
+    # Each utterance, with its mel's path in the cache.
+    usable: dict[str, tuple[Utterance, Path]] = {}
+    for utterance in track(listing.utterances, "Checking", len(names)):
+        name = utterance.name
+        if name in unwanted:
+            problems[name] = utterance.problem("is in data.exclude", "Left out as asked")
+            continue
+        try:
+            problem = _reason_to_exclude(utterance, audio_info(utterance.audio), data.max_seconds)
+            if problem:
+                problems[name] = problem
+            else:
+                usable[name] = utterance, analysis.entry(cache, utterance)
+        except BadFile as error:
+            problems[name] = utterance.audio_problem(error.problem)
+    report({name: x for name, x in problems.items() if name not in unwanted})
+    infos = {name: audio_info(utterance.audio) for name, (utterance, _) in usable.items()}
+    _report_conversions(infos.values(), analysis.preset.sample_rate)
+
+    found, failed = _analyse(analysis, usable, data.prepare_workers or usable_cores())
+    report(failed)
+    problems |= failed
+    clips = {name: clip for name, (clip, _) in found.items()}
+    require_clips(clips, problems)
+    levels = {name: each for name, (_, each) in found.items()}
+    return Corpus(clips, problems, [*_warnings(clips, infos, levels), *listing.warnings])
+
+
 def _analyse(
     analysis: Analysis, usable: Mapping[str, tuple[Utterance, Path]], workers: int
-) -> tuple[dict[str, Clip], dict[str, Problem]]:
+) -> tuple[dict[str, tuple[Clip, Levels]], dict[str, Problem]]:
     """Compute the mels that the cache lacks. Return the clips, and the failures."""
-    found, failed = {name: analysis.load(*each) for name, each in usable.items()}, {}
-    jobs = {x: functools.partial(analysis.store, *usable[x]) for x in usable if not found[x]}
+    jobs, failed = {}, {}
+    for name, (utterance, entry) in usable.items():
+        problem = index.recall_flaw(utterance.audio, entry.name)
+        if problem:
+            failed[name] = utterance.audio_problem(problem)
+        elif not analysis.load(utterance, entry):
+            jobs[name] = functools.partial(analysis.store, utterance, entry)
     results = run_jobs(jobs, min(workers, len(jobs) // _CLIPS_FOR_A_WORKER))
     for name, problem in track(results, "Analysing", len(jobs), warm_up=workers):
         utterance, entry = usable[name]
         if problem:
+            index.learn_flaw(utterance.audio, entry.name, problem)
             failed[name] = utterance.audio_problem(problem)
-        else:
-            found[name] = analysis.load(utterance, entry)
-    return {name: clip for name, clip in found.items() if clip}, failed
+    found = {name: analysis.load(*each) for name, each in usable.items() if name not in failed}
+    return {name: each for name, each in found.items() if each}, failed
 
 
 def _report_conversions(infos: Collection[AudioInfo], sample_rate: int) -> None:
@@ -156,7 +183,9 @@ def _reason_to_exclude(utterance: Utterance, info: AudioInfo, max_seconds: float
     return None
 
 
-def _warnings(clips: Mapping[str, Clip], infos: Mapping[str, AudioInfo]) -> Iterator[Problem]:
+def _warnings(
+    clips: Mapping[str, Clip], infos: Mapping[str, AudioInfo], levels: Mapping[str, Levels]
+) -> Iterator[Problem]:
     """Yield warnings about clips that are unusual, but are still trained on."""
     rate = statistics.mode(infos[name].sample_rate for name in clips)
     channels = statistics.mode(infos[name].channels for name in clips)
@@ -166,7 +195,8 @@ def _warnings(clips: Mapping[str, Clip], infos: Mapping[str, AudioInfo]) -> Iter
     usual_pace = {speaker: statistics.median(each) for speaker, each in paces.items()}
     for name, clip in clips.items():
         utterance, seconds = clip.utterance, clip.seconds
-        yield from map(utterance.audio_problem, _audio_flaws(clip, infos[name], rate, channels))
+        flaws = _audio_flaws(utterance.audio, levels[name], infos[name], rate, channels)
+        yield from map(utterance.audio_problem, flaws)
         expected = usual_pace[utterance.speaker] * _length(utterance.text)
         low, high = sorted((seconds, expected))
         if high > max(_ODD_PACE * low, low + _SPARE_SECONDS):
@@ -177,9 +207,10 @@ def _warnings(clips: Mapping[str, Clip], infos: Mapping[str, AudioInfo]) -> Iter
             yield utterance.problem(cause, "Check that the text and the audio belong together")
 
 
-def _audio_flaws(clip: Clip, info: AudioInfo, rate: int, channels: int) -> Iterator[Problem]:
+def _audio_flaws(
+    path: Path, levels: Levels, info: AudioInfo, rate: int, channels: int
+) -> Iterator[Problem]:
     """Yield warnings about a clip's audio. `rate` and `channels` are the corpus's usual ones."""
-    path, levels = clip.utterance.audio, clip.levels
     yield from levels.flaws(path)
     if levels.pause > _LONG_SILENCE:
         cause = f"has {levels.pause:.1f} s of silence from {levels.pause_at:.1f} s"

@@ -9,6 +9,7 @@ from ampkit import limits
 from ampkit.audio.io import Span
 from ampkit.errors import BadFile, Problem
 from ampkit.io import ALL_CODE_PAGES, content_lines, read_text, unquote
+from ampkit.speech.corpus.audio_paths import visible_paths
 from ampkit.speech.corpus.manifest import Entry, Manifest, Source
 
 # wav.scp values that are not paths: a pipe, standard input, or an offset into an archive.
@@ -24,7 +25,7 @@ def read(source: Source) -> Manifest:
     """Read the folder that holds `source`, which is any of its tables."""
     folder = source.path.parent
     problems: dict[str, Problem] = {}
-    present = {path.name.lower(): path for path in folder.iterdir()}
+    present = {path.name.lower(): path for path in visible_paths(folder)}
 
     def table(name: str, *, optional: bool = False) -> dict[str, _Row]:
         path, rows = present.get(name, folder / name), dict[str, _Row]()
