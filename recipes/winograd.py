@@ -56,23 +56,26 @@ class Tiles(NamedTuple):
 
         matrices, (reads, writes) = _matrices(weight.shape[2]), self._blocks(weight)
         rows, out, tiles = _array(x), x.new_empty(len(x), len(weight)), reads.shape[1]
-        filters = _filters(matrices.filter, weight).mT
+        filters, signals, results = _spaces(
+            weight, reads, (tiles, x.shape[1]), (tiles, len(weight))
+        )
+        transposed = _transform(weight, matrices.filter, filters).mT
         source = (matrices.input, np.float32(before))
         target = (matrices.output, _array(bias), np.float32(after), _array(out))
 
         def run(start: int, stop: int) -> None:
-            signal, products = (x.new_empty(len(filters), tiles, n) for n in filters.shape[1:])
+            signal, products = signals[start // (stop - start)], results[start // (stop - start)]
             first, second = signal.numpy(), products.numpy()
             for block in range(start, stop):
                 in_parallel(spread, tiles, _THREAD_TILES, rows, reads[block], *source, first)
-                torch.bmm(signal, filters, out=products)
+                torch.bmm(signal, transposed, out=products)
                 in_parallel(write, tiles, _THREAD_TILES, second, writes[block], *target)
 
         in_parallel(run, len(reads), 1)
         return out, x
 
     def backward(
-        self, gradient: Tensor, x: Tensor, weight: Tensor, _: Tensor, before: float, wanted: bool
+        self, gradient: Tensor, x: Tensor, weight: Tensor, kept: Tensor, before: float, wanted: bool
     ) -> tuple[Tensor | None, Tensor]:
         """Take the gradient ahead of `after`, and return x's, if it is `wanted`, and weight's."""
         from ampkit.recipes.kernels import in_parallel
@@ -80,15 +83,17 @@ class Tiles(NamedTuple):
 
         matrices, (reads, writes) = _matrices(weight.shape[2]), self._blocks(weight)
         rows, d_rows, tiles = _array(x), _array(gradient), reads.shape[1]
-        filters, slope = _filters(matrices.filter, weight), np.float32(before)
-        d_signal = x.new_empty(len(reads) if wanted else 0, len(filters), tiles, x.shape[1])
+        (outputs, inputs, _), slope = weight.shape, np.float32(before)
+        shapes = (tiles, outputs), (tiles, inputs), (outputs, inputs)
+        filters, *spaces, d_signal = _spaces(weight, reads, *shapes, by_block=(tiles, inputs))
+        _transform(weight, matrices.filter, filters)
         d_blocks = d_signal.unbind()
         source, target = (matrices.input, slope), (matrices.d_output, np.float32(1))
 
         def run(start: int, stop: int) -> Tensor:
-            d_products, signal = (x.new_empty(len(filters), tiles, n) for n in filters.shape[1:])
+            d_products, signal, d_filters = (each[start // (stop - start)] for each in spaces)
             first, second = d_products.numpy(), signal.numpy()
-            d_filters, transposed = torch.empty_like(filters), d_products.mT
+            transposed = d_products.mT
             for block in range(start, stop):
                 in_parallel(spread, tiles, _THREAD_TILES, d_rows, writes[block], *target, first)
                 in_parallel(spread, tiles, _THREAD_TILES, rows, reads[block], *source, second)
@@ -108,8 +113,9 @@ class Tiles(NamedTuple):
     def _blocks(self, weight: Tensor) -> list[NDArray[np.int64]]:
         """Return `reads` and `writes`, with the tiles divided among blocks of one size.
 
-        A thread takes a block through every stage while it is in that core's cache. If the filters
-        would outweigh a thread's tiles there is one block, and the threads share each stage.
+        Each thread gets equally many, and takes a block through every stage while it is in that
+        core's cache. If the filters would outweigh a thread's tiles there is one block, and the
+        threads share each stage.
         """
         tiles, threads, channels = len(self.reads), torch.get_num_threads(), max(weight.shape[:2])
         count = 1
@@ -142,11 +148,23 @@ def _array(x: Tensor) -> NDArray[np.float32]:
     return x.detach().contiguous().numpy()
 
 
-def _filters(matrix: Tensor, weight: Tensor) -> Tensor:
-    """Return the filters at the points, as (points, outputs, inputs), in scratch memory."""
-    (result,) = scratch(weight.dtype, (len(matrix), *weight.shape[:2]))
-    torch.mm(matrix, weight.flatten(0, 1).T, out=result.flatten(1))
-    return result
+def _spaces(
+    weight: Tensor,
+    reads: NDArray[np.int64],
+    *by_thread: tuple[int, int],
+    by_block: tuple[int, int] | None = None,
+) -> list[Tensor]:
+    """Return scratch memory for the filters, and for a matrix of each shape at each point."""
+    blocks, _, points = reads.shape
+    shapes = [(min(blocks, torch.get_num_threads()), points, *shape) for shape in by_thread]
+    shapes += [(blocks, points, *by_block)] if by_block else []
+    return scratch(weight.dtype, (points, *weight.shape[:2]), *shapes)
+
+
+def _transform(weight: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
+    """Take the filters to the points, as (points, outputs, inputs)."""
+    torch.mm(matrix, weight.flatten(0, 1).T, out=out.flatten(1))
+    return out
 
 
 class _Matrices(NamedTuple):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3  # From malloc.h.
 
 _held = threading.local()
 
@@ -27,6 +27,7 @@ def keep_heap() -> None:
     if _GLIBC and not os.environ.keys() & {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"}:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)  # The highest threshold that glibc allows.
+        _GLIBC.mallopt(_M_MXFAST, 0)  # Small free blocks would keep large ones from merging.
 
 
 @torch.inference_mode(False)  # Leave inference mode, or training could not reuse the block.
