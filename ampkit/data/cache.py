@@ -83,21 +83,22 @@ def store_entry(path: Path, record: Any) -> None:
 def load_array_entry(path: Path) -> dict[str, Any] | None:
     """Return the record, with the `digest` of the .npy file beside it, if both are as stored."""
     array = path.with_suffix(".npy")
-    record = index.recall(array, "record")
-    if record:
+    record = index.recall(path, "record")
+    if record and index.recall(array, "sha256") == record["digest"]:
         return dict(record)
     record = load_entry(path)
     with suppress(BadFile):
         if record and _hash(array) == record["digest"]:
-            index.learn(array, "record", dict(record))
+            index.learn(path, "record", dict(record))
+            index.learn(array, "sha256", record["digest"])
             return record
-    index.unwatch_file(array)
+    _unwatch(path)
     return None
 
 
 def store_array_entry(path: Path, array: NDArray[Any], record: Mapping[str, Any]) -> None:
     raw = encode_array(array)
-    index.unwatch_file(path.with_suffix(".npy"))
+    _unwatch(path)
     write_bytes(path.with_suffix(".npy"), raw)
     store_entry(path, {**record, "digest": hashlib.sha256(raw).hexdigest()})
 
@@ -117,6 +118,11 @@ def read_array(
     log.warning("Features are gone from the cache, %s, and are computed again.", path.parents[1])
     compute()
     return np.load(path.with_suffix(".npy"), mmap_mode="r")
+
+
+def _unwatch(entry: Path) -> None:
+    index.unwatch_file(entry)
+    index.unwatch_file(entry.with_suffix(".npy"))
 
 
 def _hash(file: Path) -> str:

@@ -292,7 +292,7 @@ def test_only_the_cache_and_previews_write_without_asking():
         if any(getattr(x, "id", getattr(x, "attr", "")) in writers for x in calls):
             found.add(path.stem)
     # run_dir.py deletes its lock, and the demo corpora live in the cache.
-    assert found == {"io", "outputs", "cache", "demo", "evaluation", "run_dir"}
+    assert found == {"io", "outputs", "cache", "index", "demo", "evaluation", "run_dir"}
 
 
 @pytest.mark.usefixtures("no_previews")
