@@ -62,6 +62,13 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 
 
+@pytest.fixture(autouse=True)
+def _without_earlier_results(cache):
+    """The index knows when the source has changed, but not when a test has patched it."""
+    for index in cache.glob("index-*"):
+        shutil.rmtree(index)
+
+
 @pytest.fixture(scope="session")
 def songs(tmp_path_factory):
     """Three four-second songs, a, b and c. Do not change them: use `corpus`."""

@@ -72,9 +72,9 @@ def test_a_format_1_checkpoint_scores_as_it_did_and_resumes(call, opened, tmp_pa
 def test_a_stored_voice_keeps_harvest_and_only_a_new_run_is_analysed_quickly(
     call, opened, songs, cache, monkeypatch
 ):
-    keys, methods, read_corpus = opened("mdn_svs"), [], prepare.read_corpus
+    keys, methods, read = opened("mdn_svs"), [], prepare.open_recordings
     monkeypatch.setattr(
-        prepare, "read_corpus", lambda x: methods.append(x.analysis) or read_corpus(x)
+        prepare, "open_recordings", lambda *x: methods.append(x[0].analysis) or read(*x)
     )
     status, output = call(train, *keys, "features.analysis=quick")
     assert (status, "this run was started with harvest" in output) == (2, True)

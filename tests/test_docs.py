@@ -126,6 +126,7 @@ def test_a_pages_code_and_commands_run(call, home, tmp_path, cache, monkeypatch,
         sys.modules.pop("my_model", None)
 
 
+@pytest.mark.slow
 def test_the_notebook_keeps_its_run_and_cache_on_the_drive_and_resumes(
     call, sentences, tmp_path, monkeypatch
 ):

@@ -102,7 +102,7 @@ def test_a_kernel_is_compiled_once_and_again_when_its_helpers_change(tmp_path, m
         return sum(double.stats.cache_misses.values())
 
     assert [compilations(), compilations()] == [1, 0]
-    (tmp_path / "helpers.py").write_text("")
+    (tmp_path / "helpers.py").write_text("FACTOR = 2")
     kernels._version.cache_clear()
     assert compilations() == 1
 

@@ -33,14 +33,15 @@ class PaddedLayout:
     """The plain path: (clips, channels, time), and torch's own convolution."""
 
     def __init__(self, lengths: Tensor, frames: int, longest: int) -> None:
-        places = Frames(lengths, frames)
-        self._clip, self._position = places.clip, places.position
-        # The filler shares one frame of a further clip.
-        self._lengths, self._longest = functional.pad(lengths, (0, 1)).unsqueeze(1), longest
+        places, self._longest = Frames(lengths, frames), longest
+        # The filler copies the last clip's first frame.
+        self._clip, self._position = places.clip.clamp_max(len(lengths) - 1), places.position
+        self._lengths = lengths.unsqueeze(1)
 
     def arrange(self, frames: Tensor) -> Tensor:
-        padded = frames.new_zeros(len(self._lengths), self._longest, frames.shape[1])
-        return padded.index_put((self._clip, self._position), frames).transpose(1, 2)
+        starts = self._lengths.cumsum(0) - self._lengths
+        times = torch.arange(self._longest, device=frames.device)
+        return frames[starts + reflect(times, self._lengths)].transpose(1, 2)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
         reach = weight.shape[2] // 2 * dilation

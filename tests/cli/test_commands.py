@@ -167,6 +167,7 @@ def test_without_run_each_command_gets_a_new_folder(train, tmp_path):
     assert [summary(run)["steps_attempted"] for run in (tmp_path / "runs").iterdir()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_path):
     status, output = train("optimizer.lr=1e6", "train.max_steps=40", "scheduler.warmup=0")
     assert (status, "Traceback" in output) == (3, False)
@@ -174,6 +175,7 @@ def test_divergence_exits_non_zero_and_its_remedy_can_be_pasted(train, tmp_path)
     assert train(*remedy, bare=True)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_diverged_job_and_returns_each_metric(train, tmp_path, monkeypatch):
     returned, job = [], sweep._Task.__call__
     monkeypatch.setattr(sweep._Task, "__call__", lambda *args: returned.append(job(*args)))

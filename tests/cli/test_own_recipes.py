@@ -134,6 +134,7 @@ def test_it_sweeps_and_a_run_may_have_its_own_name(train, tmp_path):
     assert next((tmp_path / "runs").iterdir()).name.startswith("Mine-")
 
 
+@pytest.mark.slow
 def test_two_ranks_with_loader_workers_match_one_process(train, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     place = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

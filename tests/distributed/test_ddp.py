@@ -16,6 +16,7 @@ from tests.distributed.launch import torchrun
 from tests.helpers import TINY, TINY_SPEECH, assert_same
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, songs, sentences, cache):
     """These checks share one test because launching the ranks takes most of their time."""
     recipes = [

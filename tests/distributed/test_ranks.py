@@ -12,6 +12,8 @@ from tests.distributed.launch import torchrun
 from tests.engine.toy import run
 from tests.helpers import TINY, TINY_SPEECH, assert_same, last_checkpoint, logged, summary
 
+pytestmark = pytest.mark.slow  # Each launch of two ranks takes over ten seconds.
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

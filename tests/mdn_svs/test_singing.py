@@ -105,6 +105,7 @@ def test_a_mistake_gets_its_remedy_and_writes_nothing(sing, tmp_path, option, me
 
 
 @pytest.mark.usefixtures("no_previews")
+@pytest.mark.slow
 def test_the_demo_prints_a_command_that_sings_its_score(train, call, tmp_path):
     output = train("data.root=null", "train.max_steps=1", f"data.cache={tmp_path}")[1]
     _, *arguments = shlex.split(output.partition("Try:")[2].partition("\n")[0])

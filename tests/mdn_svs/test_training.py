@@ -37,7 +37,7 @@ def test_a_new_a_resumed_and_a_fine_tuned_run_each_read_the_corpus_once(train, m
     ]
     for count, arguments in enumerate(runs, start=1):
         assert (train(*arguments)[0], len(reads)) == (0, count)
-    assert {settings.analysis for settings in reads} == {"quick"}
+    assert {settings.analysis for settings, *_ in reads} == {"quick"}
 
 
 def test_a_run_leaves_curves_pictures_sound_and_scores(train, tmp_path, capsys):

@@ -39,6 +39,7 @@ def assert_compiled_equals_plain(module, forward):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_one_compiled_mdn_loss_equals_the_plain_one_at_any_length(device):
     allow_tf32(device, False)
     # In fp32, a CPU has a kernel of its own.

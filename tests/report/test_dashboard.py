@@ -30,6 +30,7 @@ def sweep(tmp_path_factory, songs, cache):
 
 
 @pytest.mark.parametrize("loader", ["auto", "false"])
+@pytest.mark.slow
 def test_tensorboard_shows_the_three_questions_each_curve_once_and_the_sweep(sweep, loader):
     with serving(sweep, f"--load_fast={loader}") as address:
         expected = logged(sweep / JOBS[0], "train/loss")

@@ -141,6 +141,7 @@ class TestRuns:
             first, *_, last = logged(tmp_path / "run", tag).values()
             assert last < 0.8 * first
 
+    @pytest.mark.slow
     def test_the_run_names_and_counts_a_stop_network_that_overflows(self, train_speech, tmp_path):
         _, output = train_speech("precision=fp16", "loss.stop=1e8", "train.max_steps=18")
         result = summary(tmp_path / "run")
