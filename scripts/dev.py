@@ -2,7 +2,7 @@
 
     python scripts/dev.py demo [key=value ...]     train the demo voice
     python scripts/dev.py test [pytest options]    run the tests
-    python scripts/dev.py test-slow [options]      run the few slow tests that `test` leaves out
+    python scripts/dev.py test-slow [options]      run the slow tests that `test` leaves out
     python scripts/dev.py test-cuda [options]      run the CUDA tests on a simulated device
     python scripts/dev.py lint                     run ruff, mypy and the checks of imports
 

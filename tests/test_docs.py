@@ -107,6 +107,7 @@ def run(call, words, cache):
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if commands(x) or blocks(x, "python")], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_a_pages_code_and_commands_run(call, home, tmp_path, cache, monkeypatch, no_previews, page):
     shutil.copytree(home, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(sys, "path", [*sys.path])

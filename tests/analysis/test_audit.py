@@ -57,6 +57,7 @@ def test_an_overflow_gets_the_islands_that_cure_it_and_the_recipe_is_unchanged(d
         ("train_speech", "tacotron.postnet.convs.0.weight"),
     ],
 )
+@pytest.mark.slow
 def test_the_command_gives_a_table_a_figure_and_advice_that_works(
     request, call, tmp_path, trainer, weight
 ):

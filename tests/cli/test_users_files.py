@@ -72,6 +72,7 @@ def test_speaking_into_a_folder_is_refused_before_any_line_is_spoken(call, voice
         (check, ["recipe=tacotron2"], "x.json"),
     ],
 )
+@pytest.mark.slow
 def test_each_command_replaces_its_own_output_until_it_is_edited(
     call, voice, tmp_path, command, keys, name
 ):
@@ -141,6 +142,7 @@ def test_a_run_in_a_folder_of_the_users_is_refused_by_the_files_name(train_speec
     assert list(contents(tmp_path / "run").values()) == [MINE]
 
 
+@pytest.mark.slow
 def test_a_run_shares_its_folder_with_the_users_other_files(train_speech, tmp_path):
     theirs = [put(tmp_path / "run" / name) for name in ("samples/mine.wav", "notes.txt", ".lock")]
     assert train_speech()[0] == 0
@@ -181,6 +183,7 @@ def test_a_last_checkpoint_that_the_user_made_is_resumed_and_kept(train_speech, 
 
 
 @pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.slow
 def test_a_run_with_no_record_of_its_files_resumes(train_speech, tmp_path, edited):
     """As one of the first release is."""
     train_speech("train.keep=1")
@@ -296,6 +299,7 @@ def test_only_the_cache_and_previews_write_without_asking():
 
 
 @pytest.mark.usefixtures("no_previews")
+@pytest.mark.slow
 class TestResumingOnACorpus:
     def refused(self, train, root, run):
         before = contents(run)

@@ -185,6 +185,7 @@ def test_losing_the_cache_and_the_corpus_saves_and_says_so(
 
 
 @posix
+@pytest.mark.slow
 def test_training_goes_on_when_its_output_is_piped_to_head(tmp_path):
     arguments = ["recipe=minimal", "device=cpu", "train.max_steps=30", "train.validate_every=10"]
     program = [sys.executable, "-m", "ampkit", *arguments, f"run={tmp_path}"]

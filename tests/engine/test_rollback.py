@@ -102,6 +102,7 @@ def test_a_resume_at_too_high_a_rate_never_saves_blown_up_weights(tmp_path, monk
 
 @pytest.mark.usefixtures("no_previews")
 @pytest.mark.parametrize("recipe", ["minimal", "mdn_svs"])
+@pytest.mark.slow
 def test_the_recipes_survive_a_resume_at_a_rate_of_2(call, train, tmp_path, recipe):
     def resume(*keys):
         keys = ["scheduler.warmup=2", "train.checkpoint_every=10", *keys]

@@ -105,6 +105,7 @@ def test_sparse_embeddings_and_complex_parameters_train_and_resume(tmp_path, pre
     assert [result["valid"][name] < first[name] for name in ("rows", "spin")] == [True, True]
 
 
+@pytest.mark.slow
 def test_max_steps_past_the_schedules_end_stretches_it_and_a_lower_one_does_not(train, tmp_path):
     def rates(run, *keys):
         output = train(f"run={run}", "scheduler.warmup=0", "train.log_every=1", *keys)[1]

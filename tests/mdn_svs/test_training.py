@@ -81,6 +81,7 @@ def test_one_clip_alone_trains(train, tmp_path, device, precision):
 
 
 @pytest.mark.usefixtures("no_previews")
+@pytest.mark.slow
 def test_a_resume_needs_only_the_run_and_spawned_loaders_change_nothing(train, tmp_path):
     train("run=whole", "train.max_steps=6", "precision=fp16")
     train("run=halves", "train.max_steps=3", "precision=fp16")

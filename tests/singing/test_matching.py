@@ -120,6 +120,7 @@ def test_contexts(tmp_path):
     assert "~m2+p2!xx^xx/F:E4#4#0-4/4$120$1+50%24;xx/G:xx_xx/H:3_3/I:xx_xx/J:" in labels[3].text
 
 
+@pytest.mark.slow
 def test_pjs_phonemes_get_the_notes_that_sinsy_gives_them(shared, cache):
     def notes(contexts):
         found = (re.search(r"-(\w+)\+.*/E:(\w+)]", text) for text in contexts)
