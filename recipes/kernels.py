@@ -34,7 +34,12 @@ f32 = np.float32
 
 # "contract" allows fused multiply-adds and nothing else. Division by 0 gives inf, as in torch.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
-
+_HELPER: dict[str, Any] = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
 
 _in_task = Flag("in_task")
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
@@ -88,6 +93,18 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
+def helper(function: F) -> F:
+    """Mark a function that only kernels call, and that neither allocates nor returns an array.
+
+    It needs no Python wrapper and no reference counts, which are most of the time to compile it.
+    """
+    return cast(F, numba.njit(fastmath={"contract"}, **_HELPER)(function))
+
+
+def suits_kernels(x: Tensor) -> bool:
+    return x.device.type == "cpu" and x.dtype != torch.float64
+
+
 def in_parallel(function: Callable[..., T], count: int, least: int, *args: Any) -> list[T]:
     """Call `function(start, stop, *args)` for ranges of at least `least` that cover `count`.
 
@@ -98,12 +115,12 @@ def in_parallel(function: Callable[..., T], count: int, least: int, *args: Any) 
     it calls stays on its own thread, so the kernels that it calls need `compile_now`. The results
     are returned in order. Each call of torch passes the GIL on, so make few, and index arrays.
     """
-    arrays = [_array(x) if isinstance(x, Tensor) else x for x in args]
+    given = [_array(x) if isinstance(x, Tensor) else x for x in args]
     parts = 1 if _in_task.is_on() else min(torch.get_num_threads(), count // least)
     if parts <= 1:
-        return [function(0, count, *arrays)]
+        return [function(0, count, *given)]
     if is_jitted(function):  # An empty range compiles it here, and not on a thread's small stack.
-        function(0, 0, *arrays)
+        function(0, 0, *given)
     results: dict[int, tuple[int, T]] = {}
     errors: list[BaseException] = []
     inference = torch.is_inference_mode_enabled()
@@ -112,7 +129,7 @@ def in_parallel(function: Callable[..., T], count: int, least: int, *args: Any) 
         try:
             with _in_task(), torch.inference_mode(inference), torch.no_grad():
                 start, stop = first * count // parts, last * count // parts
-                results[first] = last - first, function(start, stop, *arrays)
+                results[first] = last - first, function(start, stop, *given)
         except BaseException as error:  # It cannot pass through torch's C code.
             errors.append(error)
 
@@ -122,6 +139,11 @@ def in_parallel(function: Callable[..., T], count: int, least: int, *args: Any) 
     if sum(size for size, _ in results.values()) != parts:
         raise KeyboardInterrupt  # Only a signal can end a task before its `try`.
     return [results[first][1] for first in sorted(results)]
+
+
+def arrays(*tensors: Tensor) -> list[Floats]:
+    """Return views for a kernel, so that a loop does not make them again at each step."""
+    return [_array(x) for x in tensors]
 
 
 def _array(x: Tensor) -> NDArray[Any]:
@@ -168,10 +190,30 @@ def log(x: f32) -> f32:
 
 
 @inlined
+def sigmoid(x: f32) -> f32:
+    return f32(1) / (f32(1) + exp(-x))
+
+
+@inlined
+def tanh(x: f32) -> f32:
+    # Near 0 the subtraction would lose digits, so the Taylor series is used there.
+    q = x * x
+    series = f32(-1 / 3) + q * (f32(2 / 15) + q * (f32(-17 / 315) + q * f32(62 / 2835)))
+    far = f32(1) - f32(2) / (f32(1) + exp(x + x))
+    return x + x * q * series if q < f32(0.09) else far
+
+
+@inlined
 def fill(out: Floats, value: f32) -> None:
     """Do `out[:] = value`, which numba does not vectorise."""
     for n in range(len(out)):
         out[n] = value
+
+
+@inlined
+def add(out: Floats, x: Floats) -> None:
+    for n in range(len(out)):
+        out[n] += x[n]
 
 
 @numba.njit(fastmath={"reassoc"})  # Any order will do, so the sum vectorises.
@@ -180,6 +222,15 @@ def total(x: Floats) -> f32:
     for n in range(len(x)):
         result += x[n]
     return result
+
+
+# The sum may be reordered, or it could not be vectorised.
+@numba.njit(fastmath={"reassoc", "contract"}, forceinline=True, **_HELPER)  # type: ignore[untyped-decorator]
+def dot(left: Floats, right: Floats) -> f32:
+    total = f32(0)
+    for index in range(len(left)):
+        total += left[index] * right[index]
+    return total
 
 
 @inlined

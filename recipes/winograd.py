@@ -51,17 +51,18 @@ class Tiles(NamedTuple):
         self, x: Tensor, weight: Tensor, bias: Tensor, before: float, after: float
     ) -> tuple[Tensor, Tensor]:
         """Return the result, and what `backward` needs besides `x`."""
-        from ampkit.recipes.kernels import in_parallel
+        from ampkit.recipes.kernels import arrays, in_parallel
         from ampkit.recipes.winograd_kernels import spread, write
 
         matrices, (reads, writes) = _matrices(weight.shape[2]), self._blocks(weight)
-        rows, out, tiles = _array(x), x.new_empty(len(x), len(weight)), reads.shape[1]
+        out, tiles = x.new_empty(len(x), len(weight)), reads.shape[1]
+        rows, biases, out_rows = arrays(x.contiguous(), bias.contiguous(), out)
         filters, signals, results = _spaces(
             weight, reads, (tiles, x.shape[1]), (tiles, len(weight))
         )
         transposed = _transform(weight, matrices.filter, filters).mT
         source = (matrices.input, np.float32(before))
-        target = (matrices.output, _array(bias), np.float32(after), _array(out))
+        target = (matrices.output, biases, np.float32(after), out_rows)
 
         def run(start: int, stop: int) -> None:
             signal, products = signals[start // (stop - start)], results[start // (stop - start)]
@@ -78,35 +79,34 @@ class Tiles(NamedTuple):
         self, gradient: Tensor, x: Tensor, weight: Tensor, kept: Tensor, before: float, wanted: bool
     ) -> tuple[Tensor | None, Tensor]:
         """Take the gradient ahead of `after`, and return x's, if it is `wanted`, and weight's."""
-        from ampkit.recipes.kernels import in_parallel
+        from ampkit.recipes.kernels import arrays, in_parallel
         from ampkit.recipes.winograd_kernels import collect, spread
 
         matrices, (reads, writes) = _matrices(weight.shape[2]), self._blocks(weight)
-        rows, d_rows, tiles = _array(x), _array(gradient), reads.shape[1]
+        (rows, d_rows), tiles = arrays(x.contiguous(), gradient.contiguous()), reads.shape[1]
         (outputs, inputs, _), slope = weight.shape, np.float32(before)
-        shapes = (tiles, outputs), (tiles, inputs), (outputs, inputs)
-        filters, *spaces, d_signal = _spaces(weight, reads, *shapes, by_block=(tiles, inputs))
+        shapes = (tiles, outputs), (outputs, inputs)
+        filters, *spaces, signals = _spaces(weight, reads, *shapes, by_block=(tiles, inputs))
         _transform(weight, matrices.filter, filters)
-        d_blocks = d_signal.unbind()
+        blocks, second = signals.unbind(), signals.numpy()
         source, target = (matrices.input, slope), (matrices.d_output, np.float32(1))
 
         def run(start: int, stop: int) -> Tensor:
-            d_products, signal, d_filters = (each[start // (stop - start)] for each in spaces)
-            first, second = d_products.numpy(), signal.numpy()
-            transposed = d_products.mT
-            for block in range(start, stop):
-                in_parallel(spread, tiles, _THREAD_TILES, d_rows, writes[block], *target, first)
-                in_parallel(spread, tiles, _THREAD_TILES, rows, reads[block], *source, second)
-                d_filters.baddbmm_(transposed, signal, beta=int(block > start))
-                if wanted:
-                    torch.bmm(d_products, filters, out=d_blocks[block])
+            d_products, d_filters = (each[start // (stop - start)] for each in spaces)
+            first, transposed = d_products.numpy(), d_products.mT
+            for n in range(start, stop):
+                in_parallel(spread, tiles, _THREAD_TILES, d_rows, writes[n], *target, first)
+                in_parallel(spread, tiles, _THREAD_TILES, rows, reads[n], *source, second[n])
+                d_filters.baddbmm_(transposed, blocks[n], beta=int(n > start))
+                if wanted:  # The block's signal has been used, so its gradient takes its place.
+                    torch.bmm(d_products, filters, out=blocks[n])
             return d_filters.flatten(1).T @ matrices.filter
 
         d_weight = functools.reduce(Tensor.add_, in_parallel(run, len(reads), 1)).view(weight.shape)
         if not wanted:
             return None, d_weight
         d_x = x.new_empty(x.shape)
-        arguments = (d_signal, reads, matrices.d_input, slope, rows, d_x)
+        arguments = (signals, reads, matrices.d_input, slope, rows, d_x)
         in_parallel(collect, len(x), _THREAD_TILES * writes.shape[2], *arguments)
         return d_x, d_weight
 
@@ -142,10 +142,6 @@ class _Winograd(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         return *ctx.tiles.backward(gradient, x, weight, x, 1.0, ctx.needs_input_grad[0]), None
-
-
-def _array(x: Tensor) -> NDArray[np.float32]:
-    return x.detach().contiguous().numpy()
 
 
 def _spaces(
@@ -192,4 +188,4 @@ def _matrices(taps: int) -> _Matrices:
 
     d_input, d_output = evaluation(size).inverse(), evaluation(TILE_OUTPUTS[taps])
     padded = (pad(x, (0, -x.shape[1] % 4)) for x in (d_input.T, d_output.T, d_input, d_output))
-    return _Matrices(evaluation(taps).float(), *(_array(x.float()) for x in padded))
+    return _Matrices(evaluation(taps).float(), *(x.float().contiguous().numpy() for x in padded))

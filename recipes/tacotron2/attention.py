@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from ampkit.numerics import fp32_island
 from ampkit.numerics.islands import autocast_off, matmul_dtype
 from ampkit.precision.execution import on_plain_path
+from ampkit.recipes.kernels import suits_kernels
 from ampkit.recipes.tacotron2.config import ModelConfig
 from ampkit.recipes.tacotron2.fused.attention import AttentionLoop
 from ampkit.recipes.tacotron2.fused.cpu.attention import CpuAttentionLoop
-from ampkit.recipes.tacotron2.fused.cpu.common import suits_kernels
 from ampkit.recipes.tacotron2.fused.lstm import update_cell
 
 _LOCATION_FILTERS = 32

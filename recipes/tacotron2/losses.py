@@ -10,8 +10,8 @@ from torch.nn import functional
 from ampkit.data.dataset import Batch
 from ampkit.numerics import fp32_island, gaussian_kl
 from ampkit.precision.execution import on_plain_path
+from ampkit.recipes.kernels import suits_kernels
 from ampkit.recipes.tacotron2.config import LossConfig
-from ampkit.recipes.tacotron2.fused.cpu.common import suits_kernels
 from ampkit.recipes.tacotron2.fused.cpu.mel_losses import (
     SSIM_C1,
     SSIM_C2,

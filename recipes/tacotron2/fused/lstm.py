@@ -7,7 +7,7 @@ from torch.nn import functional
 from ampkit.numerics import fp32_island
 from ampkit.numerics.islands import autocast_off, matmul_dtype
 from ampkit.precision.execution import on_plain_path
-from ampkit.recipes.tacotron2.fused.cpu.common import suits_kernels
+from ampkit.recipes.kernels import suits_kernels
 from ampkit.recipes.tacotron2.fused.cpu.lstm import LstmLoop
 
 

@@ -9,8 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from ampkit.numerics import MaskedBatchNorm1d
 from ampkit.numerics.islands import autocast_off
+from ampkit.recipes.kernels import suits_kernels
 from ampkit.recipes.tacotron2.dropout import dropout_mask
-from ampkit.recipes.tacotron2.fused.cpu.common import suits_kernels
 from ampkit.recipes.tacotron2.fused.cpu.norm import CpuNormLayer
 
 Activation = Callable[[Tensor], Tensor]

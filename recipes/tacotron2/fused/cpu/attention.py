@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ampkit.precision.memory import scratch
-from ampkit.recipes.kernels import Floats, exp, f32, kernel
-from ampkit.recipes.tacotron2.fused.cpu.common import arrays, dot, helper, sigmoid
+from ampkit.recipes.kernels import Floats, add, arrays, dot, exp, f32, fill, helper, kernel, sigmoid
 from ampkit.recipes.tacotron2.fused.cpu.loops import gates_for_loop, run_backward, run_forward
 from ampkit.recipes.tacotron2.fused.cpu.lstm import cell_backward, cell_forward
 from ampkit.recipes.tacotron2.fused.cpu.matmul import LANES, add_product, pack
@@ -54,6 +53,7 @@ class _Gradients(NamedTuple):
     """Each clip has its own sums, so that the result does not depend on the number of threads."""
 
     weights: Floats  # (S, B, L), the only one that is given.
+    contexts: Floats
     queries: Floats
     cell: Floats
     history: Floats
@@ -89,12 +89,13 @@ class CpuAttentionLoop(torch.autograd.Function):
         feedback, gates, states, weights, cells, histories, queries, *rest = ctx.saved_tensors
         layers = Layers(*rest)
         batch, _, size = layers.values.shape
-        d_states = d_states.clone(memory_format=torch.contiguous_format)
+        d_contexts = states.new_zeros(len(gates), batch, size)
         d_queries, d_keys = torch.zeros_like(queries), torch.zeros_like(layers.keys)
         d_location = queries.new_zeros(batch, *layers.location.T.shape)
         d_energy = torch.zeros_like(queries[0])
         carried = torch.zeros_like(cells[0]), torch.zeros_like(histories[0])
-        sums = arrays(d_weights.contiguous(), d_queries, *carried, d_location, d_energy, d_keys)
+        by_step = d_weights.contiguous(), d_contexts, d_queries
+        sums = arrays(*by_step, *carried, d_location, d_energy, d_keys)
         fixed, tape = _fixed(layers, layers.query), _Tape.of(cells, histories, queries, layers)
         to_windows = pack(_interleaved(layers.location))
         run_backward(
@@ -102,8 +103,8 @@ class CpuAttentionLoop(torch.autograd.Function):
         )
         # Kernels write behind autograd's back. This makes a second backward pass raise.
         torch.autograd.graph.increment_version(gates)
-        d_values = values_gradient(weights, d_states[..., :size])
-        del d_states
+        d_values = values_gradient(weights, d_contexts)
+        del d_contexts, by_step, sums
         d_gates = gates.to(feedback.dtype)
         return (
             d_gates,
@@ -182,6 +183,7 @@ def _backward(
     gates: Floats,
     panels: Floats,
     d_states: Floats,
+    d_state: Floats,
     fixed: _Fixed,
     tape: _Tape,
     to_windows: Floats,
@@ -195,8 +197,10 @@ def _backward(
     )
     d_windows = np.zeros((symbols, len(to_windows) * LANES), f32)
     for t in range(first + len(gates) - 1, first - 1, -1):
-        rows, d_state = gates[t - first], d_states[t]
+        rows = gates[t - first]
         for clip in range(start, stop):
+            add(d_state[clip], d_states[t, clip])
+            add(d.contexts[t, clip], d_state[clip, :size])
             length, d_history = fixed.lengths[clip], d.history[clip]
             hidden, own = layer[:length], windows[t, clip, :length]
             uses = d.weights[t, clip], d_history, d_state[clip, :size]
@@ -212,8 +216,9 @@ def _backward(
         for clip in range(start, stop):
             before, cell = cells[t, clip], cells[t + 1, clip]
             cell_backward(rows[clip], before, cell, d_state[clip, size:], d.cell[clip])
+            fill(d_state[clip], f32(0))
         if len(panels) and t > 0:
-            add_product(d_states[t - 1, start:stop], rows[start:stop], panels)
+            add_product(d_state[start:stop], rows[start:stop], panels)
 
 
 # The rest is for one clip at one step. `hidden` has a row for each of its real symbols, and the

@@ -19,8 +19,7 @@ from ampkit.numerics.islands import widen
 from ampkit.precision.emulation import is_emulating
 from ampkit.precision.hardware import has_onednn
 from ampkit.precision.memory import scratch_like
-from ampkit.recipes.kernels import in_parallel
-from ampkit.recipes.tacotron2.fused.cpu.common import arrays
+from ampkit.recipes.kernels import arrays, in_parallel
 from ampkit.recipes.tacotron2.fused.cpu.matmul import LANES, add_panels, pack
 from ampkit.torch_private import onednn_linear
 
@@ -53,8 +52,13 @@ def run_forward(
 def run_backward(
     kernel: Kernel, gates: Tensor, weight: Tensor, d_states: Tensor, *rest: object
 ) -> None:
-    """The kernel turns gates[t] into its gradient, whose product is added to d_states[t - 1]."""
-    batch, rest = gates.shape[1], (*arrays(d_states), *rest)
+    """The kernel turns gates[t] into its gradient, given that of its state.
+
+    That is d_states[t] plus `carried`, (B, state), which is what step t + 1 passes back. The kernel
+    takes `carried` after `d_states`, and clears it. The product of gates[t] is then added to it.
+    """
+    batch, carried = gates.shape[1], d_states.new_zeros(d_states.shape[1:])
+    rest = (*arrays(d_states.contiguous(), carried), *rest)
     if weight.numel() <= _STAYS_IN_CACHE:
         in_parallel(kernel, batch, 1, 0, gates, pack(weight), *rest)
         return
@@ -64,7 +68,7 @@ def run_backward(
         in_parallel(kernel, batch, 1, step, wide[None], _NO_PANELS, *rest)
         row.copy_(wide)  # A no-op in fp32, where they are one tensor.
         if step:
-            add_product(d_states[step - 1], row)
+            add_product(carried, row)
 
 
 def _recurrent_matmul(weight: Tensor, rows: int) -> Callable[[Tensor, Tensor], object]:

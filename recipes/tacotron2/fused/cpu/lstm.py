@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ampkit.recipes.kernels import Floats, f32, kernel
-from ampkit.recipes.tacotron2.fused.cpu.common import arrays, helper, sigmoid, tanh
+from ampkit.recipes.kernels import Floats, add, arrays, f32, fill, helper, kernel, sigmoid, tanh
 from ampkit.recipes.tacotron2.fused.cpu.loops import gates_for_loop, run_backward, run_forward
 from ampkit.recipes.tacotron2.fused.cpu.matmul import add_product
 from ampkit.recipes.tacotron2.fused.tensors import weight_gradient
@@ -30,10 +29,8 @@ class LstmLoop(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
         weight, outputs, gates, cells = ctx.saved_tensors
-        d_outputs = d_outputs.clone(memory_format=torch.contiguous_format)
         rest = arrays(cells, torch.zeros_like(cells[0]))
         run_backward(_backward, gates, weight, d_outputs, *rest)
-        del d_outputs
         # Kernels write behind autograd's back. This makes a second backward pass raise.
         torch.autograd.graph.increment_version(gates)
         d_gates = gates.to(weight.dtype)
@@ -93,6 +90,7 @@ def _backward(
     gates: Floats,
     panels: Floats,
     d_outputs: Floats,
+    carried: Floats,
     cells: Floats,
     d_cells: Floats,
 ) -> None:
@@ -100,6 +98,8 @@ def _backward(
         rows = gates[t - first]
         for clip in range(start, stop):
             before, cell = cells[t, clip], cells[t + 1, clip]
-            cell_backward(rows[clip], before, cell, d_outputs[t, clip], d_cells[clip])
+            add(carried[clip], d_outputs[t, clip])
+            cell_backward(rows[clip], before, cell, carried[clip], d_cells[clip])
+            fill(carried[clip], f32(0))
         if len(panels) and t > 0:
-            add_product(d_outputs[t - 1, start:stop], rows[start:stop], panels)
+            add_product(carried[start:stop], rows[start:stop], panels)

@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ampkit.precision.memory import scratch
-from ampkit.recipes.kernels import Floats, kernel
-from ampkit.recipes.tacotron2.fused.cpu.common import helper
+from ampkit.recipes.kernels import Floats, helper, kernel
 
 LANES = 16  # The columns of a panel: one cache line, and one AVX-512 vector or two of AVX2.
 _ROWS = 6  # With AVX2, the sums of this many rows fill 12 of the 16 registers.

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ampkit.recipes.kernels import Floats, f32, in_parallel, kernel
-from ampkit.recipes.tacotron2.fused.cpu.common import helper
+from ampkit.recipes.kernels import Floats, f32, helper, in_parallel, kernel
 
 SSIM_WINDOW, SSIM_STRIDE = 8, 4
 SSIM_C1, SSIM_C2 = 0.01**2, 0.03**2  # The stabilisers, for values from 0 to 1.

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ampkit.recipes.kernels import Floats, f32, fill, in_parallel, kernel
-from ampkit.recipes.tacotron2.fused.cpu.common import tanh
+from ampkit.recipes.kernels import Floats, f32, fill, in_parallel, kernel, tanh
 
 Mask = NDArray[np.bool_]
 
