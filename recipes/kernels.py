@@ -11,6 +11,7 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -18,10 +19,12 @@ import numba
 import numpy as np
 import torch
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, is_jitted
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ampkit.errors import UsageError
 from ampkit.flags import Flag
 from ampkit.torch_private import c_interface
 
@@ -65,15 +68,38 @@ class _Notice(event.Listener):
 event.register("numba:compile", _Notice())
 
 
+class _Cache(FunctionCache):
+    """numba's cache on disk, except that a damaged file or a full disk only costs a compilation."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # Unpickling a damaged file may raise nearly anything.
+            _logger.warning("A kernel in %s is damaged, and is compiled again.", self.cache_path)
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception as error:  # It also reads the index, which may still be damaged.
+            _logger.warning("A kernel cannot be kept in %s: %s", self.cache_path, error)
+            with suppress(OSError):
+                self.flush()  # The index is written first, and may now name another's code.
+
+
 def kernel(function: F) -> F:
     """Compile a function at its first call, and keep the machine code on disk for later runs."""
     # numba notices a change only in a kernel's own file, and not in those of the functions that it
     # calls. So the name under which it is kept has a hash of this file and of the kernel's folder.
     function.__qualname__ += f"_{_version(Path(function.__code__.co_filename).parent)}"
-    try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
-        return cast(F, numba.njit(**_OPTIONS)(function))
+    if numba.config.DISABLE_JIT:
+        return function
+    compiled = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache is writable.
+        compiled._cache = _Cache(function)  # `cache=True` puts numba's own here.
+    return cast(F, compiled)
 
 
 @functools.cache
@@ -84,6 +110,7 @@ def _version(folder: Path) -> str:
 
 def compile_now(function: Any, types: str) -> None:
     """Compile or load a kernel, for numba's `types` of its arguments after `start` and `stop`."""
+    _require_jit()
     function.compile(f"(i8, i8, {types})")
     function.disable_compile()
 
@@ -115,6 +142,7 @@ def in_parallel(function: Callable[..., T], count: int, least: int, *args: Any) 
     it calls stays on its own thread, so the kernels that it calls need `compile_now`. The results
     are returned in order. Each call of torch passes the GIL on, so make few, and index arrays.
     """
+    _require_jit()
     given = [_array(x) if isinstance(x, Tensor) else x for x in args]
     parts = 1 if _in_task.is_on() else min(torch.get_num_threads(), count // least)
     if parts <= 1:
@@ -144,6 +172,14 @@ def in_parallel(function: Callable[..., T], count: int, least: int, *args: Any) 
 def arrays(*tensors: Tensor) -> list[Floats]:
     """Return views for a kernel, so that a loop does not make them again at each step."""
     return [_array(x) for x in tensors]
+
+
+def _require_jit() -> None:
+    if numba.config.DISABLE_JIT:
+        raise UsageError(
+            "NUMBA_DISABLE_JIT is set, and training on a CPU needs numba's kernels. Unset it, or "
+            "train more slowly without them, with debug=plain."
+        )
 
 
 def _array(x: Tensor) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """What the recipes' numba kernels share."""
 
+import errno
 import math
 import threading
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from ampkit.errors import UsageError
 from ampkit.recipes import kernels
 from ampkit.recipes.kernels import exp, from_bf16, in_parallel, log, to_bf16
 from tests.helpers import torch_threads
@@ -89,22 +91,56 @@ def test_an_error_on_another_thread_is_raised(three_threads):
         in_parallel(work, 9, 1)
 
 
-def test_a_kernel_is_compiled_once_and_again_when_its_helpers_change(tmp_path, monkeypatch):
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """Define and call a kernel, as a new process would. Return how often it was compiled."""
     source = tmp_path / "doubling.py"
     source.write_text("def double(x):\n    return 2 * x\n")
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
 
-    def compilations():
+    def count():
         names = {"__name__": "builtins"}
         exec(compile(source.read_text(), source, "exec"), names)
         double = kernels.kernel(names["double"])
         assert double(np.float32(2)) == 4
         return sum(double.stats.cache_misses.values())
 
+    return count
+
+
+def test_a_kernel_is_compiled_once_and_again_when_its_helpers_change(tmp_path, compilations):
     assert [compilations(), compilations()] == [1, 0]
     (tmp_path / "helpers.py").write_text("FACTOR = 2")
     kernels._version.cache_clear()
     assert compilations() == 1
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("kept", [0, 40])
+def test_a_kernel_whose_file_is_cut_short_is_compiled_again(tmp_path, compilations, suffix, kept):
+    compilations()
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[:kept])
+    assert [compilations(), compilations()] == [1, 0]
+
+
+def test_a_kernel_works_on_a_full_disk(compilations, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("numba.core.caching.os.replace", refuse)
+        assert compilations() == 1
+    assert "No space left on device" in caplog.text
+    assert [compilations(), compilations()] == [1, 0]
+
+
+def test_a_disabled_compiler_is_named(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    with pytest.raises(UsageError, match="NUMBA_DISABLE_JIT is set"):
+        kernels.compile_now(kernels.kernel(lambda start, stop, x: x), "f4")
+    with pytest.raises(UsageError, match="NUMBA_DISABLE_JIT is set"):
+        in_parallel(lambda *_: None, 1, 1)
 
 
 def test_a_kernel_works_where_no_cache_can_be_written():
