@@ -10,7 +10,7 @@ import pyworld
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ampkit.audio.world import FRAMES_PER_SECOND, Array
+from ampkit.audio.world import F0_RANGE, FRAMES_PER_SECOND, Array
 
 _RATE = 16_000  # Audio is resampled to this rate.
 _HOP = _RATE // FRAMES_PER_SECOND
@@ -48,7 +48,9 @@ def track_f0(samples: Array, sample_rate: int, floor: float, ceil: float) -> Arr
     signal = _resample(samples, sample_rate, floor)
     plain, flat = _filtered(signal, frames)
     levels = _levels(plain, frames)
-    peaks = [_peaks(version, frames, floor, ceil) for version in (plain, flat)]
+    # Search above the ceiling too, or a note there would be taken for the one an octave below it.
+    highest = max(ceil, min(2 * ceil, F0_RANGE[1]))
+    peaks = [_peaks(version, frames, floor, highest) for version in (plain, flat)]
     periods, costs = np.concatenate(peaks, axis=2)
     # The octave only ranks a frame's peaks among themselves, so a bass is as voiced as a soprano.
     costs -= _octave_cost(np.take_along_axis(periods, costs.argmin(axis=1)[:, None], 1))
@@ -57,7 +59,8 @@ def track_f0(samples: Array, sample_rate: int, floor: float, ceil: float) -> Arr
     voiced = path < periods.shape[1]
     f0 = np.zeros(frames)
     f0[voiced] = _RATE / periods[voiced, path[voiced]]
-    return _smooth(_bridge_gaps(_refine(signal, f0), levels))
+    f0 = _refine(signal, f0)
+    return _smooth(_bridge_gaps(np.where(f0 > ceil, 0.0, f0), levels))
 
 
 def voiced_stretches(f0: Array) -> list[slice]:

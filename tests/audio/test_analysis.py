@@ -100,6 +100,16 @@ def test_the_ends_of_the_range_that_a_user_may_set(notes, floor, ceil):
     np.testing.assert_allclose(f0[middles], truth[middles], rtol=0.01)
 
 
+@pytest.mark.parametrize(("high", "ceil"), [(1175, 1100), (1397, 1100), (1760, 1100), (440, 385)])
+@pytest.mark.parametrize("formants", [OPEN, CLOSED])
+def test_a_note_above_the_ceiling_is_not_taken_for_a_lower_one(high, ceil, formants):
+    wave, truth = sing((0.9 * ceil, high), formants=formants)
+    f0 = track_f0(wave, 16_000, 60.0, ceil)
+    low = slice(REST + 5, REST + NOTE - 5)
+    np.testing.assert_allclose(f0[low], truth[low], rtol=0.02)
+    assert not f0[REST + NOTE + 5 :].any()
+
+
 def test_one_steady_note_with_no_rest_is_not_taken_for_hum():
     wave = np.sin(2 * np.pi * 120 * np.arange(32_000) / 16_000)
     wave += 0.01 * np.random.default_rng(0).standard_normal(len(wave))

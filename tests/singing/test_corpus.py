@@ -13,6 +13,7 @@ from ampkit.errors import UsageError
 from ampkit.singing.corpus import acoustics
 from ampkit.singing.corpus.demo import SAMPLE_RATE, write_song
 from ampkit.singing.corpus.discovery import find_songs
+from ampkit.singing.labels import note_name
 from tests.singing.songs import label_text, musicxml, note, read
 
 
@@ -102,6 +103,14 @@ def test_a_score_in_another_octave_is_transposed(corpus, cache, octave, cause):
     score.write_text(text, "utf-8")
     result = read(corpus, cache)
     assert f"a.musicxml: is sung {cause} its score" in repairs(result)
+    assert result.songs["a"].labels == expected
+
+
+def test_notes_above_the_ceiling_are_named_and_the_score_keeps_its_octave(corpus, cache):
+    expected = read(corpus, cache).songs["a"].labels
+    highest = max(label.pitch or 0 for label in expected)
+    result = read(corpus, cache, f0_ceil=440 * 2 ** ((highest - 69.7) / 12))
+    assert f"a.wav: has notes up to {note_name(highest)}, which is above" in repairs(result)
     assert result.songs["a"].labels == expected
 
 

@@ -14,7 +14,7 @@ from ampkit.data.cache import entry_path, load_array_entry, read_array, store_ar
 from ampkit.data.identity import voice_traits
 from ampkit.errors import BadFile, Problem, UsageError
 
-_KINDS = {"harvest": "world-4", "quick": "world-quick-1"}
+_KINDS = {"harvest": "world-4", "quick": "world-quick-2"}
 _EXCERPT_KIND = "excerpt-1"
 
 

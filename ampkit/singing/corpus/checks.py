@@ -18,6 +18,7 @@ from ampkit.singing.labels import (
     TICKS_PER_SECOND,
     Checked,
     Label,
+    note_name,
     ticks,
     transpose,
 )
@@ -140,6 +141,15 @@ def fit_pitch(files: SongFiles, labels: list[Label], f0: Array) -> Checked:
             cause = f"is sung {amount} {'above' if shift > 0 else 'below'} its score{where}"
             problems.append(Problem(source, cause, "The score is transposed to match"))
     return moved, problems
+
+
+def check_ceiling(files: SongFiles, labels: Sequence[Label], f0_ceil: float) -> list[Problem]:
+    """Warn of notes that are too high for the analysis to find their pitch."""
+    highest = max((label.pitch for label in labels if label.pitch), default=0)
+    if highest <= hz_to_midi(np.array(f0_ceil)):
+        return []
+    cause = f"has notes up to {note_name(highest)}, which is above features.f0_ceil={f0_ceil:g} Hz"
+    return [Problem(files.audio, cause, "Raise it, or those notes are learned as unvoiced")]
 
 
 def no_pitch(audio: Path) -> BadFile:

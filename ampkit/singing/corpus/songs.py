@@ -326,6 +326,7 @@ def _finish_songs(
             )
             labels, trimmed = checks.fit_length(files, labels, info.seconds, classes)
             labels, tuned = (labels, []) if transcribed else checks.fit_pitch(files, labels, f0)
+            tuned += checks.check_ceiling(files, labels, features.settings.f0_ceil)
             streams = features.read(0, labels[-1].end_frame)
             phrases, screened = checks.usable_phrases(files, labels, streams, classes.vowels)
             corpus.songs[files.name] = Song(
