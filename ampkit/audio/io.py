@@ -42,6 +42,7 @@ Block = NDArray[np.float64]  # (samples, channels)
 T = TypeVar("T")
 _BLOCK_SAMPLES = 2**22  # Samples read at once, over all channels.
 _UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's length for a FLAC file that was written to a pipe.
+_SYSTEM_ERROR = 2  # libsndfile's code for a read that failed, which says nothing of the content.
 _SLACK_SECONDS = 0.1  # An MP3's header may count the encoder's padding.
 _TOO_LONG = "Split it into shorter recordings"
 # Channels cancel if their mix has under this share of the power that unrelated ones would give.
@@ -98,6 +99,8 @@ def read_blocks(
             try:
                 block = sound.read(min(size, stop - start), always_2d=True)
             except soundfile.LibsndfileError as error:
+                if error.code == _SYSTEM_ERROR:
+                    raise
                 raise BadFile(path, f"{cut_short}not all can be decoded", COPY_AGAIN) from error
             if not len(block):
                 break
@@ -209,6 +212,9 @@ def _opened(path: Path) -> Iterator[_Sound]:
                 sound.has_length = False
             yield sound
         except soundfile.LibsndfileError as error:
+            if error.code == _SYSTEM_ERROR:
+                remedy = "Check the drive that it is on"
+                raise BadFile(path, "cannot be read (a system error)", remedy) from error
             raise _unreadable(path, start, error.error_string.rstrip(".")) from error
 
 

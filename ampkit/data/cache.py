@@ -120,6 +120,11 @@ def read_array(
     return np.load(path.with_suffix(".npy"), mmap_mode="r")
 
 
+def gone_from_cache(entry: Path) -> BadFile:
+    remedy = "Run the command again, which computes it afresh"
+    return BadFile(entry.with_suffix(".npy"), "is gone from the cache", remedy)
+
+
 def _unwatch(entry: Path) -> None:
     index.unwatch_file(entry)
     index.unwatch_file(entry.with_suffix(".npy"))

@@ -34,6 +34,8 @@ class Recording:
     # Computes measurements that stay the same after an edit such as denoising, but that differ
     # between two takes. See `voice_traits`.
     traits: Callable[[], Sequence[float]] = list
+    # Stands for its speaker and its text or labels. Correcting those leaves the digest as it was.
+    annotation: str = ""
 
 
 def voice_traits(f0: NDArray[np.floating]) -> list[float]:

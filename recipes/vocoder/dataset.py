@@ -16,6 +16,7 @@ from ampkit.data import index
 from ampkit.data.cache import (
     cache_root,
     entry_path,
+    gone_from_cache,
     load_array_entry,
     run_jobs,
     store_array_entry,
@@ -23,7 +24,6 @@ from ampkit.data.cache import (
 )
 from ampkit.data.dataset import Item, SizedDataset
 from ampkit.data.stats import RunningMoments
-from ampkit.errors import BadFile
 from ampkit.recipes.vocoder.config import VocoderDataConfig
 from ampkit.recipes.vocoder.inputs import Inputs, continuous_log_f0
 from ampkit.recipes.vocoder.pitch import FULL_SCALE, store_pitch
@@ -50,7 +50,7 @@ class Track:
 
     @classmethod
     def locate(cls, cache: Path, source: Source, name: str, piece: Piece) -> "Track":
-        key = {**store_features(source.features), "id": name, "recording": piece.identity.digest}
+        key = {**store_features(source.features), "id": name, "made_of": piece.made_of}
         # Only the rows depend on the voice, so a voice that has trained further keeps the rest.
         extras = ({"array": "sound"}, {"array": "pitch"}, {"predictor": source.predictor})
         names = [entry_path(cache, _KIND, key | extra, []).name for extra in extras]
@@ -89,7 +89,7 @@ class Track:
         """Return the number of frames, after checking that all three arrays are whole."""
         for entry in (self.sound, self.pitch, self.rows):
             if not load_array_entry(entry):
-                raise _gone(entry)
+                raise gone_from_cache(entry)
         pitch = self.pitch.with_suffix(".npy")
         return index.fact(pitch, "frames", lambda: len(self.read(self.pitch)))
 
@@ -97,7 +97,7 @@ class Track:
         try:
             return np.load(entry.with_suffix(".npy"), mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
-            raise _gone(entry) from error
+            raise gone_from_cache(entry) from error
 
     def crop(self, start: int, frames: int) -> dict[str, torch.Tensor]:
         """Return some frames. A piece that is too short for them is repeated."""
@@ -149,8 +149,8 @@ def load_tracks(source: Source, split: str, inputs: Inputs, data: VocoderDataCon
         _fill(tracks, source, split, inputs, data)
         return [(x.entries, x.checked_frames()) for x in tracks.values()]
 
-    digests = {name: piece.identity.digest for name, piece in pieces.items()}
-    key = ["tracks", store_features(source.features), source.predictor, digests]
+    made_of = {name: piece.made_of for name, piece in pieces.items()}
+    key = ["tracks", store_features(source.features), source.predictor, made_of]
     found, folder = index.remembered(cache, source.corpus, key, compute), cache / _KIND
     return [Track(piece, folder, *row) for piece, row in zip(pieces.values(), found, strict=True)]
 
@@ -218,8 +218,3 @@ def _statistics(tracks: Sequence[Track]) -> Mapping[str, Any]:
     low, high = np.percentile(np.concatenate(pitches), [0.5, 99.5])
     std = [max(x, _LEAST_STD) for x in found["std"]]
     return {"mean": found["mean"], "std": std, "log_f0_range": [float(low), float(high)]}
-
-
-def _gone(entry: Path) -> BadFile:
-    remedy = "Run the command again, which computes it afresh"
-    return BadFile(entry.with_suffix(".npy"), "is gone from the cache", remedy)

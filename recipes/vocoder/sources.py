@@ -48,6 +48,12 @@ class Piece(NamedTuple):
 
     recording: str  # Its name in `data.exclude`.
     identity: Recording
+    frames: int = 0  # Its length in the voice's frames, if a voice has cut it.
+
+    @property
+    def made_of(self) -> tuple[str, str, int]:
+        """What its arrays depend on, besides its id and the voice."""
+        return self.identity.digest, self.identity.annotation, self.frames
 
 
 class Source(Protocol):
@@ -87,8 +93,11 @@ class VoiceSource:
 
     def pieces(self, split: str) -> dict[str, Piece]:
         clips = self._split(split)
-        names = {piece: self._voice.recording_of(piece) for piece in clips.ids}
-        return {piece: Piece(name, clips.recordings[name]) for piece, name in names.items()}
+        names = map(self._voice.recording_of, clips.ids)
+        return {
+            piece: Piece(name, clips.recordings[name], frames)
+            for piece, name, frames in zip(clips.ids, names, clips.lengths, strict=True)
+        }
 
     def examples(self, split: str, ids: Collection[str]) -> Iterator[Example]:
         voice, clips = self._voice, self._split(split)

@@ -12,6 +12,11 @@ from ampkit.audio.levels import measure_levels, read_with_levels
 from ampkit.cli import train as train_command
 from ampkit.cli.hydra_app import compose
 from ampkit.engine.registry import typed
+from ampkit.errors import BadFile
+from ampkit.inference import open_voice
+from ampkit.recipes.vocoder.dataset import load_tracks
+from ampkit.recipes.vocoder.inputs import inputs_for
+from ampkit.recipes.vocoder.sources import VoiceSource
 from ampkit.singing.corpus import recorded
 from ampkit.singing.prepare import load_source
 from tests.data.opened import opened
@@ -83,6 +88,67 @@ def test_flawed_audio_is_opened_again_only_once_it_has_changed(speech):
     for name in "abc":
         shutil.copyfile(speech.with_name("c.wav"), wavs / f"{name}.wav")
     assert read(speech).clips.keys() == SENTENCES.keys()
+
+
+def test_audio_that_a_drive_once_failed_to_read_is_tried_again(speech, monkeypatch):
+    decode = soundfile.SoundFile.read
+
+    def fail_on_b(sound, *args, **options):
+        if os.fsdecode(sound.name).endswith("b.wav"):
+            raise soundfile.LibsndfileError(2)
+        return decode(sound, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(soundfile.SoundFile, "read", fail_on_b)
+        assert "cannot be read (a system error)" in str(read(speech).excluded["b"])
+    assert read(speech).clips.keys() == SENTENCES.keys()
+
+
+@pytest.mark.parametrize("kind", ["speech", "songs"])
+def test_no_recording_is_lost_if_the_cache_is_cleared_during_the_analysis(
+    kind, speech, corpus, tmp_path, monkeypatch
+):
+    def names():
+        return list(read(speech).clips) if kind == "speech" else songs_of(corpus, tmp_path).names
+
+    def clearing(jobs, workers):
+        for k, (name, job) in enumerate(jobs.items()):
+            if k == 1:
+                (first,) = tmp_path.rglob("*.npy")
+                shutil.rmtree(first.parent)
+            yield name, job()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ampkit.speech.corpus.loading.run_jobs", clearing)
+        patch.setattr("ampkit.singing.corpus.songs.run_jobs", clearing)
+        with pytest.raises(BadFile, match="is gone from the cache"):
+            names()
+    assert names() == (list(SENTENCES) if kind == "speech" else [*"abc"])
+
+
+@pytest.mark.parametrize("recipe", ["tacotron2", "mdn_svs"])
+def test_a_vocoders_pieces_follow_a_corrected_text_or_label(recipe, call, cache, tmp_path, request):
+    root = request.getfixturevalue("corpus" if recipe == "mdn_svs" else "speech")
+    usual = [f"recipe={recipe}", f"data.root={root}", f"data.cache={cache}", *KEYS[recipe], *PINNED]
+    assert call(train_command, "train.max_steps=1", usual=usual)[0] == 0
+
+    def predicted_rows(folder):
+        source = VoiceSource(open_voice("run", "cpu", None, str(cache)))
+        data = typed(compose(["recipe=vocoder", f"data.cache={tmp_path / folder}"])).data
+        track = load_tracks(source, "all", inputs_for(source.features), data)[0]
+        return np.array(track.read(track.rows)[:, 1])
+
+    before = predicted_rows("warm")
+    if recipe == "tacotron2":
+        path = root / "metadata.csv"
+        path.write_text(path.read_text().replace(SENTENCES["a"], SENTENCES["b"]))
+    else:
+        rows = [line.split() for line in (root / "a.lab").read_text().splitlines()]
+        rows[2][1] = rows[3][0] = str(int(rows[3][0]) - 200_000)
+        (root / "a.lab").write_text("".join(" ".join(row) + "\n" for row in rows))
+    after = predicted_rows("warm")
+    assert not np.array_equal(after, before)
+    np.testing.assert_allclose(after, predicted_rows("cold"), atol=1e-4)
 
 
 def test_a_moved_corpus_and_cache_keep_their_features(speech, tmp_path, monkeypatch):

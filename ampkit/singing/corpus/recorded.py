@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import json
 import zlib
 from collections import Counter, defaultdict
@@ -54,7 +55,8 @@ class RecordedSongs:
             measures += Levels(*levels), tuning
             self._acoustics[name] = Acoustics(folder / entry, Path(audio), world, *measures)
         self.recordings = {
-            name: Recording(x.digest, x.traits) for name, x in self._acoustics.items()
+            name: Recording(x.digest, x.traits, self._annotation(name))
+            for name, x in self._acoustics.items()
         }
         self.valid: list[str] = stored["valid"]
         self.excluded = {name: index.load_problem(x) for name, x in stored["excluded"].items()}
@@ -91,6 +93,10 @@ class RecordedSongs:
         if (name, most_frames) not in self._phrases:
             self._phrases[name, most_frames] = self._cut(name, questions, most_frames)
         return self._phrases[name, most_frames]
+
+    def _annotation(self, name: str) -> str:
+        labels = hashlib.sha256(self._songs[name]["labels"].encode()).hexdigest()
+        return f"{self._speakers[name]}: {labels}"
 
     def _cut(self, name: str, questions: Sequence[Question], most_frames: int) -> list[Phrase]:
         song, acoustics, speaker = self._songs[name], self._acoustics[name], self._speakers[name]

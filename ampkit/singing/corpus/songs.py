@@ -15,7 +15,7 @@ from ampkit.audio.io import AudioInfo
 from ampkit.audio.levels import Levels, measure_levels
 from ampkit.audio.world import MIN_SAMPLE_RATE
 from ampkit.data import index
-from ampkit.data.cache import audio_info, run_jobs
+from ampkit.data.cache import audio_info, gone_from_cache, run_jobs
 from ampkit.data.split import check_names
 from ampkit.data.stats import Use, count_symbols
 from ampkit.errors import BadFile, NothingUsable, Problem
@@ -290,8 +290,13 @@ def _analyse(
             entry, audio = places.pop(name)
             index.learn_flaw(audio, entry.name, problem)
             excluded[name] = problem
-    loaded = {name: acoustics.load(*place, world) for name, place in places.items()}
-    return {name: found for name, found in loaded.items() if found}
+    loaded = {}
+    for name, (entry, audio) in places.items():
+        features = acoustics.load(entry, audio, world)
+        if features is None:
+            raise gone_from_cache(entry)
+        loaded[name] = features
+    return loaded
 
 
 def _finish_songs(

@@ -172,7 +172,10 @@ class Corpus:
 
     @functools.cached_property
     def recordings(self) -> dict[str, Recording]:
-        return {name: Recording(x.digest, x.traits) for name, x in self.clips.items()}
+        return {
+            name: Recording(x.digest, x.traits, f"{x.utterance.speaker}: {x.utterance.text}")
+            for name, x in self.clips.items()
+        }
 
     def split(self, data: SpeechDataConfig, held_out: Mapping[str, bool]) -> dict[str, list[str]]:
         """Return the clip names of "train" and "valid". Clips in `held_out` keep their split."""

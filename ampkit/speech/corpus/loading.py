@@ -13,7 +13,7 @@ from ampkit.audio.io import AudioInfo
 from ampkit.audio.levels import Levels
 from ampkit.audio.mel import PRESETS
 from ampkit.data import index
-from ampkit.data.cache import audio_info, cache_root, run_jobs, usable_cores
+from ampkit.data.cache import audio_info, cache_root, gone_from_cache, run_jobs, usable_cores
 from ampkit.data.split import check_names
 from ampkit.data.stats import CorpusReport
 from ampkit.errors import BadFile, Problem
@@ -150,8 +150,14 @@ def _analyse(
         if problem:
             index.learn_flaw(utterance.audio, entry.name, problem)
             failed[name] = utterance.audio_problem(problem)
-    found = {name: analysis.load(*each) for name, each in usable.items() if name not in failed}
-    return {name: each for name, each in found.items() if each}, failed
+    found = {}
+    for name, (utterance, entry) in usable.items():
+        if name not in failed:
+            clip = analysis.load(utterance, entry)
+            if clip is None:
+                raise gone_from_cache(entry)
+            found[name] = clip
+    return found, failed
 
 
 def _report_conversions(infos: Collection[AudioInfo], sample_rate: int) -> None:
