@@ -1,4 +1,4 @@
-"""The variance filter, which gives back the spectral detail that a predicted mean smooths away."""
+"""The variance filter, which gives back what a predicted mean smooths out of the spectrum."""
 
 from typing import Any
 
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from ampkit.audio.world import MGC_SIZE, Array, envelope_bands
 from ampkit.numerics import fp32_island
 from ampkit.singing.dataset import FeatureSpec
+from ampkit.singing.features.filters import blur
 
 _MOMENTUM = 0.01
 _MOST_GAIN = 3.0
 _MOST_CHANGE = 0.5 * np.log(10)  # 5 dB, at any frequency.
 _UNFILTERED = 2  # The first coefficients are the loudness and the tilt.
 _VOWEL_SHARE = 0.75  # About how much of singing is vowels.
+_SLOW = np.exp(-0.5 * (np.arange(-18, 19) / 6) ** 2)  # A Gaussian window with a σ of 30 ms.
 
 
 class VarianceFilter(nn.Module):
@@ -44,10 +46,23 @@ class VarianceFilter(nn.Module):
         """Filter (T, 60) frames, each with a strength from 0 to 1."""
         mean, predicted, real = self._statistics(speaker)
         change = (restoring_gain(predicted, real, _MOST_GAIN) - 1) * (mgc - mean)
+        return self._changed(mgc, change, strength[:, None])
+
+    def quicken(self, mgc: Array) -> Array:
+        """Double the quick movements of the spectrum's shape, and leave a steady one as it is.
+
+        A mean over all the ways to sing a transition is slower than any of them. The gain is 1 dB
+        at 3 Hz and 3 dB at 6 Hz, which is about what predictions lack there, and 6 dB at most.
+        """
+        change = mgc - np.apply_along_axis(blur, 0, mgc, _SLOW / _SLOW.sum())
+        change[:, 0] = 0.0
+        return self._changed(mgc, change, 1.0)
+
+    def _changed(self, mgc: Array, change: Array, strength: Array | float) -> Array:
         bands, widths = envelope_bands(self._spec.prepared["sample_rate"])
         # Bound the change at each frequency, since a formant that is raised too far whistles.
         limited = _MOST_CHANGE * np.tanh(change @ bands / _MOST_CHANGE)
-        change = strength[:, None] * limited @ bands.T / len(widths)
+        change = strength * limited @ bands.T / len(widths)
         before, after = (np.exp(x[:, 1:] @ bands[1:]) @ widths for x in (mgc, mgc + change))
         change[:, 0] = np.log(before / after)  # Keep the frame's power.
         return mgc + change

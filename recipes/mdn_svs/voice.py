@@ -19,6 +19,7 @@ from ampkit.singing.features import contour
 from ampkit.singing.features.filters import (
     correct_voicing,
     fade_rests,
+    jitter,
     smooth_pitch,
     smoothed_frames,
     sung_vowels,
@@ -97,6 +98,7 @@ class Voice:
         pitch = self._pitch(score, frames, streams.f0, vowels, take)
         f0 = np.exp(midi_to_log_hz(pitch)).clip(*F0_RANGE)
         mgc = self.variance.sharpen(streams.mgc, smoothed_frames(in_note, vowels), take.speaker)
+        mgc = self.variance.quicken(mgc)
         return Streams(fade_rests(mgc, phonemes), np.where(voiced, f0, 0.0), streams.bap)
 
     def vocoder_example(self, phrase: Phrase, sung: Streams) -> Example:
@@ -124,6 +126,7 @@ class Voice:
             drawn = self.pitch.sample(inputs, steps, take.seed).cpu().double().numpy()
             sung = contour.decode_contour(drawn, written)
         sung = smooth_pitch(contour.centre_on_notes(sung, written, vowels))
+        sung += jitter(len(sung), take.seed)
         if take.drawn is None:
             return written + take.expression * (sung - written)
         return take.drawn + take.expression * (sung - contour.glide(written))

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from scipy.integrate import trapezoid
+from scipy.signal import welch
 
 import ampkit
 from ampkit.audio import world
@@ -180,6 +182,25 @@ def test_the_variance_filter_keeps_a_frames_power_and_raises_no_formant_far(sing
     before, after = (world.spectral_envelope(x, RATE) for x in (mgc, sharpened))
     assert after.sum(1) == pytest.approx(before.sum(1), rel=0.05)
     assert 3 < np.ptp(10 * np.log10(after / before), axis=1).max() < 14
+
+
+@pytest.mark.parametrize(("hz", "db"), [(0, 0), (3, 1.2), (6, 3.4), (25, 6)])
+def test_quick_movements_of_the_spectrum_are_raised_and_its_power_is_not(singer, hz, db):
+    variance = open_run({"run": str(singer), "device": "cpu"}).variance
+    mgc = np.zeros((400, 60))
+    mgc[:, [0, 5]] = 0.1 * np.cos(2 * np.pi * hz * np.arange(400) / 200)[:, None]
+    quickened = variance.quicken(mgc)
+    gain = np.linalg.norm(quickened[100:300, 5]) / np.linalg.norm(mgc[100:300, 5])
+    assert 20 * np.log10(gain) == pytest.approx(db, abs=0.1)
+    before, after = (world.spectral_envelope(x, RATE).sum(1) for x in (mgc, quickened))
+    assert after == pytest.approx(before, rel=0.01)
+
+
+def test_a_take_has_a_singers_jitter(sing, streams):
+    sing(LONG)
+    cents = 100 * hz_to_midi(streams[0].f0[110:490])
+    frequencies, power = welch(cents, 200, nperseg=64)
+    assert 3 < np.sqrt(trapezoid(power[frequencies > 30], frequencies[frequencies > 30])) < 8
 
 
 @pytest.mark.parametrize("name", ["acoustic.first.bias", "pitch.last.bias", "variance.moments"])

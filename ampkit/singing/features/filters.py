@@ -13,6 +13,9 @@ from ampkit.singing.phonemes import DEVOICED, SILENCES, PhonemeClasses
 Mask = NDArray[np.bool_]
 
 _PITCH_BLUR = np.hanning(9) / np.hanning(9).sum()  # A low-pass filter at about 20 Hz.
+# A tracker averages over several periods, so no model learns how one differs from the next. This
+# much noise, in semitones, gives about the jitter that Praat finds in a healthy singer's vowels.
+_JITTER, _JITTER_BLUR = 0.1, np.array([0.36, 1.0, 0.36])
 _FADE, _SILENT = 20, 40.0  # A long rest fades over `_FADE` frames, by `_SILENT` in log power.
 _STEADY_VOWEL = (100, 280)  # Between these lengths in frames, the variance filter fades out.
 _EDGE = np.ones(9) / 9
@@ -64,6 +67,12 @@ def fade_rests(mgc: Array, phonemes: NDArray[np.str_]) -> Array:
 
 def smooth_pitch(pitch: Array) -> Array:
     return blur(pitch, _PITCH_BLUR)
+
+
+def jitter(frames: int, seed: int) -> Array:
+    """Return the quick, random changes of a voice's pitch, in semitones."""
+    noise = np.random.default_rng(seed).standard_normal(frames)
+    return _JITTER * blur(noise, _JITTER_BLUR / np.linalg.norm(_JITTER_BLUR))
 
 
 def blur(x: NDArray[np.bool_ | np.float64], window: Array) -> Array:
