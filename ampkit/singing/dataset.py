@@ -53,6 +53,8 @@ class AcousticFrames(Protocol):
 
     def read(self, start: int, end: int) -> Streams: ...
 
+    def as_recorded(self, start: int, end: int) -> Streams: ...
+
 
 @dataclass(frozen=True)
 class LabelledSong:
@@ -87,9 +89,7 @@ class Phrase:
 
     def recorded_streams(self) -> Streams:
         """Return the features that go with `samples`: a song that is off A440 is not retuned."""
-        if isinstance(self.acoustics, Acoustics):
-            return self.acoustics.as_recorded(self.frames.start, self.frames.stop)
-        return self.streams()
+        return self.acoustics.as_recorded(self.frames.start, self.frames.stop)
 
     def samples(self, sample_rate: int) -> Array:
         if self.audio is None:

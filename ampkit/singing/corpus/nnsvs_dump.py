@@ -90,6 +90,9 @@ class _Utterance:
         values = _load(self.path("out_acoustic"))[start:end].astype(np.float64)
         return self.layout.decode(values, self.written_log_f0(range(start, end)))
 
+    def as_recorded(self, start: int, end: int) -> Streams:
+        return self.read(start, end)  # A dump is never retuned.
+
     def syllables(self) -> list[tuple[list[Label], bool]]:
         """Return the labels of each syllable or rest, and whether it is a rest.
 
