@@ -19,7 +19,7 @@ import numba
 import numpy as np
 import torch
 from numba.core import event
-from numba.core.caching import FunctionCache
+from numba.core.errors import NumbaError
 from numba.extending import intrinsic, is_jitted
 from numpy.typing import NDArray
 from torch import Tensor
@@ -68,38 +68,34 @@ class _Notice(event.Listener):
 event.register("numba:compile", _Notice())
 
 
-class _Cache(FunctionCache):
-    """numba's cache on disk, except that a damaged file or a full disk only costs a compilation."""
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        try:
-            return super().load_overload(sig, target_context)
-        except Exception:  # Unpickling a damaged file may raise nearly anything.
-            _logger.warning("A kernel in %s is damaged, and is compiled again.", self.cache_path)
-            with suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        try:
-            super().save_overload(sig, data)
-        except Exception as error:  # It also reads the index, which may still be damaged.
-            _logger.warning("A kernel cannot be kept in %s: %s", self.cache_path, error)
-            with suppress(OSError):
-                self.flush()  # The index is written first, and may now name another's code.
-
-
 def kernel(function: F) -> F:
     """Compile a function at its first call, and keep the machine code on disk for later runs."""
     # numba notices a change only in a kernel's own file, and not in those of the functions that it
     # calls. So the name under which it is kept has a hash of this file and of the kernel's folder.
     function.__qualname__ += f"_{_version(Path(function.__code__.co_filename).parent)}"
-    if numba.config.DISABLE_JIT:
-        return function
-    compiled = numba.njit(**_OPTIONS)(function)
-    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache is writable.
-        compiled._cache = _Cache(function)  # `cache=True` puts numba's own here.
+    try:
+        compiled: Any = numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
+        return cast(F, numba.njit(**_OPTIONS)(function))
+    if hasattr(compiled, "compile"):  # It is the bare function if numba is disabled.
+        compiled.compile = functools.partial(_compile, compiled, compiled.compile)
     return cast(F, compiled)
+
+
+def _compile(compiled: Any, load_or_compile: Callable[[Any], T], signature: Any) -> T:
+    """Outlast a damaged file, and then a full disk, after which the kernel is in memory."""
+    for _ in range(2):
+        try:
+            return load_or_compile(signature)
+        except NumbaError:
+            raise
+        except Exception as error:  # Unpickling a damaged file may raise nearly anything.
+            folder = Path(compiled.stats.cache_path)
+            _logger.warning("A kernel cannot be kept in %s, so it is compiled: %s", folder, error)
+            with suppress(OSError):
+                for file in folder.glob(f"*.{compiled.py_func.__qualname__}-*"):
+                    file.unlink()
+    return load_or_compile(signature)
 
 
 @functools.cache
@@ -175,7 +171,7 @@ def arrays(*tensors: Tensor) -> list[Floats]:
 
 
 def _require_jit() -> None:
-    if numba.config.DISABLE_JIT:
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise UsageError(
             "NUMBA_DISABLE_JIT is set, and training on a CPU needs numba's kernels. Unset it, or "
             "train more slowly without them, with debug=plain."
