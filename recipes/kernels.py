@@ -11,7 +11,6 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -83,18 +82,17 @@ def kernel(function: F) -> F:
 
 
 def _compile(compiled: Any, load_or_compile: Callable[[Any], T], signature: Any) -> T:
-    """Outlast a damaged file, and then a full disk, after which the kernel is in memory."""
-    for _ in range(2):
-        try:
-            return load_or_compile(signature)
-        except NumbaError:
-            raise
-        except Exception as error:  # Unpickling a damaged file may raise nearly anything.
-            folder = Path(compiled.stats.cache_path)
-            _logger.warning("A kernel cannot be kept in %s, so it is compiled: %s", folder, error)
-            with suppress(OSError):
-                for file in folder.glob(f"*.{compiled.py_func.__qualname__}-*"):
-                    file.unlink()
+    """Compile as numba does, except that a damaged file or a full disk only costs time."""
+    folder = compiled.stats.cache_path
+    try:
+        return load_or_compile(signature)
+    except NumbaError:
+        raise
+    except OSError as error:  # The kernel was compiled before the write failed, and is in memory.
+        _logger.warning("A kernel cannot be kept in %s: %s", folder, error)
+    except Exception:  # Unpickling a damaged file may raise nearly anything.
+        _logger.warning("A kernel in %s is damaged, and is compiled again.", folder)
+        compiled.recompile()  # This empties its index.
     return load_or_compile(signature)
 
 
