@@ -257,10 +257,10 @@ def total(x: Floats) -> f32:
 # The sum may be reordered, or it could not be vectorised.
 @numba.njit(fastmath={"reassoc", "contract"}, forceinline=True, **_HELPER)  # type: ignore[untyped-decorator]
 def dot(left: Floats, right: Floats) -> f32:
-    total = f32(0)
+    result = f32(0)
     for index in range(len(left)):
-        total += left[index] * right[index]
-    return total
+        result += left[index] * right[index]
+    return result
 
 
 @inlined

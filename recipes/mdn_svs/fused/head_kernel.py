@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ampkit.recipes.kernels import (
     Floats,
+    arrays,
     compile_now,
     exp,
     f32,
@@ -52,9 +53,9 @@ def solve_in_chunks(problem: Problem, *, gradients: bool) -> Solution:
         f32(voicing_weight(problem)),
     )
 
-    arrays = [x.detach().contiguous().numpy() for x in (bias, target, problem.shares, error_weight)]
+    given = arrays(*(x.contiguous() for x in (bias, target, problem.shares, error_weight)))
     losses, miss = torch.zeros(3, frames), torch.empty(columns, frames)
-    inputs, outputs = (*arrays, *settings), (losses.numpy(), miss.numpy())
+    inputs, outputs = (*given, *settings), (losses.numpy(), miss.numpy())
     d_hidden = torch.empty_like(hidden)
 
     def run(start: int, stop: int, blocks: int) -> tuple[Tensor, Tensor]:
